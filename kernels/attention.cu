@@ -1,0 +1,184 @@
+// out = softmax(q * k^T / sqrt(128)) * v for each head, unmasked, on Hopper. The softmax is taken online, in FP32.
+//
+// q, k, v: [tokens, heads * 128] BF16 with 16-byte aligned rows, such as the thirds of a QKV product; out is dense.
+//
+// Blocks are persistent, and take 192 queries of one head at a time. The two of a cluster share the head, and each
+// loads half of every run of KEYS keys or values for both. Warpgroup 0 loads. Warpgroups 1 to 3 have 64 queries
+// each and take turns on the tensor cores, so that one's softmax runs under the other two's products.
+//
+// Shared memory, 217 KiB: queries 48, a ring of keys and values 144, output staging 24, barriers.
+#include "primitives/wgmma.cuh"
+
+constexpr int HEAD_DIM = 128, CONSUMERS = 3, QUERIES = 64 * CONSUMERS;
+constexpr int KEYS = 96;  // Divides 1056 and 4128, and leaves room for scores, weights and sums in 160 registers.
+constexpr int QUERY_BOX_BYTES = QUERIES * BOX_ROW_BYTES, KEY_BOX_BYTES = KEYS * BOX_ROW_BYTES;
+constexpr int WARP_STAGING_BYTES = 16 * BOX_ROW_BYTES;
+constexpr float LOG2_SCALE = 1.4426950408889634f / 11.313708498984761f;  // log2(e) / sqrt(HEAD_DIM)
+constexpr int BARRIERS = 216 * 1024;
+using QueryRing = Ring<1, 2 * QUERY_BOX_BYTES, 0, BARRIERS>;
+// A slot holds what one turn needs: a run of keys, then the values of the run before it.
+using TurnRing = Ring<3, 4 * KEY_BOX_BYTES, QueryRing::END, BARRIERS + 16>;
+static_assert(TurnRing::END + 4 * CONSUMERS * WARP_STAGING_BYTES <= BARRIERS, "the staging must end before the barriers");
+static_assert(HEAD_DIM == CLUSTER * BOX_COLUMNS, "each block of a cluster loads one box of a head");
+
+struct Work {
+    int tokens, heads;
+
+    DEVICE int runs() const { return ceil_div(tokens, CLUSTER * QUERIES); }
+    DEVICE int count() const { return runs() * heads; }
+    DEVICE int query(int index) const { return (index % runs() * CLUSTER + cluster_rank()) * QUERIES; }
+    DEVICE int column(int index) const { return index / runs() * HEAD_DIM; }
+};
+
+DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, Work work) {
+    QueryRing queries;
+    TurnRing ring;
+    for (int index = cluster_index(); index < work.count(); index += cluster_count(), queries.advance()) {
+        const int column = work.column(index), my_column = column + cluster_rank() * BOX_COLUMNS;
+        queries.claim();
+        UNROLL for (int box = 0; box < 2; ++box)
+            load_box(queries.buffer() + box * QUERY_BOX_BYTES, q, work.query(index), column + box * BOX_COLUMNS, queries.filled());
+        for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
+            const bool keys = key < work.tokens, values = key > 0;
+            const u32 to = ring.buffer() + cluster_rank() * KEY_BOX_BYTES;
+            ring.claim((keys + values) * 2 * KEY_BOX_BYTES);
+            if (keys) broadcast_box(to, k, key, my_column, ring.filled());
+            if (values) broadcast_box(to + 2 * KEY_BOX_BYTES, v, key - KEYS, my_column, ring.filled());
+        }
+    }
+}
+
+DEVICE float exp2_approx(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// A thread's share of 64 queries: two rows, each spread over four lanes.
+struct Rows {
+    float scores[KEYS / 2], sums[HEAD_DIM / 2], highest[2], totals[2];
+    u32 weights[KEYS / 4];
+
+    DEVICE void reset() {
+        UNROLL for (float& sum : sums) sum = 0;
+        highest[0] = highest[1] = -1e30f, totals[0] = totals[1] = 0;
+    }
+    DEVICE void start_scores(u32 queries, u32 keys) {
+        const u64 a = describe(queries), b = describe(keys);
+        UNROLL for (int i = 0; i < HEAD_DIM / 16; ++i)
+            wgmma(scores, advanced(a, i / 4 * QUERY_BOX_BYTES + i % 4 * 32), advanced(b, i / 4 * KEY_BOX_BYTES + i % 4 * 32), i);
+    }
+    DEVICE void start_sums(u32 values) {
+        const u64 b = describe(values, KEY_BOX_BYTES);
+        UNROLL for (int i = 0; i < KEYS / 16; ++i) wgmma_from_registers(sums, weights + 4 * i, advanced(b, 16 * i * BOX_ROW_BYTES));
+    }
+    // Turns the scores of the first `keys` keys into weights, and rescales the past to the new maximum.
+    DEVICE void softmax(int keys) {
+        if (keys < KEYS) {
+            keys -= threadIdx.x % 4 * 2;
+            UNROLL for (int i = 0; i < KEYS / 2; ++i)
+                if (i / 4 * 8 + i % 2 >= keys) scores[i] = __uint_as_float(0xff800000);
+        }
+        float fade[2];
+        UNROLL for (int row = 0; row < 2; ++row) {
+            float high = highest[row];
+            UNROLL for (int i = 2 * row; i < KEYS / 2; i += 4) high = fmaxf(high, fmaxf(scores[i], scores[i + 1]));
+            high = fmaxf(high, exchange(high, 1));
+            high = fmaxf(high, exchange(high, 2));
+            fade[row] = exp2_approx((highest[row] - high) * LOG2_SCALE);
+            highest[row] = high;
+            totals[row] *= fade[row];
+        }
+        UNROLL for (int pair = 0; pair < KEYS / 4; ++pair) {
+            const float shift = -highest[pair % 2] * LOG2_SCALE;
+            const float a = exp2_approx(fmaf(scores[2 * pair], LOG2_SCALE, shift));
+            const float b = exp2_approx(fmaf(scores[2 * pair + 1], LOG2_SCALE, shift));
+            totals[pair % 2] += a + b;
+            weights[pair] = pack_bf16(a, b);
+        }
+        // After the first few runs a new maximum is rare.
+        if (__any_sync(0xffffffff, fade[0] != 1 || fade[1] != 1))
+            UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) sums[i] *= fade[i / 2 % 2];
+    }
+    // A warp's 16 rows go through its own staging, half a head at a time, so that stores are whole lines.
+    DEVICE void write_out(StagedRows<8> staging, bf16* out, int stride, int rows) {
+        const int lane = threadIdx.x % 32;
+        const float inverse[2] = {1 / lane_sum(totals[0], 4), 1 / lane_sum(totals[1], 4)};
+        const auto pair = [&](int i) { return pack_bf16(sums[2 * i] * inverse[i % 2], sums[2 * i + 1] * inverse[i % 2]); };
+        UNROLL for (int box = 0; box < 2; ++box) {
+            __syncwarp();  // The last rows have been read.
+            UNROLL for (int i = 0, first = 16 * box; i < 4; ++i, first += 4)
+                store_matrices(shared_address(staging.at(lane % 16, 2 * i + lane / 16)), pair(first), pair(first + 1), pair(first + 2), pair(first + 3));
+            __syncwarp();  // These have been written.
+            UNROLL for (int i = 0, row = lane / 8; i < 4; ++i, row += 4)
+                if (row < rows)
+                    store(out + row * stride + box * BOX_COLUMNS + lane % 8 * 8, load_packed(staging.at(row, lane % 8)));
+        }
+    }
+};
+
+DEVICE void consume(int consumer, bf16* out, Work work) {
+    QueryRing queries;
+    TurnRing ring;
+    Rows rows;
+    const auto take_turn = [&] { named_wait(1 + consumer, 2 * WARPGROUP); };
+    const auto pass_turn = [&] { named_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP); };
+    const auto multiply = [&](bool values, bool keys) {
+        ring.await();
+        if (values) pin(rows.sums), pin(rows.weights);
+        take_turn();
+        wgmma_begin();
+        if (values) rows.start_sums(ring.buffer() + 2 * KEY_BOX_BYTES);
+        if (values && keys) {
+            // The new scores take the registers of the old weights.
+            wgmma_commit();
+            wgmma_await<0>();
+            wgmma_begin();
+        }
+        if (keys) rows.start_scores(queries.buffer() + consumer * 64 * BOX_ROW_BYTES, ring.buffer());
+        wgmma_commit();
+        pass_turn();
+        wgmma_await<0>();
+        if (values) pin(rows.sums);
+        if (keys) pin(rows.scores);
+        ring.release();
+        ring.advance();
+    };
+
+    if (consumer == CONSUMERS - 1) pass_turn();
+    for (int index = cluster_index(); index < work.count(); index += cluster_count(), queries.advance()) {
+        queries.await();
+        multiply(false, true);
+        rows.reset();
+        int left = work.tokens;
+        for (; left > KEYS; left -= KEYS) {
+            rows.softmax(KEYS);
+            multiply(true, true);
+        }
+        queries.release();
+        rows.softmax(left);
+        multiply(true, false);
+
+        const int warp = threadIdx.x / 32 - 4, query = work.query(index) + 16 * warp, stride = work.heads * HEAD_DIM;
+        rows.write_out({shared_memory + TurnRing::END + warp * WARP_STAGING_BYTES},
+                       out + i64(query) * stride + work.column(index), stride, work.tokens - query);
+    }
+    if (consumer == 0) take_turn();
+}
+
+extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__((1 + CONSUMERS) * WARPGROUP, 1)
+attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
+          bf16* out, int tokens, int heads) {
+    if (threadIdx.x == 0) prefetch(q), prefetch(k), prefetch(v), QueryRing::init(4 * CONSUMERS), TurnRing::init(4 * CONSUMERS);
+    publish_barriers();
+    await_previous_kernel();
+
+    const int warpgroup = warpgroup_index();
+    if (warpgroup == 0) {
+        shrink_registers<32>();
+        if (threadIdx.x == 0) produce(q, k, v, {tokens, heads});
+    } else {
+        grow_registers<160>();
+        consume(warpgroup - 1, out, {tokens, heads});
+    }
+    cluster_sync();  // A block's barriers must outlive the other block's arrivals.
+}

@@ -1,0 +1,102 @@
+// What every main loop shares: the tile's shape, the order of tiles, and what becomes of the products.
+//
+// out[tokens, features] = epilogue(x[tokens, depth] * weight[rows, depth]^T), in BF16 with FP32 accumulation.
+//
+// A tile takes four slabs of 64 weight rows. Slabs 0 and 1 make one half of its output features, 2 and 3 the other.
+// The main loop rounds each half to BF16 and stages it in shared memory, a row a token; `Staging::write_out` then
+// passes it through the epilogue in fragments of 8 features. An epilogue has:
+//   GATED    whether a half's two slabs are gate and up, joined in FP32 by `combine`, or features side by side
+//   fetch    what a fragment needs from global memory, apart so that several loads can be in flight
+//   apply    the finished fragment
+// The macro EPILOGUE picks one, and ENTRY names the kernel, so that a profile tells them apart.
+#pragma once
+#include "primitives/rope.cuh"
+#include "primitives/shared.cuh"
+
+constexpr int SLAB_ROWS = 64, SLABS = 4;
+
+struct Problem {
+    bf16* out;
+    int tokens, features, depth;
+    int band;  // Rows of tiles that are finished together, so that their part of x stays in L2.
+};
+
+struct Plain {
+    static constexpr bool GATED = false;
+    struct Fetched {};
+    DEVICE Fetched fetch(int token, int feature) const { return {}; }
+    DEVICE Packed<bf16> apply(Packed<bf16> x, Fetched, int feature) const { return x; }
+};
+
+// weight: [2 * features, depth], the gate's rows first.
+struct SwiGlu : Plain {
+    static constexpr bool GATED = true;
+    DEVICE static float combine(float gate, float up) { return silu(gate) * up; }
+};
+
+// As qk_norm_rope.cu, for heads of 128 and neighbouring pairs. A head is one half of a tile, so warps never diverge.
+struct QkNormRope {
+    static constexpr bool GATED = false;
+    static constexpr int HEAD_DIM = 128;
+    const float *weights, *turns;
+    int q_width, k_width;
+    float eps;
+
+    using Fetched = Fragment;
+    DEVICE Fetched fetch(int token, int feature) const {
+        return feature < q_width + k_width ? load(turns + i64(token) * HEAD_DIM + feature % HEAD_DIM) : Fragment{};
+    }
+    DEVICE Packed<bf16> apply(Packed<bf16> x, const Fetched& fetched, int feature) const {
+        if (feature >= q_width + k_width) return x;
+        const Fragment weight = load(weights + (feature >= q_width) * HEAD_DIM + feature % HEAD_DIM);
+        return Packed<bf16>::of(turn_neighbours(normalise_head(x.unpack(), weight, HEAD_DIM / 8, eps), fetched));
+    }
+};
+
+using Epilogue = EPILOGUE;
+constexpr int HALF_FEATURES = Epilogue::GATED ? SLAB_ROWS : 2 * SLAB_ROWS;
+constexpr int TILE_FEATURES = 2 * HALF_FEATURES;
+
+DEVICE int slab_row(const Problem& problem, int tile_feature, int slab) {
+    return tile_feature + slab / 2 * HALF_FEATURES + slab % 2 * (Epilogue::GATED ? problem.features : SLAB_ROWS);
+}
+
+// Tiles of HEIGHT tokens, numbered down each column of a band, then across the band, then band by band.
+template <int HEIGHT>
+struct Tiles {
+    int rows, columns, band;
+
+    DEVICE Tiles(const Problem& problem)
+        : rows(ceil_div(problem.tokens, HEIGHT)), columns(ceil_div(problem.features, TILE_FEATURES)), band(problem.band) {}
+    DEVICE int count() const { return rows * columns; }
+    // The first token and the first feature.
+    DEVICE int2 operator[](int index) const {
+        const int first_row = index / (band * columns) * band, within = index % (band * columns);
+        const int tall = min(band, rows - first_row);
+        return {(first_row + within % tall) * HEIGHT, within / tall * TILE_FEATURES};
+    }
+};
+
+// One half of a tile in shared memory, which 128 threads write out in passes of PASS_ROWS tokens.
+struct Staging : StagedRows<HALF_FEATURES / 8> {
+    static constexpr int LANES = HALF_FEATURES / 8, PASS_ROWS = 128 / LANES;
+
+    // PASSES passes from row `first` on. Row 0 is `token`, and only `rows` rows are real.
+    template <int PASSES>
+    DEVICE void write_out(const Problem& problem, const Epilogue& epilogue, int token, int feature, int first, int rows) const {
+        const int fragment = threadIdx.x % LANES;
+        feature += 8 * fragment;
+        first += threadIdx.x % 128 / LANES;
+        // Rows past the end repeat the last one: their lanes must stay for the epilogue's shuffles.
+        Epilogue::Fetched fetched[PASSES];
+        UNROLL for (int pass = 0; pass < PASSES; ++pass)
+            fetched[pass] = epilogue.fetch(token + min(first + pass * PASS_ROWS, rows - 1), feature);
+        UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+            const int row = first + pass * PASS_ROWS;
+            const auto staged = load_packed(at(min(row, rows - 1), fragment));
+            const auto finished = epilogue.apply(staged, fetched[pass], feature);
+            if (row < rows && feature < problem.features)
+                store(problem.out + i64(token + row) * problem.features + feature, finished);
+        }
+    }
+};

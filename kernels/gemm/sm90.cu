@@ -1,0 +1,127 @@
+// The Hopper main loop: wgmma and TMA. See epilogues.cuh for the formula. Compiled with TOKENS and STAGES.
+//
+// Tokens lie on wgmma's N side, which takes any multiple of 8, so the tile can be chosen to divide the work evenly
+// among the multiprocessors. Blocks are persistent. The two of a cluster take the same weight rows, of which each
+// loads half for both, and neighbouring runs of TOKENS tokens.
+//
+// Warpgroup 0 loads. Warpgroups 1 and 2 each multiply two slabs by the tokens, and stage their half of the tile.
+// They write it out during the next tile, one pass a step, while the tensor cores are busy.
+//
+// Shared memory, 227 KiB: STAGES * (256 + TOKENS) * 128 bytes of ring, and the rest for staging.
+// x and weight have 16-byte aligned rows; features is a multiple of 8.
+#include "gemm/epilogues.cuh"
+#include "primitives/wgmma.cuh"
+
+constexpr int BARRIERS = 227 * 1024 - 16 * STAGES;
+constexpr int SLAB_BYTES = SLAB_ROWS * BOX_ROW_BYTES;
+using Stages = Ring<STAGES, SLABS * SLAB_BYTES + TOKENS * BOX_ROW_BYTES, 0, BARRIERS>;
+
+constexpr int ROOM = (BARRIERS - Stages::END) / (2 * Staging::ROW_BYTES) / 8 * 8;
+constexpr int STAGED_ROWS = ROOM < TOKENS ? ROOM : TOKENS;
+static_assert(STAGED_ROWS >= 8, "the ring leaves no room for staging");
+
+DEVICE void produce(const TensorMap& x, const TensorMap& weight, const Problem& problem) {
+    Stages ring;
+    const Tiles<CLUSTER * TOKENS> tiles(problem);
+    for (int index = cluster_index(); index < tiles.count(); index += cluster_count()) {
+        const int2 tile = tiles[index];
+        for (int k = 0; k < problem.depth; k += BOX_COLUMNS, ring.advance()) {
+            ring.claim();
+            UNROLL for (int i = 0; i < SLABS / CLUSTER; ++i) {
+                const int slab = cluster_rank() * (SLABS / CLUSTER) + i;
+                broadcast_box(ring.buffer() + slab * SLAB_BYTES, weight, slab_row(problem, tile.y, slab), k, ring.filled());
+            }
+            load_box(ring.buffer() + SLABS * SLAB_BYTES, x, tile.x + cluster_rank() * TOKENS, k, ring.filled());
+        }
+    }
+}
+
+// Staged rows that are still to be written out.
+struct Backlog {
+    Staging staging;
+    int token = 0, feature = 0, done = 0, rows = 0;
+
+    template <int PASSES>
+    DEVICE void work(const Problem& problem, const Epilogue& epilogue) {
+        if (done >= rows) return;
+        staging.write_out<PASSES>(problem, epilogue, token, feature, done, rows);
+        done += PASSES * Staging::PASS_ROWS;
+    }
+    DEVICE void finish(const Problem& problem, const Epilogue& epilogue) {
+        while (done < rows) work<TOKENS <= 160 ? 3 : 1>(problem, epilogue);
+    }
+};
+
+// Eight tokens of both slabs' accumulators become the staged rows from `row` on.
+template <typename E, typename Rows>
+DEVICE void stage(const Rows& staging, int row, const float* a, const float* b) {
+    if constexpr (E::GATED) {
+        float joined[4];
+        UNROLL for (int i = 0; i < 4; ++i) joined[i] = E::combine(a[i], b[i]);
+        stage_columns(staging, row, joined);
+    } else {
+        stage_columns(staging, row, a, b);
+    }
+}
+
+DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) {
+    Stages ring;
+    const Tiles<CLUSTER * TOKENS> tiles(problem);
+    Backlog backlog = {{shared_memory + Stages::END + half * STAGED_ROWS * Staging::ROW_BYTES}};
+    float first[TOKENS / 2], second[TOKENS / 2];
+
+    for (int index = cluster_index(); index < tiles.count(); index += cluster_count()) {
+        Stages previous = ring;
+        for (int k = 0; k < problem.depth; k += BOX_COLUMNS) {
+            const u64 slabs = describe(ring.buffer() + 2 * half * SLAB_BYTES);
+            const u64 tokens = describe(ring.buffer() + SLABS * SLAB_BYTES);
+            ring.await();
+            wgmma_begin();
+            UNROLL for (int bytes = 0; bytes < BOX_ROW_BYTES; bytes += 32) {
+                wgmma(first, advanced(slabs, bytes), advanced(tokens, bytes), k || bytes);
+                wgmma(second, advanced(slabs, SLAB_BYTES + bytes), advanced(tokens, bytes), k || bytes);
+            }
+            wgmma_commit();
+            wgmma_await<1>();
+            if (k) previous.release();
+            previous = ring;
+            ring.advance();
+            backlog.work<1>(problem, epilogue);
+        }
+        const int2 tile = tiles[index];
+        wgmma_await<0>();
+        pin(first), pin(second);
+        previous.release();
+
+        // If the tile does not fit, it is staged in rounds, the short one first, and only the last is deferred.
+        UNROLL for (int end = (TOKENS - 1) % STAGED_ROWS + 1; end <= TOKENS; end += STAGED_ROWS) {
+            const int begin = end > STAGED_ROWS ? end - STAGED_ROWS : 0;
+            backlog.finish(problem, epilogue);
+            named_wait(1 + half, WARPGROUP);  // Every warp has read the rows staged before.
+            UNROLL for (int row = 0; row < STAGED_ROWS; row += 8)
+                if (begin + row < end) stage<Epilogue>(backlog.staging, row, first + (begin + row) / 2, second + (begin + row) / 2);
+            named_wait(1 + half, WARPGROUP);  // Every warp has staged its features.
+            const int token = tile.x + cluster_rank() * TOKENS + begin;
+            backlog = {backlog.staging, token, tile.y + half * HALF_FEATURES, 0, min(end - begin, problem.tokens - token)};
+        }
+    }
+    backlog.finish(problem, epilogue);
+}
+
+extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(3 * WARPGROUP, 1)
+ENTRY(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, const Problem problem,
+     const Epilogue epilogue) {
+    if (threadIdx.x == 0) prefetch(x), prefetch(weight), Stages::init(8);
+    publish_barriers();
+    await_previous_kernel();
+
+    const int warpgroup = warpgroup_index();
+    if (warpgroup == 0) {
+        shrink_registers<40>();
+        if (threadIdx.x == 0) produce(x, weight, problem);
+    } else {
+        grow_registers<232>();
+        consume(warpgroup - 1, problem, epilogue);
+    }
+    cluster_sync();  // A block's barriers must outlive the other block's arrivals.
+}

@@ -1,0 +1,22 @@
+// Dynamic shared memory, and the barriers inside one block.
+#pragma once
+#include "primitives/numbers.cuh"
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Named barrier `id` opens once `threads` threads have arrived or are waiting. __syncthreads() owns id 0.
+DEVICE void named_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Rows of BF16 fragments, swizzled so that neither a row nor a column of fragments meets in a bank.
+template <int FRAGMENTS>
+struct StagedRows {
+    static constexpr int ROW_BYTES = 16 * FRAGMENTS;
+    unsigned char* memory;
+
+    DEVICE bf16* at(int row, int fragment) const {
+        return reinterpret_cast<bf16*>(memory + row * ROW_BYTES + (fragment ^ row % 8) * 16);
+    }
+};

@@ -1,0 +1,66 @@
+// x_out = x + gate * rms(branch)    or x + branch with no gate, or x with no branch
+// y     = rms(x_out) * scale        with the row's mean taken out first if `centre`
+//
+// x, branch, x_out, y: [tokens, dim] of T, rows 16-byte aligned; x_out may be null. gate, scale: [dim] FP32.
+// One block a row, which it reads once and keeps in registers: dim <= 8 * FRAGMENTS * blockDim.x.
+#include "primitives/numbers.cuh"
+
+using T = ELEMENT;
+
+constexpr int FRAGMENTS = 2;
+
+// Each sum has its own `partials`, so one barrier is enough: it protects them from being read early.
+DEVICE float block_sum(float value, float (&partials)[32]) {
+    value = lane_sum(value);
+    if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = value;
+    __syncthreads();
+    return lane_sum(threadIdx.x % 32 < blockDim.x / 32 ? partials[threadIdx.x % 32] : 0.f);
+}
+
+#define FOR_EACH_FRAGMENT \
+    UNROLL for (int f = 0, column = 8 * threadIdx.x; f < FRAGMENTS; ++f, column += 8 * blockDim.x) if (column < dim)
+
+extern "C" __global__ void __launch_bounds__(1024)
+rms_affine(const T* x, i64 x_stride, const T* branch, i64 branch_stride, const float* gate, const float* scale,
+           T* x_out, T* y, int dim, float eps, float branch_eps, int centre) {
+    __shared__ float partials[3][32];
+    const i64 row = blockIdx.x;
+    await_previous_kernel();
+
+    Packed<T> stream[FRAGMENTS], added[FRAGMENTS];
+    FOR_EACH_FRAGMENT stream[f] = load_packed(x + row * x_stride + column);
+    if (branch) {
+        FOR_EACH_FRAGMENT added[f] = load_packed(branch + row * branch_stride + column);
+        float inverse_rms = 1;
+        if (gate) {
+            float squares = 0;
+            FOR_EACH_FRAGMENT squares += sum_of_squares(added[f].unpack());
+            inverse_rms = rsqrtf(block_sum(squares, partials[0]) / dim + branch_eps);
+        }
+        FOR_EACH_FRAGMENT {
+            Fragment sum = stream[f].unpack();
+            const Fragment term = added[f].unpack();
+            const Fragment factor = gate ? load(gate + column) : Fragment{1, 1, 1, 1, 1, 1, 1, 1};
+            UNROLL for (int i = 0; i < 8; ++i) sum[i] += term[i] * inverse_rms * factor[i];
+            stream[f] = Packed<T>::of(sum);
+        }
+    }
+    if (x_out) FOR_EACH_FRAGMENT store(x_out + row * dim + column, stream[f]);
+
+    Fragment values[FRAGMENTS];
+    FOR_EACH_FRAGMENT values[f] = stream[f].unpack();
+    if (centre) {
+        float sum = 0;
+        FOR_EACH_FRAGMENT UNROLL for (int i = 0; i < 8; ++i) sum += values[f][i];
+        const float mean = block_sum(sum, partials[1]) / dim;
+        FOR_EACH_FRAGMENT UNROLL for (int i = 0; i < 8; ++i) values[f][i] -= mean;
+    }
+    float squares = 0;
+    FOR_EACH_FRAGMENT squares += sum_of_squares(values[f]);
+    const float inverse_rms = rsqrtf(block_sum(squares, partials[2]) / dim + eps);
+    FOR_EACH_FRAGMENT {
+        const Fragment factor = load(scale + column);
+        UNROLL for (int i = 0; i < 8; ++i) values[f][i] *= inverse_rms * factor[i];
+        store(y + row * dim + column, values[f]);
+    }
+}

@@ -1,0 +1,26 @@
+"""Z-Image Turbo on fused CUDA kernels.
+
+from zimage import ZImagePipeline
+
+pipe = ZImagePipeline.from_pretrained("Tongyi-MAI/Z-Image-Turbo").to("cuda")
+pipe("a lovely cat").images[0].save("cat.png")
+"""
+
+from typing import TYPE_CHECKING
+
+from zimage.errors import ZImageError
+
+if TYPE_CHECKING:
+    from zimage.pipeline import ZImagePipeline
+
+__version__ = "0.1.0"
+__all__ = ["ZImageError", "ZImagePipeline"]
+
+
+def __getattr__(name: str) -> object:
+    # Importing torch takes seconds, which `zimage --help` and a mistyped flag should not wait for.
+    if name == "ZImagePipeline":
+        from zimage.pipeline import ZImagePipeline
+
+        return ZImagePipeline
+    raise AttributeError(f"module 'zimage' has no attribute {name!r}")

@@ -1,0 +1,81 @@
+"""CUDA sources to cubins, through NVRTC and a cache on disk. Compiling needs no GPU."""
+
+import functools
+import hashlib
+import io
+import threading
+from dataclasses import dataclass
+
+from zimage import files
+from zimage.errors import KernelError
+
+KERNELS = files.shipped("kernels")
+OPTIONS = {"std": "c++17", "device_as_default_execution_space": True, "ptxas_options": "-v"}
+DIGEST_BYTES = 32
+# cuda.core replaces its own module while it is imported, so a second thread would find it half made.
+_importing = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file of `kernels/`, with the macros that make one variant of it."""
+
+    file: str
+    macros: tuple[tuple[str, str], ...] = ()
+    oldest_sm: int = 75
+    hopper_only: bool = False
+
+    def runs_on(self, sm: int) -> bool:
+        return sm == 90 if self.hopper_only else sm >= self.oldest_sm
+
+    def __str__(self) -> str:
+        return " ".join([self.file, *(f"{name}={value}" for name, value in self.macros)])
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, int]:
+    with _importing:
+        from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
+
+
+def compile_source(source: Source, sm: int) -> tuple[bytes, str]:
+    """The cubin, and the compiler's log with its report of registers and spills."""
+    with _importing:
+        from cuda.core import Program, ProgramOptions
+
+    log = io.StringIO()
+    options = ProgramOptions(
+        name=source.file,
+        arch="sm_90a" if source.hopper_only else f"sm_{sm}",
+        include_path=str(KERNELS),
+        define_macro=list(source.macros) or None,
+        **OPTIONS,  # type: ignore[arg-type]
+    )
+    try:
+        program = Program((KERNELS / source.file).read_text(), "c++", options)
+        return bytes(program.compile("cubin", logs=log).code), log.getvalue()
+    except Exception as error:  # cuda.core has no public class for NVRTC's errors in every supported release.
+        raise KernelError(f"{source} did not compile for sm_{sm}: {error}") from error
+
+
+@functools.cache
+def sources_digest() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.rglob("*.cu*")))).hexdigest()
+
+
+def cubin(source: Source, sm: int) -> bytes:
+    """The cubin from the cache, or compiled and cached. An entry starts with its own hash, so damage is noticed."""
+    key = repr((source, sm, OPTIONS, nvrtc_version(), sources_digest()))
+    path = files.cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        entry = b""
+    digest, code = entry[:DIGEST_BYTES], entry[DIGEST_BYTES:]
+    if hashlib.sha256(code).digest() != digest:
+        code, _ = compile_source(source, sm)
+        files.write_to_cache(path, hashlib.sha256(code).digest() + code)
+    return code

@@ -1,0 +1,62 @@
+"""CUDA graphs for work that is quicker to run than to launch."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class GraphCache:
+    """The most recently used graphs of one device. They share one memory pool, so only one may run at a time."""
+
+    def __init__(self, device: torch.device, capacity: int = 8) -> None:
+        self.capacity = capacity
+        self.stream = torch.cuda.Stream(device)
+        self.pool = torch.cuda.graph_pool_handle()
+        self.graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self.seen_once: OrderedDict[Hashable, None] = OrderedDict()
+
+    def run(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`function(*inputs)`, where `key` names the function.
+
+        A shape's first call is a plain one. That loads its kernels, and spares a one-off shape the capture.
+        """
+        key = (key, *(tensor.shape for tensor in inputs))
+        if key not in self.graphs:
+            if key not in self.seen_once:
+                self._remember(self.seen_once, key, None)
+                return function(*inputs)
+            del self.seen_once[key]
+            self._remember(self.graphs, key, self._capture(function, inputs))
+        self.graphs.move_to_end(key)
+        entry = self.graphs[key]
+        for fixed, tensor in zip(entry.inputs, inputs, strict=True):
+            fixed.copy_(tensor)
+        entry.graph.replay()
+        return entry.output.clone()  # The next graph to run may reuse this memory.
+
+    def _remember(self, entries: OrderedDict[Hashable, Any], key: Hashable, value: _Graph | None) -> None:
+        entries[key] = value
+        if len(entries) > self.capacity:
+            entries.popitem(last=False)
+
+    def _capture(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> _Graph:
+        # torch.cuda.graph would also collect garbage and empty the allocator's cache, which costs more than a capture.
+        graph, fixed = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
+        with torch.cuda.stream(self.stream):
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                output = function(*fixed)
+            finally:
+                graph.capture_end()
+        return _Graph(graph, fixed, output)

@@ -1,0 +1,25 @@
+"""Errors that a user can mend. Each message gives the value, the rule and the way out."""
+
+
+class ZImageError(Exception):
+    """The base of every error that zimage raises on purpose."""
+
+
+class InputError(ZImageError, ValueError):
+    """A setting or argument that cannot be used."""
+
+
+class CheckpointError(ZImageError, OSError):
+    """Model files that are missing, damaged or not of this model."""
+
+
+class NotEnoughMemoryError(ZImageError, MemoryError):
+    """The model or the picture does not fit on the device."""
+
+
+class NotFiniteError(ZImageError, ArithmeticError):
+    """A stage produced NaN or infinity."""
+
+
+class KernelError(ZImageError, RuntimeError):
+    """A CUDA kernel did not compile or launch, or was demanded where it cannot run."""

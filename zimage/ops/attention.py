@@ -1,0 +1,81 @@
+"""Softmax attention."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from zimage.cuda.card import card, is_nvidia
+from zimage.cuda.compiler import Source
+from zimage.cuda.launch import kernel, tensor_map
+from zimage.ops.cases import Case, Draw
+from zimage.ops.op import Op, on_hopper, require, require_rows
+from zimage.ops.tiles import CLUSTER
+
+SOURCE = Source("attention.cu", hopper_only=True)
+QUERIES, KEYS = 192, 96
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# cuDNN is the fastest of the libraries, but it builds a plan for every length, which a short sequence never repays.
+CUDNN_FEWEST_TOKENS = 1024
+MOST_SCORES = 1 << 28
+
+
+def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    """q: [tokens, heads, dim]; k, v: [tokens, heads or a divisor, dim]. Returns [tokens, heads * dim].
+
+    The products are taken in `dtype`, if that is narrower than the inputs.
+    """
+    if dtype not in (None, q.dtype):
+        largest = v.abs().amax().clamp_min(1e-20)  # q and k are normalised, but v can pass FP16's range.
+        return reference(q.to(dtype), k.to(dtype), (v / largest).to(dtype), causal).to(q.dtype) * largest
+    tokens, heads, _ = q.shape
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    cudnn = is_nvidia(q.device) and not causal and tokens >= CUDNN_FEWEST_TOKENS
+    # Elsewhere torch may hold all the scores at once, so the queries go in runs.
+    streams = causal or q.device.type == "cpu" or is_nvidia(q.device)
+    runs = q.split(max(1, tokens if streams else MOST_SCORES // (heads * tokens)), dim=2)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION] * cudnn + BACKENDS, set_priority=True):
+        grouped = k.shape[1] != heads
+        outs = [F.scaled_dot_product_attention(run, k, v, is_causal=causal, enable_gqa=grouped) for run in runs]
+    return (outs[0] if len(outs) == 1 else torch.cat(outs, dim=2))[0].transpose(0, 1).flatten(1)
+
+
+def launch(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    tokens, heads, dim = q.shape
+    require(on_hopper(q.device), "the kernel is for Hopper")
+    require(not causal and dim == 128 and q.shape == k.shape == v.shape, "the kernel is for unmasked heads of 128")
+    require(dtype in (None, q.dtype), "the operands' types differ")
+    require(q.stride(1) == k.stride(1) == v.stride(1) == dim, "a token's heads are not side by side")
+    require_rows(q, q, k, v)
+    out = q.new_empty((tokens, heads * dim))
+    kernel(SOURCE, "attention", q.device, 217 * 1024)(
+        card(q.device).multiprocessors // CLUSTER * CLUSTER,
+        512,
+        *(tensor_map(q.flatten(1), QUERIES), tensor_map(k.flatten(1), KEYS), tensor_map(v.flatten(1), KEYS)),
+        *(out, tokens, heads),
+    )
+    return out
+
+
+def _case(name: str, tokens: int, heads: int, size: float = 1) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        return tuple((size * draw.normal(tokens, 3 * heads, 128)).to(draw.dtype).chunk(3, dim=1))
+
+    return Case(name, arguments, large=tokens > 1000)
+
+
+attention = Op(
+    "attention",
+    reference,
+    launch,
+    (SOURCE,),
+    cases=(
+        _case("512x512", 1056, 30),
+        _case("1024x1024", 4128, 30, size=2),
+        _case("one token", 1, 1),
+        _case("a caption", 32, 30),
+        _case("past every edge", 385, 3),
+        _case("peaked", 500, 2, size=8),
+        _case("several waves", 200, 140),
+    ),
+)

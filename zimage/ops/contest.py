@@ -1,0 +1,53 @@
+"""On a card that we have not measured, a short timing decides between our kernel and the library.
+
+The verdict is kept on disk, so later processes skip the timing and give the same bytes.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from zimage import files
+from zimage.cuda.card import card
+from zimage.cuda.compiler import sources_digest
+
+ROUNDS = 5
+# The library keeps a close call, so that noise makes nobody slower.
+MARGIN = 0.98
+
+_verdicts: dict[tuple[torch.device, str], bool] = {}
+
+
+def wins(device: torch.device, shape: str, ours: Callable[[], object], library: Callable[[], object]) -> bool:
+    if (device, shape) not in _verdicts:
+        path = _folder(device) / shape
+        try:
+            verdict = path.read_text()
+        except OSError:
+            if torch.cuda.is_current_stream_capturing():
+                return False
+            ours_ms, library_ms = _race(device, ours, library)
+            verdict = "kernel" if ours_ms < MARGIN * library_ms else "library"
+            files.write_to_cache(path, verdict.encode())
+        _verdicts[device, shape] = verdict == "kernel"
+    return _verdicts[device, shape]
+
+
+def _folder(device: torch.device) -> Path:
+    conditions = repr((card(device), torch.__version__, sources_digest()))
+    return files.cache_folder() / "timings" / hashlib.sha256(conditions.encode()).hexdigest()[:16]
+
+
+def _race(device: torch.device, *rivals: Callable[[], object]) -> list[float]:
+    """Each rival's best time in ms. They take turns, so that both see the same clocks."""
+    stream = torch.cuda.current_stream(device)
+    marks = [stream.record_event(torch.cuda.Event(enable_timing=True))]
+    for rival in rivals * ROUNDS:
+        rival()
+        marks.append(stream.record_event(torch.cuda.Event(enable_timing=True)))
+    stream.synchronize()
+    times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+    return [min(times[index :: len(rivals)]) for index in range(len(rivals))]

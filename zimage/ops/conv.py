@@ -1,0 +1,100 @@
+"""A 1x1 or 3x3 convolution of a channels-last picture, with its bias, a residual, and the enlargement before it."""
+
+import ctypes
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zimage.cuda.card import card
+from zimage.cuda.compiler import Source
+from zimage.cuda.launch import kernel, tensor_map
+from zimage.ops.cases import Case, Draw
+from zimage.ops.op import Op, ceil_div, on_hopper, require, require_rows
+from zimage.ops.tiles import CLUSTER
+
+SOURCE = Source("conv.cu", hopper_only=True)
+PATCH = 16
+
+
+class Convolution(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_void_p) for name in ("out", "residual", "bias")] + [
+        (name, ctypes.c_int) for name in ("height", "width", "channels", "features", "taps")
+    ]
+
+
+def reference(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None, enlarge: bool = False) -> Tensor:
+    """x: [height, width, channels]. weight: [features, taps, taps, channels]. bias: [features] FP32.
+
+    Zero padding keeps the size. `enlarge` first repeats every pixel 2x2.
+    """
+    if enlarge:
+        x = x[:, None, :, None].expand(-1, 2, -1, 2, -1).reshape(2 * x.shape[0], 2 * x.shape[1], -1)
+    y = F.conv2d(
+        x[None].permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias.to(x.dtype), padding=weight.shape[1] // 2
+    )
+    y = y[0].permute(1, 2, 0).contiguous()
+    return y if residual is None else y.add_(residual)
+
+
+def _folded(weight: Tensor) -> Tensor:
+    """A 3x3 filter on repeated pixels sees only 2x2 different ones: [4 places * features, 2, 2, channels]."""
+
+    def fold(taps: Tensor, axis: int) -> Tensor:
+        before, middle, after = taps.unbind(axis)
+        return torch.stack([torch.stack([before, middle + after], axis), torch.stack([before + middle, after], axis)])
+
+    return fold(fold(weight.float(), -2), -3).flatten(0, 2).to(weight.dtype)
+
+
+def launch(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None, enlarge: bool = False) -> Tensor:
+    height, width, channels = x.shape
+    features, taps = weight.shape[:2]
+    shape = (height * (1 + enlarge), width * (1 + enlarge), features)
+    require(on_hopper(x.device), "the kernel is for Hopper")
+    require(taps == 3 or (taps == 1 and not enlarge), "the filter is neither 3x3 nor 1x1")
+    require(weight.shape[2:] == (taps, channels) and (residual is None or residual.shape == shape), "the shapes differ")
+    require(
+        bias.shape == (features,) and bias.dtype == torch.float32 and bias.device == x.device, "the bias is not FP32"
+    )
+    require_rows(x, x, weight, residual, dense=True)
+    if enlarge:
+        weight, taps = _folded(weight), 2
+    bias = bias.contiguous()
+    out = x.new_empty((*shape[:2], 8 * ceil_div(features, 8)))
+    addresses = out.data_ptr(), None if residual is None else residual.data_ptr(), bias.data_ptr()
+    kernel(SOURCE, "conv", x.device, 217 * 1024)(
+        card(x.device).multiprocessors // CLUSTER * CLUSTER,
+        384,
+        tensor_map(x, PATCH + 2, PATCH),
+        tensor_map(weight.flatten(1), 64),
+        Convolution(*addresses, height, width, channels, features, taps),
+    )
+    return out[..., :features]
+
+
+def _case(
+    name: str, shape: tuple[int, int, int], features: int, taps: int = 3, residual: bool = False, enlarge: bool = False
+) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        added = draw.rows(*shape[:2], features) if residual else None
+        return draw.rows(*shape), draw.weight(features, taps, taps, shape[2]), draw.normal(features), added, enlarge
+
+    return Case(name, arguments, large=shape[0] > 250)
+
+
+conv = Op(
+    "conv",
+    reference,
+    launch,
+    (SOURCE,),
+    cases=(
+        _case("1024x1024", (1024, 1024, 128), 128, residual=True),
+        _case("256x256, enlarged", (256, 256, 512), 512, enlarge=True),
+        _case("the smallest latent", (2, 2, 16), 512),
+        _case("to three colours", (33, 17, 128), 3),
+        _case("past every edge", (17, 49, 72), 136, residual=True),
+        _case("enlarged", (19, 21, 48), 48, enlarge=True),
+        _case("1x1, several waves", (100, 170, 64), 256, taps=1, residual=True),
+    ),
+)

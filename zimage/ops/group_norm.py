@@ -1,0 +1,61 @@
+"""GroupNorm and SiLU on a channels-last picture."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zimage.cuda.card import card
+from zimage.cuda.launch import kernel
+from zimage.ops.cases import Case, Draw
+from zimage.ops.op import Op, ceil_div, require, require_rows, row_sources
+
+SOURCES = row_sources("group_norm.cu")
+THREADS = 256
+VALUES_A_BLOCK = THREADS * 8 * 4
+
+
+def reference(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, activate: bool) -> Tensor:
+    """x: [height, width, channels]. weight, bias: [channels] FP32. SiLU follows if `activate`."""
+    y = F.group_norm(x[None].permute(0, 3, 1, 2), groups, weight.to(x.dtype), bias.to(x.dtype), eps)
+    return (F.silu(y, inplace=True) if activate else y)[0].permute(1, 2, 0).contiguous()
+
+
+def launch(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, activate: bool) -> Tensor:
+    height, width, channels = x.shape
+    require(channels <= 8 * THREADS, "a pixel is wider than a block")
+    require(channels % groups == 0 and weight.shape == bias.shape == (channels,), "the shapes differ")
+    require_rows(x, x, dense=True)
+    require_rows(x, weight, bias, dtype=torch.float32)
+    source, pixels = SOURCES[x.dtype], height * width
+    needed = ceil_div(x.numel(), VALUES_A_BLOCK)
+    blocks = min(needed, 4 * card(x.device).multiprocessors)
+    partials = x.new_empty((groups, blocks, 2), dtype=torch.float64)
+    affine, y = weight.new_empty((2, channels)), x.new_empty(x.shape)
+    kernel(source, "group_sums", x.device)(blocks, THREADS, x, partials, pixels, channels, groups)
+    kernel(source, "group_affine", x.device)(
+        groups, 32, partials, blocks, weight, bias, affine, pixels, channels, float(eps)
+    )
+    kernel(source, "group_apply", x.device)(needed, THREADS, x, affine, y, pixels, channels, activate)
+    return y
+
+
+def _case(name: str, shape: tuple[int, int, int], groups: int, activate: bool = True, mean: float = 0) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        return draw.rows(*shape) + mean, draw.factors(shape[2]), draw.normal(shape[2]), groups, 1e-6, activate
+
+    return Case(name, arguments, large=shape[0] > 500)
+
+
+group_norm = Op(
+    "group_norm",
+    reference,
+    launch,
+    tuple(SOURCES.values()),
+    dtypes=tuple(SOURCES),
+    cases=(
+        _case("1024x1024", (1024, 1024, 128), 32),
+        _case("the smallest latent", (2, 2, 512), 32),
+        _case("groups across fragments", (37, 41, 48), 4),
+        _case("no SiLU, far from zero", (30, 18, 256), 32, activate=False, mean=5),
+    ),
+)

@@ -1,0 +1,63 @@
+"""A projection with no bias."""
+
+import ctypes
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zimage.ops import main_loops
+from zimage.ops.cases import Case, Draw
+from zimage.ops.op import Op
+
+
+class Plain(main_loops.Epilogue):
+    _fields_ = [("unused", ctypes.c_char)]  # An empty C++ struct has one byte.
+    op = "linear"
+
+
+def activation_dtype(weights: torch.dtype) -> torch.dtype:
+    """Trained activations pass FP16's largest value, so between FP16 products they are held in FP32."""
+    return torch.float32 if weights == torch.float16 else weights
+
+
+def reference(x: Tensor, weight: Tensor) -> Tensor:
+    """x: [tokens, depth] times weight: [features, depth] transposed, in the type of x, with FP32 sums."""
+    if x.dtype == weight.dtype:
+        return F.linear(x, weight)
+    # FP16 weights: a row of length 1 gives products no larger than the weights' rows are long, so none overflows.
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(1e-20)
+    unit = torch.div(x, length, out=torch.empty_like(x, dtype=weight.dtype))
+    return F.linear(unit, weight) * length
+
+
+def launch(x: Tensor, weight: Tensor) -> Tensor:
+    return main_loops.multiply(x, weight, Plain(), lambda: reference(x, weight))
+
+
+def product_case(name: str, tokens: int, depth: int, rows: int, size: float = 1, strided: bool = False) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        return draw.rows(tokens, depth, size=size, strided=strided), draw.weight(rows, depth)
+
+    return Case(name, arguments, large=tokens * depth * rows > 1 << 32)
+
+
+AWKWARD_PRODUCTS = (
+    product_case("one token", 1, 8, 16),
+    product_case("past every edge", 353, 200, 528),
+    product_case("strided", 130, 448, 256, strided=True),
+    product_case("beyond FP16", 40, 128, 144, size=1e5),
+    product_case("several waves of shallow tiles", 2500, 72, 4400),
+)
+
+linear = Op(
+    "linear",
+    reference,
+    launch,
+    main_loops.sources(Plain),
+    cases=(
+        product_case("out at 512x512", 1056, 3840, 3840),
+        product_case("down at 1024x1024", 4128, 10240, 3840),
+        *AWKWARD_PRODUCTS,
+    ),
+)

@@ -1,0 +1,93 @@
+"""RMSNorm of every query and key head, then RoPE, in one pass."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zimage.cuda.launch import kernel
+from zimage.ops.cases import Case, Draw
+from zimage.ops.op import Op, ceil_div, require, require_rows, row_sources
+from zimage.ops.rms_affine import rms
+
+SOURCES = row_sources("qk_norm_rope.cu")
+THREADS = 128
+
+
+class Heads(NamedTuple):
+    """The heads in a joined QKV product, and how they are normalised and turned."""
+
+    queries: int
+    keys: int
+    dim: int
+    eps: float
+    half_split: bool = False
+    """RoPE pairs value i with value i + dim / 2, not with its neighbour."""
+
+    @property
+    def width(self) -> int:
+        return (self.queries + 2 * self.keys) * self.dim
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Views of q, k and v, each [tokens, heads, dim]."""
+        q, k, v = qkv.unflatten(1, (-1, self.dim)).split([self.queries, self.keys, self.keys], dim=1)
+        return q, k, v
+
+
+def reference(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+    """In place, `rope(rms(head) * weight)` for the heads of q and k, rounded once.
+
+    qkv: [tokens, heads.width]. weights: [2 * dim] FP32, for q and then k.
+    turns: [tokens, dim / 2, 2] FP32, cos and sin.
+    """
+    cos, sin = turns[:, None].unbind(-1)
+    pairs, axis = ((2, -1), -2) if heads.half_split else ((-1, 2), -1)
+    for x, weight in zip(heads.split(qkv)[:2], weights.chunk(2), strict=True):
+        a, b = (rms(x.float(), heads.eps) * weight).unflatten(-1, pairs).unbind(axis)
+        x.copy_(torch.stack([a * cos - b * sin, a * sin + b * cos], dim=axis).flatten(-2))
+    return qkv
+
+
+def require_tables(x: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> None:
+    require(turns.shape == (len(x), heads.dim // 2, 2) and weights.shape == (2 * heads.dim,), "the shapes differ")
+    require(turns.is_contiguous(), "an operand is not contiguous")
+    require_rows(x, weights, turns.view(len(x), -1), dtype=torch.float32)
+
+
+def launch(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+    require(heads.dim in (16, 32, 64, 128, 256), "the head size is not a power of two from 16 to 256")
+    require(qkv.shape[1] == heads.width, "the shapes differ")
+    require_rows(qkv, qkv)
+    require_tables(qkv, weights, turns, heads)
+    q_width, k_width = heads.queries * heads.dim, heads.keys * heads.dim
+    kernel(SOURCES[qkv.dtype], "qk_norm_rope", qkv.device)(
+        (len(qkv), ceil_div(q_width + k_width, 8 * THREADS)),
+        THREADS,
+        *(qkv, qkv.stride(0), weights, turns, q_width, k_width, heads.dim, float(heads.eps), heads.half_split),
+    )
+    return qkv
+
+
+def _case(name: str, tokens: int, heads: Heads, strided: bool = False) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        qkv = draw.rows(tokens, heads.width, strided=strided)
+        return qkv, draw.factors(2 * heads.dim), draw.turns(tokens, heads.dim), heads
+
+    return Case(name, arguments, large=tokens > 1000)
+
+
+qk_norm_rope = Op(
+    "qk_norm_rope",
+    reference,
+    launch,
+    tuple(SOURCES.values()),
+    dtypes=tuple(SOURCES),
+    cases=(
+        _case("1024x1024", 4128, Heads(30, 30, 128, 1e-5)),
+        _case("text encoder", 13, Heads(32, 8, 128, 1e-6, half_split=True)),
+        _case("one token", 1, Heads(1, 1, 16, 1e-5)),
+        _case("small heads, half split", 5, Heads(2, 1, 16, 1e-6, half_split=True)),
+        _case("strided, large eps", 33, Heads(3, 3, 64, 0.5), strided=True),
+        _case("widest heads", 4, Heads(3, 3, 256, 1e-5)),
+    ),
+)

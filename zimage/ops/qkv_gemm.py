@@ -1,0 +1,65 @@
+"""The joined q, k and v projections, with QK-norm and RoPE in the epilogue."""
+
+import ctypes
+
+from torch import Tensor
+
+from zimage.ops import main_loops
+from zimage.ops.cases import Case, Draw
+from zimage.ops.linear import linear
+from zimage.ops.op import Op, require
+from zimage.ops.qk_norm_rope import Heads, qk_norm_rope, require_tables
+
+
+class QkNormRope(main_loops.Epilogue):
+    _fields_ = [
+        ("weights", ctypes.c_void_p),
+        ("turns", ctypes.c_void_p),
+        ("q_width", ctypes.c_int),
+        ("k_width", ctypes.c_int),
+        ("eps", ctypes.c_float),
+    ]
+    op = "qkv_gemm"
+
+
+def reference(x: Tensor, weight: Tensor, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+    """x: [tokens, depth]. weight: [heads.width, depth]. The rest is as in `qk_norm_rope`."""
+    return qk_norm_rope(linear(x, weight), norm_weights, turns, heads)
+
+
+def launch(x: Tensor, weight: Tensor, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+    require(heads.dim == 128 and not heads.half_split, "the epilogue is for heads of 128 that turn neighbours")
+    require(len(weight) == heads.width, "the shapes differ")
+    require_tables(x, norm_weights, turns, heads)
+    widths = heads.queries * heads.dim, heads.keys * heads.dim
+    epilogue = QkNormRope(norm_weights.data_ptr(), turns.data_ptr(), *widths, heads.eps)
+    return main_loops.multiply(x, weight, epilogue, lambda: reference(x, weight, norm_weights, turns, heads))
+
+
+def _case(name: str, tokens: int, depth: int, queries: int, keys: int, eps: float = 1e-5) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        heads = Heads(queries, keys, 128, eps)
+        return (
+            draw.rows(tokens, depth),
+            draw.weight(heads.width, depth),
+            draw.factors(256),
+            draw.turns(tokens, 128),
+            heads,
+        )
+
+    return Case(name, arguments, large=depth > 1000)
+
+
+qkv_gemm = Op(
+    "qkv_gemm",
+    reference,
+    launch,
+    main_loops.sources(QkNormRope),
+    cases=(
+        _case("512x512", 1056, 3840, 30, 30),
+        _case("1024x1024", 4128, 3840, 30, 30),
+        _case("one token", 1, 64, 1, 1),
+        _case("past every edge, large eps", 353, 200, 3, 1, eps=0.5),
+        _case("several waves of shallow tiles", 2500, 72, 11, 11),
+    ),
+)

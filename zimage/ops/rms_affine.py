@@ -1,0 +1,92 @@
+"""The gated residual, RMSNorm and modulation, in one pass over the residual stream."""
+
+import torch
+from torch import Tensor
+
+from zimage.cuda.launch import kernel
+from zimage.ops.cases import Case, Draw
+from zimage.ops.op import Op, ceil_div, require, require_rows, row_sources
+
+SOURCES = row_sources("rms_affine.cu")
+VALUES_A_WARP = 32 * 16
+
+
+def rms(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def reference(
+    x: Tensor,
+    scale: Tensor,
+    eps: float,
+    branch: Tensor | None = None,
+    gate: Tensor | None = None,
+    centred_eps: float | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`x + gate * rms(branch)`, and the `rms` of that times `scale`. Each is rounded once.
+
+    x, branch: [tokens, dim]. scale, gate: [dim] FP32. With no gate the branch is added as it is.
+    `centred_eps` makes the second norm a LayerNorm with that eps. `out` receives both results.
+    """
+    if branch is not None:
+        x = (x.float() + (branch.float() if gate is None else gate * rms(branch.float(), eps))).to(x.dtype)
+    wide = x.float()
+    normed = rms(wide, eps) if centred_eps is None else rms(wide - wide.mean(-1, keepdim=True), centred_eps)
+    y = (normed * scale).to(x.dtype)
+    return (x, y) if out is None else (out[0].copy_(x), out[1].copy_(y))
+
+
+def launch(
+    x: Tensor,
+    scale: Tensor,
+    eps: float,
+    branch: Tensor | None = None,
+    gate: Tensor | None = None,
+    centred_eps: float | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    tokens, dim = x.shape
+    require(dim <= 32 * VALUES_A_WARP, "a row does not fit in one block's registers")
+    require_rows(x, x, branch)
+    require_rows(x, scale, gate, dtype=torch.float32)
+    require_rows(x, *out or (), dense=True)
+    require(all(t is None or t.shape == x.shape for t in (branch, *(out or ()))), "the shapes differ")
+    require(all(t is None or t.shape == (dim,) for t in (scale, gate)), "scale and gate are not of one row")
+    x_out, y = out or (None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape))
+    kernel(SOURCES[x.dtype], "rms_affine", x.device)(
+        tokens,
+        32 * ceil_div(dim, VALUES_A_WARP),
+        *(x, x.stride(0), branch, 0 if branch is None else branch.stride(0), gate, scale, x_out, y, dim),
+        *(float(eps if centred_eps is None else centred_eps), float(eps), centred_eps is not None),
+    )
+    return x if x_out is None else x_out, y
+
+
+def _gated(name: str, tokens: int, dim: int, size: float = 1, strided: bool = False) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        x, branch = (draw.rows(tokens, dim, size=size, strided=strided) for _ in range(2))
+        return x, draw.factors(dim), 1e-5, branch, draw.factors(dim)
+
+    return Case(name, arguments, large=tokens > 1000)
+
+
+rms_affine = Op(
+    "rms_affine",
+    reference,
+    launch,
+    tuple(SOURCES.values()),
+    dtypes=tuple(SOURCES),
+    cases=(
+        _gated("512x512", 1056, 3840),
+        _gated("1024x1024", 4128, 3840),
+        _gated("one short row", 1, 8),
+        _gated("past a warp", 5, 520),
+        _gated("strided", 7, 3840, strided=True),
+        _gated("beyond FP16", 4, 256, size=1e5),
+        _gated("as small as eps", 4, 256, size=3e-3),
+        Case("no branch", lambda draw: (draw.rows(9, 2560), draw.factors(2560), 1e-6)),
+        Case("no gate", lambda draw: (draw.rows(9, 2560), draw.factors(2560), 1e-6, draw.rows(9, 2560))),
+        Case("centred", lambda draw: (draw.rows(9, 192) + 3, draw.factors(192), 1e-5, None, None, 0.5)),
+    ),
+)
