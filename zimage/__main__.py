@@ -1,0 +1,3 @@
+from zimage.cli import main
+
+main()

@@ -1,0 +1,148 @@
+"""A whole model, put together from a hub folder and any single files that replace its parts."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zimage.checkpoint.kinds import KINDS, TEXT_ENCODER, TRANSFORMER, VAE
+from zimage.checkpoint.part import Part, list_folder, list_named
+from zimage.checkpoint.sources import Folder, Source, open_source, read_json
+from zimage.checkpoint.tokenizer import Tokenize, find_tokenizer, load_tokenizer
+from zimage.errors import CheckpointError, InputError
+from zimage.model.dit import DiTConfig
+from zimage.model.positions import PATCH
+from zimage.model.qwen import QwenConfig
+from zimage.model.vae import VaeConfig
+from zimage.ops import activation_dtype
+from zimage.request import DEFAULT_MODEL, DEFAULT_SIZE
+
+TURBO_SHIFT = 3.0
+OTHER_SCHEDULES = (
+    "use_dynamic_shifting",
+    "use_karras_sigmas",
+    "use_exponential_sigmas",
+    "use_beta_sigmas",
+    "invert_sigmas",
+    "shift_terminal",
+    "stochastic_sampling",
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    text_encoder: Part
+    transformer: Part
+    vae: Part
+    load_tokenizer: Callable[[], Tokenize]
+    shift: float = TURBO_SHIFT
+    default_size: int = DEFAULT_SIZE
+
+    def __post_init__(self) -> None:
+        dit = self.transformer.config
+        for part, what, has, needs in (
+            (self.text_encoder, "a width of", self.text_encoder.config.dim, dit.text_dim),
+            (self.vae, "latents of depth", self.vae.config.latent_channels, dit.latent_channels),
+        ):
+            if has != needs:
+                raise CheckpointError(
+                    f"the {part.kind.title} {part.origin} has {what} {has}, but the transformer needs {needs}; "
+                    f"name the one that belongs to this model with {part.kind.flag}"
+                )
+
+    @property
+    def parts(self) -> tuple[Part, Part, Part]:
+        return self.text_encoder, self.transformer, self.vae
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return sum(tensor.nbytes for part in self.parts for tensor in part.wanted(dtype).values())
+
+    def picture_bytes(self, width: int, height: int, dtype: torch.dtype) -> int:
+        """The least that decoding holds at once: the last level's input, that normalised, and its first product."""
+        widths = self.vae.config.widths
+        return width * height * (2 * widths[-2:][0] + widths[-1]) * activation_dtype(dtype).itemsize
+
+    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
+        dit, zoom = self.transformer.config, self.vae.config.zoom
+        patch = PATCH * zoom
+        for name, size, positions in zip(("height", "width"), (height, width), dit.rope_lengths[1:], strict=True):
+            if size % patch or size > patch * positions:
+                raise InputError(
+                    f"{name} {size} does not suit this model; use a multiple of {patch} up to {patch * positions}"
+                )
+        return dit.latent_channels, height // zoom, width // zoom
+
+    def check_caption_length(self, tokens: int) -> None:
+        if tokens > (most := self.transformer.config.most_caption_tokens):
+            raise InputError(f"the prompt has {tokens} tokens, but the model's positions end at {most}; shorten it")
+
+
+def open_checkpoint(
+    model: str | Path = DEFAULT_MODEL,
+    diffusion_model: str | Path | None = None,
+    llm: str | Path | None = None,
+    vae: str | Path | None = None,
+    tokenizer: str | Path | None = None,
+    **hub_options: Any,
+) -> Checkpoint:
+    """Finds and checks every file, and downloads those that are missing. No weights are read."""
+    source = open_source(model, **hub_options)
+    # What is local comes first: a fault in it should not wait for a download.
+    named = zip(KINDS, (llm, diffusion_model, vae), strict=True)
+    parts = {kind: list_named(kind, Path(path).expanduser()).open() for kind, path in named if path is not None}
+    vocabulary = _named_tokenizer(Path(tokenizer).expanduser()) if tokenizer is not None else None
+    listings = [list_folder(kind, source, kind.folder) for kind in KINDS if kind not in parts]
+    vocabulary = vocabulary or find_tokenizer(source, "tokenizer")
+    shift = TURBO_SHIFT if diffusion_model is not None and model == DEFAULT_MODEL else _shift(source)
+    source.all([name for listing in listings for name in listing.files])
+    parts |= {listing.kind: listing.open() for listing in listings}
+    index = (
+        read_json(source.first("model_index.json")) if isinstance(source, Folder) and diffusion_model is None else {}
+    )
+    return Checkpoint(
+        str(model if diffusion_model is None else diffusion_model),
+        parts[TEXT_ENCODER],
+        parts[TRANSFORMER],
+        parts[VAE],
+        functools.partial(load_tokenizer, vocabulary),
+        shift,
+        index.get("_default_size", DEFAULT_SIZE),
+    )
+
+
+def random_checkpoint() -> Checkpoint:
+    """The published sizes with random weights, for timing. A word counts as a token, and the chat template as 8."""
+    text_encoder = QwenConfig()
+
+    def tokenize(prompt: str) -> list[int]:
+        return [0] * 8 + [zlib.crc32(word.encode()) % text_encoder.vocabulary for word in prompt.split()]
+
+    return Checkpoint(
+        "random weights",
+        Part(TEXT_ENCODER, text_encoder, "random"),
+        Part(TRANSFORMER, DiTConfig(), "random"),
+        Part(VAE, VaeConfig(), "random"),
+        lambda: tokenize,
+    )
+
+
+def _named_tokenizer(path: Path) -> Path:
+    if path.is_file():
+        return path
+    return find_tokenizer(Folder(path), "tokenizer" if (path / "tokenizer").is_dir() else "")
+
+
+def _shift(source: Source) -> float:
+    path = source.first("scheduler/scheduler_config.json")
+    settings = read_json(path)
+    for key in filter(settings.get, OTHER_SCHEDULES):
+        raise CheckpointError(f"{path} sets {key}, but only a fixed shift is supported; use the model's own scheduler")
+    shift = settings.get("shift", TURBO_SHIFT)
+    if not isinstance(shift, int | float) or not shift > 0:
+        raise CheckpointError(f"{path} has a shift of {shift!r}, but it must be a number above 0; Turbo's is 3")
+    return shift

@@ -1,0 +1,177 @@
+"""The three kinds of weights: how each is recognised, and how its sizes are read from shapes and config.json."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from zimage.checkpoint import names
+from zimage.checkpoint.headers import Stored
+from zimage.errors import CheckpointError
+from zimage.model.dit import DiT, DiTConfig
+from zimage.model.positions import PATCH
+from zimage.model.qwen import Qwen, QwenConfig
+from zimage.model.vae import Decoder, VaeConfig
+from zimage.model.weights import Weights
+
+Settings = dict[str, Any]
+
+
+class Tensors(dict[str, Stored]):
+    def __missing__(self, name: str) -> Stored:
+        raise CheckpointError(f"the tensor {name} is missing; the weights are incomplete, so download them again")
+
+    def size(self, name: str, axis: int = 0) -> int:
+        shape = self[name].shape
+        if len(shape) <= axis or not shape[axis]:
+            raise CheckpointError(
+                f"the tensor {name} has the impossible shape {list(shape)}; download the weights again"
+            )
+        return shape[axis]
+
+    def count(self, stack: str) -> int:
+        """One more than the highest index after `stack`."""
+        pattern = re.compile(rf"{re.escape(stack)}\.(\d{{1,3}})\.")
+        return 1 + max((int(match[1]) for match in map(pattern.match, self) if match), default=-1)
+
+
+def _chosen(settings: Settings, **keys: tuple[str, Callable[[Any], Any]]) -> Settings:
+    """The fields that config.json sets, converted. The rest keep the published values."""
+    return {field: convert(settings[key]) for field, (key, convert) in keys.items() if settings.get(key) is not None}
+
+
+def _integers(values: list[int]) -> tuple[int, ...]:
+    return tuple(map(int, values))
+
+
+def qwen_config(tensors: Tensors, settings: Settings) -> QwenConfig:
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default" or settings.get("use_sliding_window"):
+        raise CheckpointError(
+            "scaled RoPE and sliding windows are not supported; use the encoder that came with the model"
+        )
+    head_dim = tensors.size("layers.0.self_attn.q_norm.weight")
+    return QwenConfig(
+        vocabulary=tensors.size("embed_tokens.weight"),
+        dim=tensors.size("embed_tokens.weight", 1),
+        layers=int(settings.get("num_hidden_layers", tensors.count("layers"))) - 1,
+        query_heads=tensors.size("layers.0.self_attn.q_proj.weight") // head_dim,
+        key_heads=tensors.size("layers.0.self_attn.k_proj.weight") // head_dim,
+        head_dim=head_dim,
+        ffn_dim=tensors.size("layers.0.mlp.gate_proj.weight"),
+        **_chosen(settings | rope, rope_theta=("rope_theta", float), eps=("rms_norm_eps", float)),
+    )
+
+
+def _hub_dit(tensors: Tensors) -> bool:
+    return any(".attention.to_" in name for name in tensors)
+
+
+def dit_config(tensors: Tensors, settings: Settings) -> DiTConfig:
+    table = names.dit_names(DiTConfig(), _hub_dit(tensors))
+
+    def size(own: str, axis: int = 0) -> int:
+        return tensors.size(table[own][0], axis)
+
+    return DiTConfig(
+        dim=size("image_in.weight"),
+        layers=int(settings.get("n_layers", tensors.count("layers"))),
+        refiner_layers=int(settings.get("n_refiner_layers", tensors.count("noise_refiner"))),
+        head_dim=size("layers.0.qk_norm"),
+        ffn_dim=size("layers.0.gate_up"),
+        text_dim=size("caption_norm"),
+        time_dim=size("time_out.weight"),
+        time_hidden_dim=size("time_in.weight"),
+        latent_channels=size("image_in.weight", 1) // PATCH**2,
+        **_chosen(
+            settings,
+            rope_axes=("axes_dims", _integers),
+            rope_lengths=("axes_lens", _integers),
+            rope_theta=("rope_theta", float),
+            time_scale=("t_scale", float),
+            eps=("norm_eps", float),
+        ),
+    )
+
+
+def _hub_vae(tensors: Tensors) -> bool:
+    return tensors.count("decoder.up_blocks") > 0
+
+
+def vae_config(tensors: Tensors, settings: Settings) -> VaeConfig:
+    hub = _hub_vae(tensors)
+    levels = max(1, tensors.count("decoder.up_blocks" if hub else "decoder.up"))
+    stacks = [f"{names.vae_level(level, levels, hub)}.{'resnets' if hub else 'block'}" for level in range(levels)]
+    return VaeConfig(
+        widths=tuple(tensors.size(f"{stack}.0.conv1.weight") for stack in stacks),
+        blocks=max(map(tensors.count, stacks)),
+        latent_channels=tensors.size("decoder.conv_in.weight", 1),
+        attention=bool(settings.get("mid_block_add_attention", True)),
+        post_quant_conv="post_quant_conv.weight" in tensors or bool(settings.get("use_post_quant_conv")),
+        **_chosen(
+            settings, groups=("norm_num_groups", int), scale=("scaling_factor", float), shift=("shift_factor", float)
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class Kind:
+    title: str
+    flag: str
+    folder: str
+    stem: str
+    """Of its weights' file names in a hub folder."""
+    prefixes: tuple[str, ...]
+    """What fine-tunes and all-in-one files put before its names."""
+    markers: tuple[str, ...]
+    """Tensors of no other kind; there are several, so that a file that lacks one is still recognised."""
+    unused: str
+    """A pattern for stored tensors that Z-Image does not need, where {layers} is the number of layers that run."""
+    config: Callable[[Tensors, Settings], Any]
+    names: Callable[[Tensors, Any], names.Table]
+    network: Callable[[Any, Weights], Any]
+
+    def prefix_in(self, stored: Collection[str]) -> str | None:
+        return next((prefix for prefix in self.prefixes if any(prefix + name in stored for name in self.markers)), None)
+
+    def is_unused(self, name: str, layers: int = -1) -> bool:
+        return bool(re.fullmatch(self.unused.format(layers=layers), name))
+
+
+TEXT_ENCODER = Kind(
+    "text encoder",
+    "--llm",
+    "text_encoder",
+    "model",
+    ("model.", "", "text_encoders.qwen3_4b.transformer.model.", "text_encoder.model.", "text_encoder."),
+    ("embed_tokens.weight", "layers.0.self_attn.q_proj.weight"),
+    r"norm\.weight|lm_head\.weight|layers\.{layers}\..*|.*\.inv_freq",
+    qwen_config,
+    lambda _, config: names.qwen_names(config),
+    Qwen,
+)
+TRANSFORMER = Kind(
+    "diffusion transformer",
+    "--diffusion-model",
+    "transformer",
+    "diffusion_pytorch_model",
+    ("", "model.diffusion_model.", "diffusion_model.", "transformer."),
+    ("cap_embedder.1.weight", "cap_pad_token"),
+    r"norm_final\.weight",
+    dit_config,
+    lambda tensors, config: names.dit_names(config, _hub_dit(tensors)),
+    DiT,
+)
+VAE = Kind(
+    "VAE",
+    "--vae",
+    "vae",
+    "diffusion_pytorch_model",
+    ("", "vae.", "first_stage_model."),
+    ("decoder.conv_in.weight", "decoder.conv_out.weight"),
+    r"(encoder|quant_conv)\..*",
+    vae_config,
+    lambda tensors, config: names.vae_names(config, _hub_vae(tensors)),
+    Decoder,
+)
+KINDS = (TEXT_ENCODER, TRANSFORMER, VAE)

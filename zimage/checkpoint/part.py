@@ -1,0 +1,158 @@
+"""One network's weights: found, and checked against the network, before any is read."""
+
+import functools
+import math
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zimage.checkpoint.headers import Stored, read_header
+from zimage.checkpoint.kinds import KINDS, Kind, Settings, Tensors
+from zimage.checkpoint.reader import DTYPES
+from zimage.checkpoint.sources import Folder, Source, read_json
+from zimage.errors import CheckpointError
+from zimage.model.weights import Weights
+
+
+@dataclass(frozen=True)
+class Part:
+    kind: Kind
+    config: Any
+    origin: str
+    stored: dict[str, list[Stored]] | None = None
+    """What each of the network's tensors is joined from. None stands for random weights."""
+
+    def wanted(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The tensors that the network asks for, without memory behind them."""
+        return _wanted(self.kind, self.config, dtype)
+
+
+@functools.lru_cache(maxsize=12)
+def _wanted(kind: Kind, config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    tensors = {}
+
+    def note(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensors[name] = torch.empty(shape, dtype=dtype, device="meta")
+        return tensors[name]
+
+    kind.network(config, Weights(note, torch.device("cpu"), dtype))
+    return tensors
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Which files of a source hold a part. Listing comes first, so that one download can state the whole size."""
+
+    kind: Kind
+    source: Source
+    files: list[str]
+    settings: Settings
+
+    def open(self) -> Part:
+        paths = [path.absolute() for path in self.source.all(self.files)]
+        origin = str(paths[0] if len(paths) == 1 else paths[0].parent)
+        stored = {name: tensor for path in paths for name, tensor in read_header(path).items()}
+        try:
+            return _checked(self.kind, _select(self.kind, stored), self.settings, origin)
+        except CheckpointError as error:
+            raise CheckpointError(f"{origin}: {error}") from None
+        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            raise CheckpointError(f"{origin}: its config.json has a bad value ({error}); download it again") from error
+
+
+def list_named(kind: Kind, path: Path) -> Listing:
+    """A single file, or the part's own folder."""
+    if path.is_dir():
+        return list_folder(kind, Folder(path), kind.folder if (path / kind.folder).is_dir() else "")
+    return Listing(kind, Folder(path.parent), [path.name], {})
+
+
+def list_folder(kind: Kind, source: Source, folder: str) -> Listing:
+    def inside(name: str) -> str:
+        return str(PurePosixPath(folder, name))
+
+    config = source.first(inside("config.json"))
+    weights = inside(f"{kind.stem}.safetensors")
+    if config is None:
+        raise CheckpointError(
+            f"{source} has no {inside('config.json')}; name a model in diffusers' layout, or this part with {kind.flag}"
+        )
+    settings = read_json(config)
+    index = None if config.with_name(f"{kind.stem}.safetensors").exists() else source.first(f"{weights}.index.json")
+    if index is None:
+        return Listing(kind, source, [weights], settings)
+    try:
+        # A shard that holds only the text encoder's last layer is not downloaded.
+        running = int(settings.get("num_hidden_layers", 0)) - 1
+        shards = read_json(index)["weight_map"].items()
+        needed = {shard for name, shard in shards if not kind.is_unused(name.removeprefix("model."), running)}
+        return Listing(
+            kind, source, [inside(PurePosixPath(shard).name) for shard in sorted(needed)] or [weights], settings
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(f"{index} is not an index of shards ({error!r}); download it again") from error
+
+
+def _select(kind: Kind, stored: dict[str, Stored]) -> Tensors:
+    prefixes = {other: prefix for other in KINDS if (prefix := other.prefix_in(stored)) is not None}
+    if kind not in prefixes:
+        for other in prefixes:
+            raise CheckpointError(
+                f"this is a {other.title}, but {kind.flag} takes a {kind.title}; give it to {other.flag}"
+            )
+        raise CheckpointError(
+            f"this is not Z-Image's {kind.title}: it has no tensor {kind.markers[0]}; check {kind.flag}"
+        )
+    own = prefixes.pop(kind)
+    # In an all-in-one file, a tensor belongs to the part with the longest prefix that fits.
+    foreign = tuple(prefix for prefix in prefixes.values() if len(prefix) > len(own))
+    mine = (name for name in stored if name.startswith(own) and not name.startswith(foreign))
+    return Tensors({name.removeprefix(own): stored[name] for name in mine})
+
+
+def _checked(kind: Kind, tensors: Tensors, settings: Settings, origin: str) -> Part:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in DTYPES and not kind.is_unused(name):
+            raise CheckpointError(
+                f"the tensor {name} is {tensor.dtype}, and quantised files are not read; use BF16, F16 or F32"
+            )
+    config = kind.config(tensors, settings)
+    table, wanted = kind.names(tensors, config), _wanted(kind, config, torch.float32)
+    needed = [name for own in wanted for name in table[own]]
+    if missing := [name for name in needed if name not in tensors]:
+        raise CheckpointError(f"it lacks {_listed(missing)}; the weights are incomplete, so download them again")
+    for own, joined in wanted.items():
+        _check_shapes({name: tensors[name].shape for name in table[own]}, tuple(joined.shape))
+    layers = getattr(config, "layers", -1)
+    if extra := [name for name in sorted(tensors.keys() - set(needed)) if not kind.is_unused(name, layers)]:
+        raise CheckpointError(f"Z-Image's {kind.title} has no place for {_listed(extra)}; use a plain checkpoint of it")
+    return Part(kind, config, origin, {own: [tensors[name] for name in table[own]] for own in wanted})
+
+
+def _check_shapes(shapes: dict[str, tuple[int, ...]], wanted: tuple[int, ...]) -> None:
+    """Axes of 1 do not count: pad tokens and 1x1 filters are stored both with and without them."""
+    row = wanted[1:] if len(wanted) < 4 else (wanted[3], wanted[1], wanted[2])  # Filters are stored channels-first.
+    for name, shape in shapes.items():
+        if _squeezed(shape[1:] if row else _squeezed(shape)[1:]) != _squeezed(row):
+            raise CheckpointError(
+                f"the tensor {name} is {list(shape)}, but its rows must be {list(row)}; it is from another model"
+            )
+    if (count := sum(map(math.prod, shapes.values()))) != math.prod(wanted):
+        sizes = list(shapes.values())
+        odd = sorted(shapes, key=lambda name: sizes.count(shapes[name]))
+        described = _listed([f"{name} {list(shapes[name])}" for name in odd])
+        raise CheckpointError(
+            f"{math.prod(wanted):,} values are needed, not {count:,}, in {described}; it is from another model"
+        )
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:4])}{more}"

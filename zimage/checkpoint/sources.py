@@ -1,0 +1,131 @@
+"""Where a model's files come from: a folder, or the Hugging Face hub through its usual cache."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from zimage import files
+from zimage.errors import CheckpointError
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+class Source(Protocol):
+    def first(self, *names: str) -> Path | None:
+        """The first of these files that the model has, fetched if need be."""
+
+    def all(self, names: list[str]) -> list[Path]:
+        """Files that the model must have, fetched if need be."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def first(self, *names: str) -> Path | None:
+        return next((self.path / name for name in names if (self.path / name).exists()), None)
+
+    def all(self, names: list[str]) -> list[Path]:
+        return [self.path / name for name in names]
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class Hub:
+    """What is in the cache is used as it is: the network is touched only for a file that is not."""
+
+    repository: str
+    revision: str | None = None
+    cache_dir: str | Path | None = None
+    token: str | bool | None = None
+    local_files_only: bool = False
+
+    def first(self, *names: str) -> Path | None:
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        cached = {name: self._cached(name) for name in names}
+        for path in cached.values():
+            if isinstance(path, str):
+                return Path(path)
+        # Anything else but None is the cache's note that the hub has no such file.
+        for name in (name for name, path in cached.items() if path is None):
+            with self._explained(name), contextlib.suppress(RemoteEntryNotFoundError):
+                return self._fetch([name])[0]
+        return None
+
+    def all(self, names: list[str]) -> list[Path]:
+        if missing := [name for name in names if not isinstance(self._cached(name), str)]:
+            with self._explained(missing[0]):
+                self._fetch(missing)
+        return [Path(self._cached(name)) for name in names]
+
+    def _cached(self, name: str) -> Any:
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self.repository, name, self.cache_dir, self.revision)
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+        if self.local_files_only or constants.HF_HUB_OFFLINE:
+            raise ConnectionError("downloads are turned off")
+        # Unlike a download, this fails at once when there is no network.
+        urls = [hf_hub_url(self.repository, name, revision=self.revision) for name in names]
+        size = sum(get_hf_file_metadata(url, token=self.token, timeout=10).size or 0 for url in urls)
+        if size >= 1e5:
+            amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+            print(f"Downloading {amount} from {self.repository}: {', '.join(names)}", file=sys.stderr)
+        options: dict[str, Any] = {"revision": self.revision, "cache_dir": self.cache_dir, "token": self.token}
+        return [Path(hf_hub_download(self.repository, name, **options)) for name in names]
+
+    @contextlib.contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The HTTP client's errors share no base class across the hub library's releases.
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            way_out = (
+                "single files hold no tokenizer, so its few MB are fetched once; or name a folder with --tokenizer"
+                if name.startswith("tokenizer/")
+                else "check the name and the network, or name a local folder with --model"
+            )
+            raise CheckpointError(
+                f"cannot get {name} of {self.repository} from the Hugging Face hub ({cause}); {way_out}. "
+                "`--model demo` needs no download"
+            ) from error
+
+    def __str__(self) -> str:
+        return self.repository
+
+
+def open_source(model: str | Path, **hub_options: Any) -> Source:
+    if model == "demo":
+        return Folder(files.shipped("models") / "demo")
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return Folder(path.absolute())
+    if path.exists():
+        raise CheckpointError(
+            f"the model {model} is a file, not a folder; name it with --diffusion-model, --llm or --vae"
+        )
+    if isinstance(model, str) and HUB_ID.fullmatch(model):
+        return Hub(model, **hub_options)
+    raise CheckpointError(f"the model {model} is not a folder, a hub id such as Tongyi-MAI/Z-Image-Turbo, or `demo`")
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    """A JSON object; an empty one for no file."""
+    try:
+        settings = json.loads(path.read_bytes()) if path else {}
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot read {path} as JSON ({error}); download it again") from error
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"{path} holds no JSON object; download it again")
+    return settings

@@ -1,0 +1,43 @@
+"""The `zimage` command. Each subcommand imports torch only after it has checked its arguments."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from zimage import __version__
+from zimage.cli import bench, generate, info
+from zimage.cli.terminal import tell
+from zimage.errors import ZImageError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(generate.generate)
+app.command()(bench.bench)
+app.command()(info.info)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"zimage {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Z-Image Turbo text-to-image on fused CUDA kernels."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="zimage")
+    except ZImageError as error:
+        tell(f"error: {error}")
+        sys.exit(1)

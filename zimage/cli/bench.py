@@ -1,0 +1,97 @@
+"""`zimage bench`"""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from zimage.cli import options
+from zimage.cli.terminal import print_table, printable, tell
+from zimage.errors import InputError
+from zimage.request import (
+    BENCH_STEPS,
+    BENCH_WARM_UP_STEPS,
+    DEFAULT_MODEL,
+    MOST_STEPS,
+    Request,
+    bench_request,
+    check_range,
+)
+
+if TYPE_CHECKING:
+    from zimage.pipeline import ZImagePipeline
+
+PROFILED_KERNELS = 12
+
+
+def bench(
+    width: options.Width = None,
+    height: options.Height = None,
+    steps: Annotated[int, Option(help=f"Steps to time. The first {BENCH_WARM_UP_STEPS} do not count.")] = BENCH_STEPS,
+    random_weights: Annotated[bool, Option("--random-weights", help="The full-size model, with no file.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one object, for one size.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Show where a picture's time goes, for one size.")] = False,
+    model: options.Model = DEFAULT_MODEL,
+    diffusion_model: options.DiffusionModel = None,
+    llm: options.Llm = None,
+    vae: options.Vae = None,
+    tokenizer: options.Tokenizer = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """Measure it/s, by default at 512x512 and 1024x1024, fused beside unfused."""
+    check_range("steps", steps, BENCH_WARM_UP_STEPS + 1, MOST_STEPS, f"the protocol has {BENCH_STEPS}")
+    one_size = as_json or profile or width is not None or height is not None
+    requests = [bench_request(*size, steps) for size in ([(width, height)] if one_size else [(512, 512), (1024, 1024)])]
+    if random_weights and (model != DEFAULT_MODEL or diffusion_model or llm or vae or tokenizer):
+        raise InputError("--random-weights uses no model files; leave out either it or the flags that name them")
+
+    from zimage import benchmark
+    from zimage.checkpoint.checkpoint import random_checkpoint
+    from zimage.pipeline import ZImagePipeline
+
+    if random_weights:
+        pipe = ZImagePipeline(random_checkpoint(), dtype).place(device)
+        tell("Using random weights of the published sizes: the pictures would be noise.")
+    else:
+        pipe = options.open_pipeline(model, diffusion_model, llm, vae, tokenizer, device, dtype)
+    for request in requests:
+        pipe.size(request)
+
+    if as_json:
+        result = benchmark.measure(pipe, requests[0])
+        print(json.dumps(result | ({"profile": benchmark.profile(pipe, requests[0])} if profile else {})))
+    elif profile:
+        _print_profile(benchmark.profile(pipe, requests[0]))
+    else:
+        _print_comparison(pipe, requests)
+
+
+def _print_comparison(pipe: "ZImagePipeline", requests: list[Request]) -> None:
+    from zimage import benchmark, ops
+    from zimage.cuda.card import why_no_kernels
+
+    def cells(result: dict[str, Any]) -> list[str]:
+        return [f"{result['it_per_s']:.2f}", f"{result['image_seconds']:.3f}"]
+
+    no_kernels = why_no_kernels(pipe.device)
+    rows = [["size", "fused it/s", "s/picture", "unfused it/s", "s/picture", "speed-up"]]
+    for request in requests:
+        fused = None if no_kernels else benchmark.measure(pipe, request)
+        with ops.policy(kernels=False):
+            plain = benchmark.measure(pipe, request)
+        ratio = f"{fused['it_per_s'] / plain['it_per_s']:.2f}x" if fused else "-"
+        rows.append([f"{plain['width']}x{plain['height']}", *(cells(fused) if fused else "--"), *cells(plain), ratio])
+    print(printable(f"{plain['model']}, {plain['dtype']} on {plain['card']}, {requests[0].steps} steps"))
+    print_table(rows)
+    if no_kernels:
+        print(f"No fused kernels: {no_kernels}.")
+
+
+def _print_profile(profile: dict[str, dict[str, float]]) -> None:
+    for title, seconds in profile.items():
+        if seconds:
+            total, shown = sum(seconds.values()), list(seconds.items())[:PROFILED_KERNELS]
+            rows = [[name[:60], f"{1000 * time:.1f}", f"{time / total:.1%}"] for name, time in [*shown, ("all", total)]]
+            print_table([[title, "ms", "share"], *rows])
+            print()

@@ -1,0 +1,26 @@
+"""`zimage info`"""
+
+from zimage import files
+from zimage.cli import options
+from zimage.cli.terminal import printable
+
+
+def info(device: options.Device = None, dtype: options.Dtype = None) -> None:
+    """Say what runs on this machine, and why."""
+    from zimage import benchmark, devices, ops
+    from zimage.checkpoint.checkpoint import random_checkpoint
+    from zimage.cuda.card import why_no_kernels
+    from zimage.ops.survey import survey
+    from zimage.pipeline import ZImagePipeline
+
+    pipe = ZImagePipeline(random_checkpoint(), dtype).place(device)
+    needed, room = pipe.checkpoint.weight_bytes(pipe.dtype) / devices.GIB, devices.capacity(pipe.device) / devices.GIB
+    print("versions  " + ", ".join(f"{name} {version}" for name, version in benchmark.versions(pipe.device).items()))
+    print(f"device    {pipe.device}: {devices.device_name(pipe.device)}, {room:.1f} GiB")
+    print(f"dtype     {devices.dtype_name(pipe.dtype)}, in which Z-Image's weights take {needed:.1f} GiB")
+    print(printable(f"cache     {files.cache_folder()}"))
+    reason = why_no_kernels(pipe.device)
+    print(f"kernels   off: {reason}\n" if reason else "kernels   on\n")
+    reasons = dict.fromkeys(ops.OPS, reason) if reason else survey(pipe.device, pipe.dtype)
+    for name, why in sorted(reasons.items()):
+        print(f"{name:14}{f'PyTorch reference: {why}' if why else 'kernel'}")

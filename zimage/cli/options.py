@@ -1,0 +1,48 @@
+"""The flags that several commands share, and the pipeline that they describe."""
+
+import enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from zimage.cli.terminal import tell
+
+if TYPE_CHECKING:
+    from zimage.pipeline import ZImagePipeline
+
+
+class Precision(enum.StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+Model = Annotated[str, Option(metavar="HUB_ID|FOLDER|demo", help="Supplies every part that is not named below.")]
+DiffusionModel = Annotated[Path | None, Option(metavar="FILE", help="The transformer, as one safetensors file.")]
+Llm = Annotated[Path | None, Option(metavar="FILE", help="The Qwen3 text encoder, as one safetensors file.")]
+Vae = Annotated[Path | None, Option(metavar="FILE", help="The VAE, as one safetensors file.")]
+Tokenizer = Annotated[Path | None, Option(metavar="FOLDER", help="A folder with Qwen3's tokenizer.json.")]
+Width = Annotated[int | None, Option("--width", "-W", help="A multiple of 16, up to 8192.")]
+Height = Annotated[int | None, Option("--height", "-H", help="A multiple of 16, up to 8192.")]
+Device = Annotated[str | None, Option(metavar="NAME", help="cuda, cuda:1, mps or cpu. [default: the best present]")]
+Dtype = Annotated[Precision | None, Option(help="[default: what suits the device]")]
+
+
+def open_pipeline(
+    model: str,
+    diffusion_model: Path | None,
+    llm: Path | None,
+    vae: Path | None,
+    tokenizer: Path | None,
+    device: str | None,
+    dtype: Precision | None,
+) -> "ZImagePipeline":
+    from zimage.devices import choose_device
+    from zimage.pipeline import ZImagePipeline
+
+    chosen = choose_device(device)  # Before any download.
+    pipe = ZImagePipeline.from_files(diffusion_model, llm, vae, tokenizer=tokenizer, model=model, dtype=dtype)
+    if model == "demo" and diffusion_model is None:
+        tell('This is the demo model, not Z-Image. It draws one shape, such as "a blue square in the top left".')
+    return pipe.place(chosen)

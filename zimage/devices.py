@@ -1,0 +1,98 @@
+"""Which device and precision to use, and whether the work fits there."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from zimage.cuda.card import card, is_nvidia
+from zimage.errors import InputError, NotEnoughMemoryError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+GIB = 1 << 30
+
+
+def choose_device(name: str | int | torch.device | None = None) -> torch.device:
+    """The named device, if it is there; with no name, the best one present."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(f"cuda:{name}" if isinstance(name, int) else name)
+    except RuntimeError:
+        raise InputError(f"device {name!r} is not one that torch knows; try cuda, cuda:1, mps or cpu") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    backend = getattr(torch, device.type, None)
+    if backend is None or not hasattr(backend, "is_available") or not backend.is_available():
+        raise InputError(
+            f"device {name} is not available: torch {torch.__version__} finds no such GPU; try --device cpu"
+        )
+    if (device.index or 0) >= (count := backend.device_count()):
+        raise InputError(f"device {name} is not there, as torch finds {count}; try {device.type}:0")
+    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+
+
+def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    parsed = DTYPES.get(str(dtype).removeprefix("torch."))
+    if parsed is None:
+        raise InputError(f"dtype {dtype} is not supported; try float32, bfloat16 or float16")
+    return parsed
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def default_dtype(device: torch.device, float32_bytes: int) -> torch.dtype:
+    if device.type == "cpu":
+        # Most CPUs only emulate 16-bit arithmetic, so it is for models that would not fit otherwise.
+        return torch.float32 if float32_bytes < 0.8 * capacity(device) else torch.bfloat16
+    if is_nvidia(device):
+        return torch.bfloat16 if card(device).sm >= 80 else torch.float16
+    if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(14, 0):
+        return torch.float16
+    return torch.bfloat16
+
+
+def device_name(device: torch.device) -> str:
+    return card(device).name if device.type == "cuda" else device.type.upper()
+
+
+def capacity(device: torch.device) -> float:
+    """The bytes that this process could still get on a GPU; in main memory, all there are."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type not in ("cpu", "mps") or not hasattr(os, "sysconf"):
+        return math.inf
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, ValueError):  # A container's limit, where there is one.
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def require_memory(device: torch.device, needed: float, what: str, way_out: str) -> None:
+    if needed > (room := capacity(device)):
+        raise NotEnoughMemoryError(
+            f"{what} needs {needed / GIB:.1f} GiB, but {device} has {room / GIB:.1f} GiB; {way_out}"
+        )
+
+
+@contextlib.contextmanager
+def explaining_memory(device: torch.device, what: str, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except NotEnoughMemoryError:
+        raise
+    except (MemoryError, RuntimeError) as error:
+        # Only CUDA's allocator has an error class of its own.
+        if isinstance(error, RuntimeError) and not any(
+            sign in str(error) for sign in ("out of memory", "allocate memory")
+        ):
+            raise
+        raise NotEnoughMemoryError(f"{device} ran out of memory while {what}; {way_out}") from None

@@ -1,0 +1,170 @@
+"""Z-Image's single-stream diffusion transformer."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zimage import ops
+from zimage.errors import CheckpointError
+from zimage.model.positions import PATCH, TOKEN_MULTIPLE, Rope, padded
+from zimage.model.weights import Weights
+
+SINUSOIDS = 256
+QK_EPS = 1e-5
+FINAL_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class DiTConfig:
+    dim: int = 3840
+    layers: int = 30
+    refiner_layers: int = 2
+    head_dim: int = 128
+    ffn_dim: int = 10_240
+    text_dim: int = 2560
+    time_dim: int = 256
+    time_hidden_dim: int = 1024
+    latent_channels: int = 16
+    rope_axes: tuple[int, ...] = (32, 48, 48)
+    rope_lengths: tuple[int, ...] = (1536, 512, 512)
+    rope_theta: float = 256.0
+    time_scale: float = 1000.0
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        if sum(self.rope_axes) != self.head_dim or self.dim % self.head_dim:
+            raise CheckpointError(
+                f"heads of {self.head_dim} do not suit a width of {self.dim} and RoPE axes of {self.rope_axes}; "
+                "name a folder whose config.json gives this model's axes_dims"
+            )
+
+    @property
+    def most_caption_tokens(self) -> int:
+        """The image stands one position after the padded caption, which starts at 1."""
+        return (self.rope_lengths[0] - 2) // TOKEN_MULTIPLE * TOKEN_MULTIPLE
+
+
+class Stream(NamedTuple):
+    """The residual stream `x + gate * rms(branch)`. The next norm does the sum, in its own pass."""
+
+    x: Tensor
+    branch: Tensor | None = None
+    gate: Tensor | None = None
+
+    def norm(self, scale: Tensor, eps: float, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        return ops.rms_affine(self.x, scale, eps, self.branch, self.gate, out=out)
+
+
+class Joined(NamedTuple):
+    """Image, then caption. Their norms write side by side, so nothing is concatenated."""
+
+    image: Stream
+    caption: Stream
+
+    def norm(self, scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        split, dim = self.image.x.shape
+        x, y = (self.image.x.new_empty((split + len(self.caption.x), dim)) for _ in range(2))
+        self.image.norm(scale, eps, out=(x[:split], y[:split]))
+        self.caption.norm(scale, eps, out=(x[split:], y[split:]))
+        return x, y
+
+
+class Block:
+    def __init__(self, config: DiTConfig, weights: Weights) -> None:
+        count = config.dim // config.head_dim
+        self.heads, self.eps = ops.Heads(count, count, config.head_dim, QK_EPS), config.eps
+        self.qkv = weights.matrix("qkv", 3 * config.dim, config.dim)
+        self.qk_norm = weights.fp32("qk_norm", 2 * config.head_dim)
+        self.out = weights.matrix("out", config.dim, config.dim)
+        self.gate_up = weights.matrix("gate_up", 2 * config.ffn_dim, config.dim)
+        self.down = weights.matrix("down", config.dim, config.ffn_dim)
+
+    def __call__(self, stream: Stream | Joined, turns: Tensor, affine: Tensor) -> Stream:
+        """affine: [4, dim], the weights of the block's four norms with any modulation folded in."""
+        attention_scale, attention_gate, ffn_scale, ffn_gate = affine.unbind()
+        x, y = stream.norm(attention_scale, self.eps)
+        y = ops.qkv_gemm(y, self.qkv, self.qk_norm, turns, self.heads)
+        y = ops.linear(ops.attention(*self.heads.split(y), dtype=self.qkv.dtype), self.out)
+        x, y = Stream(x, y, attention_gate).norm(ffn_scale, self.eps)
+        return Stream(x, ops.linear(ops.swiglu_gemm(y, self.gate_up), self.down), ffn_gate)
+
+
+class DiT:
+    def __init__(self, config: DiTConfig, weights: Weights) -> None:
+        self.config = config
+        dim, refiners, time_dim = config.dim, config.refiner_layers, config.time_dim
+        patch_dim, modulated = PATCH * PATCH * config.latent_channels, refiners + config.layers
+
+        def dense(name: str, features: int, depth: int, fp32: bool = False) -> tuple[Tensor, Tensor]:
+            take = weights.fp32 if fp32 else weights.activation
+            return take(f"{name}.weight", features, depth), take(f"{name}.bias", features)
+
+        def blocks(name: str, count: int) -> list[Block]:
+            return [Block(config, weights / f"{name}.{index}") for index in range(count)]
+
+        self.rope = Rope(config.rope_axes, config.rope_lengths, config.rope_theta, weights.device)
+        self.time_in = dense("time_in", config.time_hidden_dim, SINUSOIDS, fp32=True)
+        self.time_out = dense("time_out", time_dim, config.time_hidden_dim, fp32=True)
+        self.modulation = weights.matrix("modulation.weight", modulated * 4 * dim, time_dim)
+        self.modulation_bias = weights.fp32("modulation.bias", modulated * 4 * dim)
+        self.norms = weights.fp32("norms", (modulated + refiners) * 4 * dim).view(-1, 4, dim)
+        self.caption_norm = weights.fp32("caption_norm", config.text_dim)
+        self.caption_in, self.caption_pad = (
+            dense("caption_in", dim, config.text_dim),
+            weights.activation("caption_pad", dim),
+        )
+        self.image_in, self.image_pad = dense("image_in", dim, patch_dim), weights.activation("image_pad", dim)
+        self.context_refiner = blocks("context_refiner", refiners)
+        self.noise_refiner = blocks("noise_refiner", refiners)
+        self.layers = blocks("layers", config.layers)
+        self.final_modulation = dense("final_modulation", dim, time_dim, fp32=True)
+        self.image_out = dense("image_out", patch_dim, dim)
+
+    def refine_caption(self, text: Tensor) -> Tensor:
+        """Once a prompt. text: [tokens, text_dim]. Returns [padded tokens, dim]."""
+        _, normed = ops.rms_affine(text.to(self.caption_pad), self.caption_norm, self.config.eps)
+        stream = Stream(_embed(normed, *self.caption_in, self.caption_pad))
+        turns = self.rope(len(stream.x))
+        unmodulated = self.norms[len(self.noise_refiner) + len(self.layers) :]
+        for block, affine in zip(self.context_refiner, unmodulated, strict=True):
+            stream = block(stream, turns, affine)
+        return stream.norm(self.norms[0, 0], self.config.eps)[0]  # Only the sum is wanted, so any scale will do.
+
+    def modulate(self, times: Tensor) -> tuple[Tensor, Tensor]:
+        """times: [steps], from 0 to 1. Returns each step's affines, [steps, blocks, 4, dim], and final scale."""
+        half = SINUSOIDS // 2
+        frequencies = torch.exp(-math.log(10_000) * torch.arange(half, dtype=torch.float32, device=times.device) / half)
+        angles = (times * self.config.time_scale)[:, None] * frequencies
+        time = F.linear(
+            F.silu(F.linear(torch.cat([angles.cos(), angles.sin()], dim=-1), *self.time_in)), *self.time_out
+        )
+        affines = ops.linear(time.to(self.image_pad.dtype), self.modulation) + self.modulation_bias
+        affines = affines.view(len(times), -1, 4, self.config.dim)
+        affines[:, :, 0::2].add_(1)
+        affines[:, :, 1::2].tanh_()
+        return affines.mul_(self.norms[: affines.shape[1]]), 1 + F.linear(F.silu(time), *self.final_modulation)
+
+    def __call__(self, patches: Tensor, caption: Tensor, turns: Tensor, affines: Tensor, final_scale: Tensor) -> Tensor:
+        """One step: the direction from noise to picture, in the shape of patches: [tokens, 4 * latent_channels]."""
+        tokens, refiners = len(patches), len(self.noise_refiner)
+        image = Stream(_embed(patches.to(self.image_pad.dtype), *self.image_in, self.image_pad))
+        for block, affine in zip(self.noise_refiner, affines[:refiners], strict=True):
+            image = block(image, turns[: len(image.x)], affine)
+        stream = self.layers[0](Joined(image, Stream(caption)), turns, affines[refiners])
+        del image
+        for block, affine in zip(self.layers[1:], affines[refiners + 1 :], strict=True):
+            stream = block(stream, turns, affine)
+        _, y = ops.rms_affine(stream.x, final_scale, self.config.eps, stream.branch, stream.gate, centred_eps=FINAL_EPS)
+        return F.linear(y[:tokens], *self.image_out)
+
+
+def _embed(x: Tensor, weight: Tensor, bias: Tensor, pad: Tensor) -> Tensor:
+    """Projects x and fills up with the learned pad token, which is attended like any other."""
+    out = x.new_empty((padded(len(x)), len(weight)))
+    torch.addmm(bias, x, weight.T, out=out[: len(x)])
+    out[len(x) :] = pad
+    return out

@@ -1,0 +1,62 @@
+"""Qwen3, as far as Z-Image reads it: the last layer and the final norm never run."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from zimage import ops
+from zimage.model.weights import Weights
+
+
+@dataclass(frozen=True)
+class QwenConfig:
+    vocabulary: int = 151_936
+    dim: int = 2560
+    layers: int = 35
+    """Those that run: one fewer than the checkpoint has."""
+    query_heads: int = 32
+    key_heads: int = 8
+    head_dim: int = 128
+    ffn_dim: int = 9728
+    rope_theta: float = 1e6
+    eps: float = 1e-6
+
+
+class Layer:
+    def __init__(self, config: QwenConfig, weights: Weights) -> None:
+        self.heads = ops.Heads(config.query_heads, config.key_heads, config.head_dim, config.eps, half_split=True)
+        self.eps = config.eps
+        self.attention_norm = weights.fp32("attention_norm", config.dim)
+        self.qkv = weights.matrix("qkv", self.heads.width, config.dim)
+        self.qk_norm = weights.fp32("qk_norm", 2 * config.head_dim)
+        self.out = weights.matrix("out", config.dim, config.query_heads * config.head_dim)
+        self.ffn_norm = weights.fp32("ffn_norm", config.dim)
+        self.gate_up = weights.matrix("gate_up", 2 * config.ffn_dim, config.dim)
+        self.down = weights.matrix("down", config.dim, config.ffn_dim)
+
+    def __call__(self, x: Tensor, branch: Tensor | None, turns: Tensor) -> tuple[Tensor, Tensor]:
+        """The last branch is returned unadded, so that the next norm adds it in the same pass."""
+        x, y = ops.rms_affine(x, self.attention_norm, self.eps, branch)
+        qkv = ops.qkv_gemm(y, self.qkv, self.qk_norm, turns, self.heads)
+        branch = ops.linear(ops.attention(*self.heads.split(qkv), causal=True, dtype=self.qkv.dtype), self.out)
+        x, y = ops.rms_affine(x, self.ffn_norm, self.eps, branch)
+        return x, ops.linear(ops.swiglu_gemm(y, self.gate_up), self.down)
+
+
+class Qwen:
+    def __init__(self, config: QwenConfig, weights: Weights) -> None:
+        self.config = config
+        self.embedding = weights.matrix("embedding", config.vocabulary, config.dim)
+        self.layers = [Layer(config, weights / f"layers.{index}") for index in range(config.layers)]
+        exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu") / config.head_dim
+        self.frequencies = (1 / config.rope_theta**exponents).to(weights.device)
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        """ids: [tokens]. Returns [tokens, dim]."""
+        angles = torch.arange(len(ids), device=ids.device)[:, None] * self.frequencies
+        turns = torch.stack([angles.cos(), angles.sin()], dim=-1)
+        x, branch = self.embedding.index_select(0, ids).to(ops.activation_dtype(self.embedding.dtype)), None
+        for layer in self.layers:
+            x, branch = layer(x, branch, turns)
+        return x if branch is None else x + branch

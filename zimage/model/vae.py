@@ -1,0 +1,113 @@
+"""The decoder of FLUX.1's autoencoder. Pictures are channels-last throughout: [height, width, channels]."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from zimage import ops
+from zimage.errors import CheckpointError
+from zimage.model.weights import Weights
+
+EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class VaeConfig:
+    widths: tuple[int, ...] = (512, 512, 256, 128)
+    """Of each level, in the order in which they run."""
+    blocks: int = 3
+    latent_channels: int = 16
+    groups: int = 32
+    attention: bool = True
+    post_quant_conv: bool = False
+    scale: float = 0.3611
+    shift: float = 0.1159
+
+    def __post_init__(self) -> None:
+        if any(width % self.groups for width in self.widths):
+            raise CheckpointError(
+                f"widths of {self.widths} do not divide into {self.groups} groups; "
+                "name a folder whose config.json gives this model's norm_num_groups"
+            )
+
+    @property
+    def zoom(self) -> int:
+        return 1 << len(self.widths) - 1
+
+
+class Conv:
+    def __init__(self, weights: Weights, channels: int, features: int, taps: int = 3) -> None:
+        self.weight = weights.activation("weight", features, taps, taps, channels)
+        self.bias = weights.fp32("bias", features)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, enlarge: bool = False) -> Tensor:
+        return ops.conv(x, self.weight, self.bias, residual, enlarge)
+
+
+class Norm:
+    def __init__(self, config: VaeConfig, weights: Weights, channels: int) -> None:
+        self.weight, self.bias, self.groups = (
+            weights.fp32("weight", channels),
+            weights.fp32("bias", channels),
+            config.groups,
+        )
+
+    def __call__(self, x: Tensor, activate: bool = True) -> Tensor:
+        return ops.group_norm(x, self.weight, self.bias, self.groups, EPS, activate)
+
+
+class Resnet:
+    def __init__(self, config: VaeConfig, weights: Weights, channels: int, features: int) -> None:
+        self.norm1, self.conv1 = Norm(config, weights / "norm1", channels), Conv(weights / "conv1", channels, features)
+        self.norm2, self.conv2 = Norm(config, weights / "norm2", features), Conv(weights / "conv2", features, features)
+        self.shortcut = Conv(weights / "shortcut", channels, features, taps=1) if channels != features else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self.norm2(self.conv1(self.norm1(x)))
+        return self.conv2(y, residual=self.shortcut(x) if self.shortcut else x)
+
+
+class Attention:
+    """One head, as wide as the picture has channels."""
+
+    def __init__(self, config: VaeConfig, weights: Weights, channels: int) -> None:
+        self.norm = Norm(config, weights / "norm", channels)
+        self.qkv = Conv(weights / "qkv", channels, 3 * channels, taps=1)
+        self.out = Conv(weights / "out", channels, channels, taps=1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x, activate=False)).flatten(0, 1)[:, None].chunk(3, dim=-1)
+        return self.out(ops.attention(q, k, v).reshape(x.shape), residual=x)
+
+
+class Decoder:
+    def __init__(self, config: VaeConfig, weights: Weights) -> None:
+        self.config = config
+        latent, width = config.latent_channels, config.widths[0]
+        self.post_quant = Conv(weights / "post_quant", latent, latent, taps=1) if config.post_quant_conv else None
+        self.conv_in = Conv(weights / "conv_in", latent, width)
+        self.middle: list[Resnet | Attention] = [
+            Resnet(config, weights / f"middle.{i}", width, width) for i in range(2)
+        ]
+        if config.attention:
+            self.middle.insert(1, Attention(config, weights / "attention", width))
+        self.levels: list[tuple[list[Resnet], Conv | None]] = []
+        for level, features in enumerate(config.widths):
+            scope, last = weights / f"levels.{level}", level == len(config.widths) - 1
+            blocks = [Resnet(config, scope / str(i), features if i else width, features) for i in range(config.blocks)]
+            self.levels.append((blocks, None if last else Conv(scope / "enlarge", features, features)))
+            width = features
+        self.norm_out, self.conv_out = Norm(config, weights / "norm_out", width), Conv(weights / "conv_out", width, 3)
+
+    def __call__(self, latent: Tensor) -> Tensor:
+        """latent: [channels, height, width]. Returns [zoom * height, zoom * width, 3], from about -1 to 1."""
+        x = (latent / self.config.scale + self.config.shift).permute(1, 2, 0).to(self.conv_in.weight.dtype).contiguous()
+        x = self.conv_in(self.post_quant(x) if self.post_quant else x)
+        for block in self.middle:
+            x = block(x)
+        for blocks, enlarge in self.levels:
+            for block in blocks:
+                x = block(x)
+            if enlarge:
+                x = enlarge(x, enlarge=True)
+        return self.conv_out(self.norm_out(x))

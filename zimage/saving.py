@@ -1,0 +1,81 @@
+"""Where a picture goes, and writing it there. It needs no torch, so a bad destination is refused at once."""
+
+import errno
+import io
+import itertools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zimage import files
+from zimage.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+JPEG = {"format": "JPEG", "quality": 95}
+FORMATS: dict[str, dict[str, Any]] = {
+    # Run-length matching alone (zlib's Z_RLE) suits filtered photos, and is the quickest deflate.
+    ".png": {"format": "PNG", "compress_level": 1, "compress_type": 3},
+    ".jpg": JPEG,
+    ".jpeg": JPEG,
+    ".webp": {"format": "WEBP", "quality": 95},
+}
+
+
+def encode(picture: "Image.Image", suffix: str) -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, **FORMATS[suffix.lower()])
+    return buffer.getvalue()
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    exact: bool
+    """The user named this very file. Otherwise the seed is added to the name, and nothing is overwritten."""
+
+    def save(self, picture: "Image.Image", seed: int) -> Path:
+        data = encode(picture, self.path.suffix)
+        try:
+            if self.exact:
+                files.write_atomically(self.path.resolve(), data)
+                return self.path
+            with files.draft(self.path.parent, data) as complete:
+                return complete.replace(self._claim(seed))
+        except OSError as error:
+            raise _unwritable(self.path, error) from error
+
+    def _claim(self, seed: int) -> Path:
+        """A free name. Creating it is the test, so two processes cannot take the same one."""
+        for number in itertools.count(1):
+            path = self.path.with_stem(f"{self.path.stem}-{seed}" + f"-{number}" * (number > 1))
+            try:
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            break
+        return path
+
+
+def choose_destination(output: str | None, count: int) -> Destination:
+    """`output` is a file, a folder, or None for the current folder. It is tried now, before any picture is at stake."""
+    path = Path(output or ".").expanduser()
+    try:
+        in_folder = path.is_dir() or (output or "").endswith(("/", os.sep))
+        destination = Destination(path / "zimage.png", False) if in_folder else Destination(path, count == 1)
+        if destination.path.suffix.lower() not in FORMATS:
+            raise InputError(f"the output {path} is no folder and has no known ending; end it in {', '.join(FORMATS)}")
+        target = destination.path.resolve() if destination.exact else destination.path
+        if destination.exact and target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+            raise PermissionError(errno.EACCES, "it is read-only or not a plain file")
+        with files.draft(target.parent, b""):
+            return destination
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    cause = "the folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+    return InputError(f"cannot write to {path}: {cause}; name a writable place with -o")
