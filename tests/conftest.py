@@ -1,0 +1,88 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from zimage import ZImagePipeline, cli
+from zimage.cuda.card import is_nvidia
+
+
+def pytest_collection_modifyitems(items):
+    if not (torch.cuda.is_available() and is_nvidia(torch.device("cuda"))):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def reference():
+    import tiny
+
+    return tiny.make_reference()
+
+
+@pytest.fixture(scope="session")
+def folder(reference, tmp_path_factory):
+    """The reference as a hub folder, in F32 shards that split inside blocks."""
+    path = tmp_path_factory.mktemp("hub")
+    reference.save_pretrained(path, max_shard_size="10MB")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tensors(reference):
+    import tiny
+
+    return tiny.single_file_tensors(reference)
+
+
+@pytest.fixture(scope="session")
+def files(tensors, folder, tmp_path_factory):
+    """`from_files` arguments for the reference."""
+    import tiny
+
+    path = tmp_path_factory.mktemp("single")
+    names = {"diffusion_model": "z_image_turbo_bf16.safetensors", "llm": "qwen_3_4b.safetensors", "vae": "ae.sft"}
+    return {slot: tiny.save(path / name, tensors[slot]) for slot, name in names.items()} | {
+        "tokenizer": folder / "tokenizer"
+    }
+
+
+@pytest.fixture(scope="session")
+def harsh(tmp_path_factory):
+    import tiny
+
+    pipe, path = tiny.make_harsh(tiny.make_reference()), tmp_path_factory.mktemp("harsh")
+    pipe.save_pretrained(path)
+    return SimpleNamespace(reference=pipe, folder=path)
+
+
+@pytest.fixture(scope="session")
+def pipe(folder):
+    return ZImagePipeline.from_pretrained(folder, torch_dtype=torch.float32).to("cpu")
+
+
+@pytest.fixture
+def zimage(monkeypatch, capsys, tmp_path):
+    """Runs the command in an empty folder. An exception that would be a traceback fails the test."""
+    here = tmp_path / "here"
+    here.mkdir()
+    monkeypatch.chdir(here)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["zimage", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=ending.value.code, out=out, err=err, files=sorted(p.name for p in here.iterdir()))
+
+    return run

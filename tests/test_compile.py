@@ -1,0 +1,89 @@
+"""What can be checked of the kernels with no GPU."""
+
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from zimage import ops
+from zimage.cuda import card, compiler
+from zimage.errors import KernelError
+from zimage.ops.cases import Draw
+from zimage.ops.tiles import band_rows, choose_tile
+
+needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
+SOURCES = [source for op in ops.OPS.values() for source in op.sources]
+SMALL = ops.swiglu.sources[0]
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("source", SOURCES, ids=str)
+def test_it_compiles_cleanly_for_its_architectures(source, monkeypatch):
+    monkeypatch.setitem(compiler.OPTIONS, "no_cache", True)  # NVRTC's own cache keeps no report.
+    for sm in filter(source.runs_on, (75, 80, 86, 89, 90, 100, 120)):
+        code, log = compiler.compile_source(source, sm)
+        assert code.startswith(b"\x7fELF")
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, f"sm_{sm}: {log}"
+        assert not re.search("warning|Performance Loss", log), f"sm_{sm}: {log}"
+
+
+def test_every_kernel_file_belongs_to_an_op():
+    files = {path.relative_to(compiler.KERNELS).as_posix() for path in compiler.KERNELS.rglob("*.cu")}
+    assert files == {source.file for source in SOURCES}
+
+
+@needs_nvrtc
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(KernelError, match='"nonsense" is undefined'):
+        compiler.compile_source(compiler.Source("swiglu.cu", (("ELEMENT", "nonsense"),)), 80)
+
+
+@needs_nvrtc
+def test_the_cache_is_shared_by_processes_and_mends_itself(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    program = f"""if True:
+        from concurrent.futures import ThreadPoolExecutor
+        from zimage.cuda.compiler import Source, cubin
+        assert len(set(ThreadPoolExecutor(4).map(cubin, [{SMALL!r}] * 4, [80] * 4))) == 1"""
+    rivals = [subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parent.parent) for _ in range(3)]
+    assert [rival.wait() for rival in rivals] == [0, 0, 0]
+    [entry] = (tmp_path / "zimage/kernels").iterdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "compile_source", lambda *_: pytest.fail("it was compiled again"))
+        code = compiler.cubin(SMALL, 80)
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert compiler.cubin(SMALL, 80) == code
+    assert entry.read_bytes().endswith(code)
+
+
+@needs_nvrtc
+def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", __file__)
+    assert compiler.cubin(SMALL, 80).startswith(b"\x7fELF")
+
+
+def test_rocm_is_never_handed_to_nvrtc(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(card, "nvrtc_version", lambda: pytest.fail("NVRTC was asked"))
+    assert "not built for NVIDIA" in card.why_no_kernels.__wrapped__(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("op", ops.OPS.values(), ids=lambda op: op.name)
+def test_a_demanded_kernel_never_falls_back(op):
+    arguments = op.cases[-1].arguments(Draw(torch.device("cpu"), torch.float32))
+    with ops.policy(demand=True), pytest.raises(KernelError, match="not an NVIDIA GPU"):
+        op(*arguments)
+
+
+def test_tiles_waste_little_at_any_multiple_of_32():
+    rng = random.Random(0)
+    for tokens in [4128, *(32 * rng.randint(100, 600) for _ in range(200))]:
+        for rows in (3840, 11_520, 20_480):
+            tile = choose_tile(tokens, rows, 132)
+            pairs = -(-tokens // (2 * tile.tokens))
+            assert -(-pairs * rows // 256 // 66) * tile.tokens * 132 <= 1.15 * tokens * rows // 256
+            assert 1 <= band_rows(tokens, 3840, 2 * tile.tokens) <= pairs

@@ -1,0 +1,104 @@
+"""Downloads, through the real hub client, from a stand-in hub on this machine."""
+
+import hashlib
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+from tiny import paint
+
+from zimage import ZImagePipeline
+
+
+@pytest.fixture
+def hub(folder, reference, tmp_path, monkeypatch):
+    served = shutil.copytree(folder, tmp_path / "served")
+    shutil.rmtree(served / "text_encoder")
+    reference.text_encoder.save_pretrained(served / "text_encoder", max_shard_size="100KB")
+    (served / "README.md").write_text("not needed")
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            requests.append((self.command, name))
+            found = (served / name).is_file()
+            data = (served / name).read_bytes() if found else b""
+            self.send_response(200 if found else 404)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("Content-Length", str(len(data)))
+            self.send_header(
+                *("ETag", hashlib.sha256(data).hexdigest()) if found else ("X-Error-Code", "EntryNotFound")
+            )
+            self.end_headers()
+            return data
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+
+    def stop():
+        server.shutdown()
+        server.server_close()
+
+    yield SimpleNamespace(
+        served=served, requests=requests, stop=stop, fetched=lambda: {name for verb, name in requests if verb == "GET"}
+    )
+    stop()
+
+
+def flags(files):
+    return ["--diffusion-model", files["diffusion_model"], "--llm", files["llm"], "--vae", files["vae"]]
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, pipe, capsys):
+    assert np.array_equal(paint(ZImagePipeline.from_pretrained().to("cpu")), paint(pipe))
+    shards = {str(path.relative_to(hub.served)) for path in hub.served.glob("text_encoder/*.safetensors")}
+    assert {"README.md", max(shards)}.isdisjoint(hub.fetched())  # The last shard has only the last layer.
+    size = sum((hub.served / name).stat().st_size for name in hub.fetched() if name.endswith(".safetensors"))
+    assert f"Downloading {size / 1e6:.1f} MB" in capsys.readouterr().err
+    hub.requests.clear()
+    ZImagePipeline.from_pretrained().to("cpu")
+    assert hub.requests == []
+
+
+def test_single_files_fetch_only_the_tokenizer(hub, files, zimage):
+    assert zimage("generate", "-p", "a cat", "-W", 16, "-H", 16, *flags(files)).code == 0
+    assert hub.fetched() == {"tokenizer/tokenizer.json"}
+
+
+def test_local_parts_touch_no_network(hub, files, zimage):
+    result = zimage("generate", "-p", "a cat", "-W", 16, "-H", 16, *flags(files), "--tokenizer", files["tokenizer"])
+    assert (result.code, hub.requests) == (0, [])
+
+
+def test_an_unreachable_hub(hub, files, zimage):
+    hub.stop()
+    whole, single = zimage("generate", "-p", "a cat"), zimage("generate", "-p", "a cat", *flags(files))
+    assert (whole.code, single.code, single.files) == (1, 1, [])
+    assert "--model demo" in whole.err
+    assert "hold no tokenizer" in single.err
+    assert "--tokenizer" in single.err
+
+
+def test_a_repository_of_something_else(hub, zimage):
+    shutil.rmtree(hub.served / "transformer")
+    result = zimage("generate", "-p", "a cat", "--model", "some/thing")
+    assert "some/thing has no transformer/config.json" in result.err
+    assert not any(name.endswith(".safetensors") for name in hub.fetched())

@@ -1,0 +1,103 @@
+"""The Python interface."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from tiny import paint
+
+from zimage import ZImagePipeline, devices, engine, ops
+from zimage.checkpoint.reader import Reader
+from zimage.errors import InputError, NotEnoughMemoryError
+from zimage.model.positions import patchify, unpatchify
+from zimage.request import Request
+
+
+def test_the_model_cards_snippet(folder, tmp_path):
+    pipe = ZImagePipeline.from_pretrained(folder, torch_dtype=torch.bfloat16, low_cpu_mem_usage=False)
+    pipe.to("cpu")
+    generator = torch.Generator("cpu").manual_seed(42)
+    image = pipe(prompt="a cat", height=32, width=48, num_inference_steps=9, guidance_scale=0.0, generator=generator)
+    assert (image.images[0].size, image.images[0].mode, pipe.dtype) == ((48, 32), "RGB", torch.bfloat16)
+
+
+def test_defaults_are_turbos(pipe):
+    assert pipe.size(Request("a cat")) == (1024, 1024)
+    alone = pipe("a lovely cat", 48, 80, generator=torch.Generator().manual_seed(0), output_type="np").images
+    assert np.array_equal(alone, paint(pipe, num_inference_steps=8, guidance_scale=0.0))
+
+
+def test_a_picture_in_a_batch_equals_its_solo_run(pipe):
+    prompts = ["cat", "7" * 200]
+    batch = paint(pipe, prompts, generator=[torch.Generator().manual_seed(seed) for seed in (3, 4)])
+    assert np.array_equal(batch, np.concatenate([paint(pipe, prompts[0], 3), paint(pipe, prompts[1], 4)]))
+
+
+def test_changing_the_type_back_loses_nothing(folder, pipe):
+    other = ZImagePipeline.from_pretrained(folder, dtype=torch.bfloat16).to("cpu")
+    assert not np.array_equal(paint(other), paint(pipe))
+    assert np.array_equal(paint(other.to(torch.float32)), paint(pipe))
+
+
+def test_recent_prompts_are_remembered_and_old_ones_forgotten(pipe):
+    loaded = pipe.load()
+    first = loaded.caption([1, 2])
+    for token in range(2 * engine.RECENT_PROMPTS):
+        loaded.caption([token])
+        assert loaded.caption([1, 2]) is first
+    assert len(loaded.recent_captions) == engine.RECENT_PROMPTS
+
+
+def test_the_longest_prompt_is_used_whole(pipe):
+    filler = "7" * (1504 - len(pipe.tokenize("")) - 1)
+    assert not np.array_equal(paint(pipe, filler + "1"), paint(pipe, filler + "2"))
+    with pytest.raises(InputError, match=r"1505 tokens.*1504"):
+        paint(pipe, filler + "12")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompt": None}, "no prompt"),
+        ({"prompt": 5}, "must be a string"),
+        ({"prompt": "\udc80"}, "UTF-8"),
+        ({"prompt": "x" * 10**6}, "1,000,000 characters"),
+        ({"height": 0}, "height 0"),
+        ({"width": 64.0}, "not an integer"),
+        ({"guidance_scale": float("nan")}, "guidance_scale nan"),
+        ({"negative_prompt": "blurry"}, "guidance_scale above 0"),
+        ({"negative_prompt": ["a", "b"], "guidance_scale": 1}, "2 negative prompts for 1"),
+        ({"generator": [torch.Generator()] * 2}, "2 generators for 1"),
+        ({"latents": torch.zeros(1, 16, 4, 4)}, r"need \[1, 16, 6, 10\]"),
+        ({"prompt_embeds": [torch.zeros(5, 63)]}, r"\[tokens, 64\]"),
+        ({"output_type": "jpeg"}, "'jpeg' is not known"),
+        ({"num_images_per_prompt": 0}, "num_images_per_prompt 0"),
+    ],
+)
+def test_bad_arguments_are_refused_before_loading(folder, monkeypatch, arguments, message):
+    monkeypatch.setattr(Reader, "read", lambda *_: pytest.fail("weights were read"))
+    with pytest.raises(InputError, match=message):
+        paint(ZImagePipeline.from_pretrained(folder), **arguments)
+
+
+def test_running_out_of_memory_leaves_the_pipeline_usable(pipe, monkeypatch):
+    before = paint(pipe)
+    with monkeypatch.context() as patch, pytest.raises(NotEnoughMemoryError, match="smaller size"):
+        patch.setattr(ops, "conv", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        paint(pipe)
+    assert np.array_equal(paint(pipe), before)
+
+
+def test_a_cpu_takes_float32_only_where_it_fits(monkeypatch):
+    monkeypatch.setattr(devices, "capacity", lambda _: 32 << 30)
+    assert devices.default_dtype(torch.device("cpu"), 1 << 30) == torch.float32
+    assert devices.default_dtype(torch.device("cpu"), 38 << 30) == torch.bfloat16
+
+
+def test_patches_round_trip():
+    rng = random.Random(0)
+    for _ in range(20):
+        channels, rows, columns = (rng.randint(1, 9) for _ in range(3))
+        latent = torch.arange(channels * rows * columns * 4).view(channels, 2 * rows, 2 * columns)
+        assert torch.equal(unpatchify(patchify(latent), rows, columns), latent)

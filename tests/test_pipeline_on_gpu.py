@@ -1,0 +1,154 @@
+"""Whole pictures on the kernels."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from tiny import paint, psnr
+
+from zimage import ZImagePipeline, ops
+from zimage.checkpoint.checkpoint import random_checkpoint
+from zimage.cuda import compiler
+from zimage.cuda.card import card
+from zimage.errors import NotEnoughMemoryError
+from zimage.ops import contest
+from zimage.ops.cases import Draw
+
+pytestmark = pytest.mark.gpu
+# Enough tokens for our GEMMs, and not a multiple of 32.
+LARGE = {"width": 528, "height": 400}
+
+
+@pytest.fixture
+def gpu(folder):
+    return ZImagePipeline.from_pretrained(folder, dtype=torch.bfloat16).to("cuda")
+
+
+def kernels_that_ran(calls):
+    return {name for name, reason in calls if reason is None}
+
+
+def test_float32_is_diffusers_picture(folder, reference, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with ops.trace() as calls:
+        ours = paint(ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to("cuda"), "一只猫")
+    assert kernels_that_ran(calls) == {"rms_affine", "qk_norm_rope", "swiglu", "group_norm"}
+    assert psnr(ours, paint(reference, "一只猫")) > 90
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bits_on_harsh_weights(harsh, dtype):
+    settings = LARGE | {"num_inference_steps": 8}
+    ours = paint(ZImagePipeline.from_pretrained(harsh.folder, dtype=dtype).to("cuda"), **settings)
+    assert psnr(ours, paint(harsh.reference, **settings)) > 40
+
+
+def test_hopper_runs_every_kernel_by_default(gpu):
+    if card(gpu.device).sm != 90:
+        pytest.skip("needs a Hopper card")
+    with ops.trace() as calls:
+        paint(gpu, **LARGE)
+    assert kernels_that_ran(calls) == set(ops.OPS)
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+def test_the_fast_path_is_as_exact_as_the_plain_one(gpu, folder, hopper, monkeypatch):
+    monkeypatch.setattr(contest, "wins", lambda *_: True)
+    exact = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to("cuda")
+    for tokens, size in [(31, LARGE), (32, {}), (33, LARGE), (65, {})]:
+        prompt = "7" * (tokens - len(gpu.tokenize("")))
+        with ops.policy(kernels=False):
+            truth, plain = paint(exact, prompt, **size), paint(gpu, prompt, **size)
+        with ops.policy(hopper=hopper):
+            assert psnr(paint(gpu, prompt, **size), truth) > psnr(plain, truth) - 1.5
+
+
+def test_graphs_give_the_bytes_of_plain_calls_and_stay_bounded(gpu, monkeypatch):
+    requests = [("7" * length, width) for length in (1, 30, 60) for width in (32, 528, 64, 80)]
+    engine = gpu.load()
+
+    def draw_all():
+        engine.recent_captions.clear()
+        return [paint(gpu, prompt, width=width, height=400) for prompt, width in requests]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.graphs, "run", lambda _, function, *inputs: function(*inputs))
+        plain = draw_all()
+    held = []
+    for _ in range(3):
+        assert all(map(np.array_equal, draw_all(), plain))
+        held.append(torch.cuda.memory_allocated())
+    assert len(engine.graphs.graphs) == engine.graphs.capacity
+    assert held[2] <= held[1]
+
+
+def test_a_new_size_compiles_nothing(gpu, monkeypatch):
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: pytest.fail("a kernel was looked up after loading"))
+    for width in (16, 496, 1040):
+        assert paint(gpu, width=width, height=720).shape == (1, 720, width, 3)
+
+
+def test_a_step_never_waits_for_the_gpu(gpu):
+    engine, modes = gpu.load(), iter(["error", "error", "default"])
+    noise, sigmas = torch.randn(16, 50, 66, device="cuda"), torch.tensor([1, 0.5, 0])
+    caption = engine.caption([1, 2])
+    try:
+        engine.sample(noise, sigmas, caption, on_step=lambda: torch.cuda.set_sync_debug_mode(next(modes)))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_cuda_generators_other_streams_and_other_threads(gpu):
+    noise = torch.randn(1, 16, 6, 10, generator=torch.Generator("cuda").manual_seed(1), device="cuda")
+    expected = paint(gpu, latents=noise)
+
+    def elsewhere():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return paint(gpu, generator=torch.Generator("cuda").manual_seed(1))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert np.array_equal(pool.submit(elsewhere).result(), expected)
+
+
+def test_running_out_of_memory_leaves_the_pipeline_usable(gpu):
+    before = paint(gpu)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2e8) / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(NotEnoughMemoryError, match="smaller size"):
+            paint(gpu, width=2048, height=2048)
+        assert np.array_equal(paint(gpu), before)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize(("times", "runs_kernel"), [([1.0, 2.0], True), ([1.0, 1.0], False)])
+def test_other_cards_keep_the_verdict_of_one_timing(times, runs_kernel, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    draw, race, measured = Draw(torch.device("cuda", 0), torch.bfloat16), contest._race, []
+    monkeypatch.setattr(contest, "_race", lambda *rivals: measured.append(race(*rivals)) or times)
+    for _ in range(2):
+        monkeypatch.setattr(contest, "_verdicts", {})  # As in a new process.
+        with ops.policy(hopper=False), ops.trace() as calls:
+            ops.linear(draw.rows(600, 256), draw.weight(256, 256))
+        assert bool(kernels_that_ran(calls)) == runs_kernel
+    assert len(measured) == 1
+    assert min(measured[0]) > 0
+
+
+def test_info_runs_the_kernels(zimage):
+    assert "rms_affine    kernel" in zimage("info").out
+
+
+@pytest.mark.large
+def test_the_full_size_model_is_as_exact_as_the_plain_one():
+    if torch.cuda.mem_get_info()[0] < 64 << 30:
+        pytest.skip("needs 64 GiB for the model in FP32 and BF16")
+    settings = {"width": 512, "height": 512, "output_type": "latent"}
+    fast, exact = (ZImagePipeline(random_checkpoint(), dtype).to("cuda") for dtype in (torch.bfloat16, torch.float32))
+    with ops.policy(kernels=False):
+        truth, plain = paint(exact, **settings), paint(fast, **settings)
+    assert (paint(fast, **settings) - truth).norm() < 1.1 * (plain - truth).norm() < 0.1 * truth.norm()

@@ -1,0 +1,89 @@
+"""Small random checkpoints, built and written by diffusers."""
+
+import diffusers
+import numpy as np
+import random_checkpoint as published
+import torch
+from safetensors.torch import save_file
+from transformers import Qwen3Config, Qwen3Model
+
+VOCABULARY = 1000
+TEXT_ENCODER = published.TEXT_ENCODER | {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+}
+TRANSFORMER = published.TRANSFORMER | {"dim": 384, "n_heads": 3, "n_kv_heads": 3, "n_layers": 2, "cap_feat_dim": 64}
+VAE = published.VAE | {"block_out_channels": [32, 32, 64, 64], "layers_per_block": 1}
+
+
+def make_reference(text_encoder=None, transformer=None, vae=None, shift=3.0):
+    pipe = diffusers.ZImagePipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=shift),
+        diffusers.AutoencoderKL(**VAE | (vae or {})),
+        Qwen3Model(Qwen3Config(**TEXT_ENCODER | (text_encoder or {}))),
+        published.make_tokenizer(VOCABULARY),
+        diffusers.ZImageTransformer2DModel(**TRANSFORMER | (transformer or {})),
+    )
+    for model in (pipe.text_encoder, pipe.transformer, pipe.vae):
+        for name, weight in model.eval().state_dict().items():
+            weight.copy_(published.random_values(name, weight.shape))
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def make_harsh(pipe):
+    """As trained weights are: a few channels 16 times the rest, and values far past FP16's 65504."""
+    for name, weight in pipe.transformer.state_dict().items():
+        if name.endswith(("attention_norm1.weight", "ffn_norm1.weight")):
+            weight[5::97] *= 16
+        if name.endswith(("w3.weight", "to_v.weight")):
+            weight *= 2**15
+    for name, weight in pipe.text_encoder.state_dict().items():
+        if name.endswith(("embed_tokens.weight", "o_proj.weight")):
+            weight *= 2**13
+        if name.endswith("up_proj.weight"):
+            weight *= 2**15
+    return pipe
+
+
+def single_file_tensors(pipe):
+    """The tensors of the three single files, by `from_files` argument."""
+
+    def converted(state, renames):
+        return {
+            name: torch.cat([state[part] for part in parts]).reshape(
+                published.single_file_shape(name, [state[part].shape for part in parts])
+            )
+            for name, parts in published.single_file_names(list(state), renames).items()
+        }
+
+    return {
+        "diffusion_model": converted(pipe.transformer.state_dict(), published.DIT_RENAMES),
+        "llm": converted(pipe.text_encoder.state_dict(prefix="model."), {}),
+        "vae": converted(pipe.vae.state_dict(), published.VAE_RENAMES),
+    }
+
+
+def save(path, tensors):
+    save_file(tensors, path)
+    return path
+
+
+def paint(pipe, prompt="a lovely cat", seed=0, **changes):
+    """The same call for our pipeline and diffusers'."""
+    pipe.set_progress_bar_config(disable=True)
+    settings = {"height": 48, "width": 80, "num_inference_steps": 3, "guidance_scale": 0.0, "output_type": "np"}
+    prompt = list(prompt) if isinstance(prompt, list) else prompt  # diffusers writes into the list.
+    return pipe(prompt, **settings | {"generator": torch.Generator().manual_seed(seed)} | changes).images
+
+
+def psnr(a, b, peak=1.0):
+    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    assert a.shape == b.shape
+    assert b.std() > 0.05 * peak, "a flat picture would prove nothing"
+    return 10 * np.log10(peak**2 / max(np.mean((a - b) ** 2), 1e-20))
