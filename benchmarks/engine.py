@@ -1,0 +1,120 @@
+"""zimage with random weights: steps and pictures beside the floor, and how time and memory grow."""
+
+import functools
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from floor import Floor, step_flop
+
+from zimage import ZImagePipeline, benchmark, ops
+from zimage.checkpoint.checkpoint import functools
+import random_checkpoint
+from zimage.model.positions import padded
+from zimage.request import Request, bench_request
+
+ROUNDS = 3
+CHAT_TOKENS = 8
+
+
+def seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _pipeline() -> ZImagePipeline:
+    pipe = ZImagePipeline(random_checkpoint(), torch.bfloat16).to("cuda")
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def _prompt(tokens: int) -> str:
+    return "cat " * (tokens - CHAT_TOKENS)
+
+
+def _at_size(pipe: ZImagePipeline, size: int) -> dict:
+    request = bench_request(size, size)
+    own = benchmark.measure(pipe, request)  # Before the floor takes any memory.
+    floor = Floor(size**2 // 256 + 32)
+    # The card's clocks follow its temperature, so the rivals take turns.
+    rounds = [
+        (
+            benchmark.mean_step(floor.step_seconds(request.steps)),
+            benchmark.mean_step(benchmark.step_seconds(pipe, request)),
+            statistics.median(benchmark.image_seconds(pipe, replace(request, steps=8)) for _ in range(3)),
+        )
+        for _ in range(ROUNDS)
+    ]
+    result = dict(
+        zip(("floor_step", "step", "picture"), map(statistics.median, zip(*rounds, strict=True)), strict=True)
+    )
+    for name, changes in (("unfused_step", {"kernels": False}), ("step_without_hopper_kernels", {"hopper": False})):
+        with ops.policy(**changes):
+            result[name] = benchmark.mean_step(benchmark.step_seconds(pipe, replace(request, steps=15)))
+    return result | {"peak_memory_bytes": own["peak_memory_bytes"]}
+
+
+def measure(_: object) -> dict:
+    pipe = _pipeline()
+    result: dict = {str(size): _at_size(pipe, size) for size in (1024, 512)}
+    engine, latent = pipe.load(), torch.randn(16, 128, 128, device="cuda")
+    result["vae"] = statistics.median(seconds(lambda: engine.decode(latent)) for _ in range(9))
+    result["text_encoder"] = statistics.median(seconds(lambda: engine.encode([0] * 11)) for _ in range(9))
+    result["profile"] = benchmark.profile(pipe, bench_request(1024, 1024))
+    result["profile"]["kernels"] = dict(list(result["profile"]["kernels"].items())[:12])
+    return result
+
+
+def _draw_anew(pipe: ZImagePipeline, prompts: list[str], width: int, height: int) -> None:
+    pipe.load().recent_captions.clear()
+    pipe(prompts, height, width)
+
+
+def measure_growth(_: object) -> dict:
+    pipe, rows = _pipeline(), []
+    pipe.draw(Request("a first picture", 640, 640))
+    for width, height, tokens, count in [
+        (512, 512, 11, 1),
+        (768, 768, 11, 1),
+        (1024, 1024, 11, 1),
+        (1024, 1024, 500, 1),
+        (1024, 1024, 11, 4),
+        (1536, 864, 11, 1),
+        (1536, 1536, 11, 1),
+        (2048, 2048, 11, 1),
+    ]:
+        draw = functools.partial(_draw_anew, pipe, [_prompt(tokens)] * count, width, height)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        first, *later = (seconds(draw) for _ in range(3 if width * height * count < 2e6 else 2))
+        row = {
+            "width": width,
+            "height": height,
+            "prompt_tokens": tokens,
+            "batch": count,
+            "first": first,
+            "warm": later[-1],
+        }
+        flop = 8 * count * step_flop(padded(width * height // 256) + padded(tokens))
+        rows.append(row | {"flop": flop, "peak_memory_bytes": torch.cuda.max_memory_reserved()})
+    return {"rows": rows, "mixed": _mixed_pictures(pipe)}
+
+
+def _mixed_pictures(pipe: ZImagePipeline) -> list[dict]:
+    """Memory after every 50 of 200 two-step pictures, from 128 to 1024 a side, with prompts of 9 to 500 tokens."""
+    import psutil
+
+    rng, readings = random.Random(0), []
+    torch.cuda.empty_cache()
+    for count in range(1, 201):
+        pipe.draw(Request(_prompt(rng.randint(9, 500)), 16 * rng.randint(8, 64), 16 * rng.randint(8, 64), steps=2))
+        if count % 50 == 0:
+            held = {"allocated_bytes": torch.cuda.memory_allocated(), "reserved_bytes": torch.cuda.memory_reserved()}
+            readings.append({"pictures": count, "host_bytes": psutil.Process().memory_info().rss} | held)
+    return readings

@@ -1,0 +1,57 @@
+"""zimage beside the floor and diffusers, in one run on one NVIDIA GPU.
+
+    python scripts/random_checkpoint.py FOLDER
+    python benchmarks/run.py FOLDER -o benchmarks/results.json
+    python scripts/performance_doc.py
+
+Sections can be named with --only. Only `peers` and `startup` read FOLDER.
+"""
+
+import argparse
+import datetime
+import gc
+import json
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import engine
+import peers
+import startup
+import torch
+
+from zimage import benchmark
+
+SECTIONS = {
+    "startup": startup.measure,
+    "engine": engine.measure,
+    "growth": engine.measure_growth,
+    "peers": peers.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("-o", "--output", type=Path, required=True)
+    args = parser.parse_args()
+    if args.folder is None and {"peers", "startup"} & set(args.only):
+        parser.error("`peers` and `startup` need the folder that scripts/random_checkpoint.py wrote")
+
+    results = {
+        "date": datetime.date.today().isoformat(),
+        "card": torch.cuda.get_device_name(),
+        "versions": benchmark.versions(torch.device("cuda", 0)),
+    }
+    for name in args.only:
+        results[name] = SECTIONS[name](args.folder)
+        print(name, json.dumps(results[name]), flush=True)
+        args.output.write_text(json.dumps(results, indent=1) + "\n")
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
