@@ -11,8 +11,7 @@ import torch
 from floor import Floor, step_flop
 
 from zimage import ZImagePipeline, benchmark, ops
-from zimage.checkpoint.checkpoint import functools
-import random_checkpoint
+from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.model.positions import padded
 from zimage.request import Request, bench_request
 

@@ -1,4 +1,4 @@
-"""From a new process to its exit, with the files in the page cache. `python benchmarks/startup.py` needs no GPU."""
+"""Times from a new process, with the files in the page cache. `python benchmarks/startup.py` needs no GPU."""
 
 import json
 import os
@@ -22,12 +22,14 @@ SINGLE_FILES = {
 }
 
 
-def _run(*arguments: object, repeats: int = 3, **environment: str) -> float:
+def _run(*arguments: object, repeats: int = 3, saves: Path | None = None, **environment: str) -> float:
+    """Seconds until the process has ended or, with `saves`, until it last wrote that file."""
+
     def once() -> float:
-        start = time.perf_counter()
+        start = time.time()
         command = [sys.executable, *map(str, arguments)]
         subprocess.run(command, cwd=ROOT, env=os.environ | environment, check=True, capture_output=True)
-        return time.perf_counter() - start
+        return (saves.stat().st_mtime if saves else time.time()) - start
 
     return statistics.median(once() for _ in range(repeats))
 
@@ -46,10 +48,12 @@ def measure(folder: Path | None) -> dict:
         hub = folder.absolute() / "hub"
         singles = [part for flag, name in SINGLE_FILES.items() for part in (flag, hub.parent / name)]
         return result | {
-            "hub_folder": _run(*generate, "--model", hub),
-            "single_files": _run(*generate, "--model", hub, *singles),
-            "first_ever": _run(*generate, "--model", hub, repeats=1, XDG_CACHE_HOME=scratch, CUDA_CACHE_DISABLE="1"),
-            "diffusers": _run("-c", DIFFUSERS, hub, picture, repeats=1),
+            "hub_folder": _run(*generate, "--model", hub, saves=picture),
+            "single_files": _run(*generate, "--model", hub, *singles, saves=picture),
+            "first_ever": _run(
+                *generate, "--model", hub, repeats=1, saves=picture, XDG_CACHE_HOME=scratch, CUDA_CACHE_DISABLE="1"
+            ),
+            "diffusers": _run("-c", DIFFUSERS, hub, picture, repeats=1, saves=picture),
         }
 
 

@@ -10,7 +10,7 @@
 #include "primitives/wgmma.cuh"
 
 constexpr int HEAD_DIM = 128, CONSUMERS = 3, QUERIES = 64 * CONSUMERS;
-constexpr int KEYS = 96;  // Divides 1056 and 4128, and leaves room for scores, weights and sums in 160 registers.
+constexpr int KEYS = 96;  // Divides 1056 and 4128. At 4128 on an H100: 394 us, against 424 for 80 or 128.
 constexpr int QUERY_BOX_BYTES = QUERIES * BOX_ROW_BYTES, KEY_BOX_BYTES = KEYS * BOX_ROW_BYTES;
 constexpr int WARP_STAGING_BYTES = 16 * BOX_ROW_BYTES;
 constexpr float LOG2_SCALE = 1.4426950408889634f / 11.313708498984761f;  // log2(e) / sqrt(HEAD_DIM)
@@ -18,7 +18,7 @@ constexpr int BARRIERS = 216 * 1024;
 using QueryRing = Ring<1, 2 * QUERY_BOX_BYTES, 0, BARRIERS>;
 // A slot holds what one turn needs: a run of keys, then the values of the run before it.
 using TurnRing = Ring<3, 4 * KEY_BOX_BYTES, QueryRing::END, BARRIERS + 16>;
-static_assert(TurnRing::END + 4 * CONSUMERS * WARP_STAGING_BYTES <= BARRIERS, "the staging must end before the barriers");
+static_assert(TurnRing::END + 4 * CONSUMERS * WARP_STAGING_BYTES <= BARRIERS, "staging must end before the barriers");
 static_assert(HEAD_DIM == CLUSTER * BOX_COLUMNS, "each block of a cluster loads one box of a head");
 
 struct Work {
@@ -37,7 +37,8 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
         const int column = work.column(index), my_column = column + cluster_rank() * BOX_COLUMNS;
         queries.claim();
         UNROLL for (int box = 0; box < 2; ++box)
-            load_box(queries.buffer() + box * QUERY_BOX_BYTES, q, work.query(index), column + box * BOX_COLUMNS, queries.filled());
+            load_box(queries.buffer() + box * QUERY_BOX_BYTES, q, work.query(index), column + box * BOX_COLUMNS,
+                     queries.filled());
         for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
             const bool keys = key < work.tokens, values = key > 0;
             const u32 to = ring.buffer() + cluster_rank() * KEY_BOX_BYTES;
@@ -65,11 +66,13 @@ struct Rows {
     DEVICE void start_scores(u32 queries, u32 keys) {
         const u64 a = describe(queries), b = describe(keys);
         UNROLL for (int i = 0; i < HEAD_DIM / 16; ++i)
-            wgmma(scores, advanced(a, i / 4 * QUERY_BOX_BYTES + i % 4 * 32), advanced(b, i / 4 * KEY_BOX_BYTES + i % 4 * 32), i);
+            wgmma(scores, advanced(a, i / 4 * QUERY_BOX_BYTES + i % 4 * 32),
+                  advanced(b, i / 4 * KEY_BOX_BYTES + i % 4 * 32), i);
     }
     DEVICE void start_sums(u32 values) {
         const u64 b = describe(values, KEY_BOX_BYTES);
-        UNROLL for (int i = 0; i < KEYS / 16; ++i) wgmma_from_registers(sums, weights + 4 * i, advanced(b, 16 * i * BOX_ROW_BYTES));
+        UNROLL for (int i = 0; i < KEYS / 16; ++i)
+            wgmma_from_registers(sums, weights + 4 * i, advanced(b, 16 * i * BOX_ROW_BYTES));
     }
     // Turns the scores of the first `keys` keys into weights, and rescales the past to the new maximum.
     DEVICE void softmax(int keys) {
@@ -103,15 +106,19 @@ struct Rows {
     DEVICE void write_out(StagedRows<8> staging, bf16* out, int stride, int rows) {
         const int lane = threadIdx.x % 32;
         const float inverse[2] = {1 / lane_sum(totals[0], 4), 1 / lane_sum(totals[1], 4)};
-        const auto pair = [&](int i) { return pack_bf16(sums[2 * i] * inverse[i % 2], sums[2 * i + 1] * inverse[i % 2]); };
+        const auto pair = [&](int i) {
+            return pack_bf16(sums[2 * i] * inverse[i % 2], sums[2 * i + 1] * inverse[i % 2]);
+        };
         UNROLL for (int box = 0; box < 2; ++box) {
             __syncwarp();  // The last rows have been read.
             UNROLL for (int i = 0, first = 16 * box; i < 4; ++i, first += 4)
-                store_matrices(shared_address(staging.at(lane % 16, 2 * i + lane / 16)), pair(first), pair(first + 1), pair(first + 2), pair(first + 3));
+                store_matrices(shared_address(staging.at(lane % 16, 2 * i + lane / 16)),
+                               pair(first), pair(first + 1), pair(first + 2), pair(first + 3));
             __syncwarp();  // These have been written.
             UNROLL for (int i = 0, row = lane / 8; i < 4; ++i, row += 4)
                 if (row < rows)
-                    store(out + row * stride + box * BOX_COLUMNS + lane % 8 * 8, load_packed(staging.at(row, lane % 8)));
+                    store(out + row * stride + box * BOX_COLUMNS + lane % 8 * 8,
+                          load_packed(staging.at(row, lane % 8)));
         }
     }
 };
@@ -168,7 +175,10 @@ DEVICE void consume(int consumer, bf16* out, Work work) {
 extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__((1 + CONSUMERS) * WARPGROUP, 1)
 attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
           bf16* out, int tokens, int heads) {
-    if (threadIdx.x == 0) prefetch(q), prefetch(k), prefetch(v), QueryRing::init(4 * CONSUMERS), TurnRing::init(4 * CONSUMERS);
+    if (threadIdx.x == 0) {
+        prefetch(q), prefetch(k), prefetch(v);
+        QueryRing::init(4 * CONSUMERS), TurnRing::init(4 * CONSUMERS);
+    }
     publish_barriers();
     await_previous_kernel();
 

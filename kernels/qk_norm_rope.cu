@@ -1,7 +1,8 @@
 // In place, for every query and key head: head = rope(rms(head) * weight).
 //
-// qkv: [tokens, q_width + k_width + ...] of T. weights: [2, head_dim] FP32, for q and k. turns: [tokens, head_dim / 2, 2]
-// FP32, cos and sin. RoPE pairs neighbours or, if `half_split`, value i with value i + head_dim / 2.
+// qkv: [tokens, q_width + k_width + ...] of T. weights: [2, head_dim] FP32, for q and k.
+// turns: [tokens, head_dim / 2, 2] FP32, cos and sin.
+// RoPE pairs neighbours or, if `half_split`, value i with value i + head_dim / 2.
 // head_dim is a power of two from 16 to 256. One thread a fragment: a row a block in x, its columns in y.
 #include "primitives/rope.cuh"
 

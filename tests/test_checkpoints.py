@@ -11,9 +11,10 @@ import torch
 from tiny import paint
 
 from zimage import ZImagePipeline
-from zimage.checkpoint import reader
+from zimage.checkpoint import reader, tokenizer, tokenizer_file
 from zimage.checkpoint.headers import read_header
 from zimage.errors import CheckpointError, NotFiniteError
+from zimage.request import Request
 
 
 def load(files, **changes):
@@ -53,6 +54,14 @@ def test_a_tokenizer_in_the_older_layout(files, reference, pipe, tmp_path):
     reference.tokenizer.backend_tokenizer.model.save(str(tmp_path))
     (tmp_path / "tokenizer.json").unlink()
     assert load(files, tokenizer=tmp_path).tokenize("a cat 猫") == pipe.tokenize("a cat 猫")
+
+
+def test_a_large_tokenizer_is_read_in_another_process(files, pipe, monkeypatch):
+    request = Request("a cat 猫", 16, 16, 1)
+    expected = pipe.draw(request)
+    monkeypatch.setattr(tokenizer, "SLOW_FILE_BYTES", 0)
+    monkeypatch.setattr(tokenizer_file, "read_tokenizer", lambda _: pytest.fail("it was read here"))
+    assert np.array_equal(load(files).draw(request), expected)
 
 
 def test_a_tokenizer_saved_with_truncation_cuts_nothing(files, pipe, tmp_path):

@@ -40,6 +40,14 @@ def test_changing_the_type_back_loses_nothing(folder, pipe):
     assert np.array_equal(paint(other.to(torch.float32)), paint(pipe))
 
 
+def test_the_callers_torch_modes_change_nothing(folder, pipe):
+    with torch.inference_mode(), torch.autocast("cpu"):
+        other = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to("cpu")
+        inside = paint(other)
+    assert np.array_equal(inside, paint(pipe))
+    assert np.array_equal(paint(other), inside)
+
+
 def test_recent_prompts_are_remembered_and_old_ones_forgotten(pipe):
     loaded = pipe.load()
     first = loaded.caption([1, 2])

@@ -79,7 +79,7 @@ def test_graphs_give_the_bytes_of_plain_calls_and_stay_bounded(gpu, monkeypatch)
     held = []
     for _ in range(3):
         assert all(map(np.array_equal, draw_all(), plain))
-        held.append(torch.cuda.memory_allocated())
+        held.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
     assert len(engine.graphs.graphs) == engine.graphs.capacity
     assert held[2] <= held[1]
 

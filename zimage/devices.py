@@ -84,9 +84,11 @@ def require_memory(device: torch.device, needed: float, what: str, way_out: str)
 
 
 @contextlib.contextmanager
-def explaining_memory(device: torch.device, what: str, way_out: str) -> Iterator[None]:
+def working(device: torch.device, what: str, way_out: str) -> Iterator[None]:
+    """Work that the caller's autograd and autocast modes do not reach, and whose lack of memory is explained."""
     try:
-        yield
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
     except NotEnoughMemoryError:
         raise
     except (MemoryError, RuntimeError) as error:

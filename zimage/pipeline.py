@@ -1,8 +1,8 @@
 """Prompt to picture, under the names that diffusers uses."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from zimage import batch, devices, sampling
 from zimage.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from zimage.checkpoint.tokenizer import Tokenize
 from zimage.engine import Engine
 from zimage.errors import CheckpointError, InputError
 from zimage.loading import Networks, load_networks
@@ -101,12 +100,14 @@ class ZImagePipeline:
             self._require_memory()
 
             def meanwhile(networks: Networks) -> None:
-                for prompt in ("", *prompts):
-                    self.tokenize(prompt)
                 if device.type == "cuda":
                     Engine(networks, device, dtype).rehearse()
+                preparing.result()
+                for prompt in prompts or [""]:
+                    self.tokenize(prompt)
 
-            with devices.explaining_memory(device, "loading the model", LIGHTER), torch.no_grad():
+            with ThreadPoolExecutor(1) as helper, devices.working(device, "loading the model", LIGHTER):
+                preparing = helper.submit(self.checkpoint.tokenizer.prepare, prompts)
                 self._engine = Engine(load_networks(self.checkpoint, device, dtype, meanwhile), device, dtype)
             self._device = device
         return self._engine
@@ -117,7 +118,7 @@ class ZImagePipeline:
 
     def tokenize(self, prompt: str) -> list[int]:
         check_prompt(prompt)
-        ids = self._tokenizer(prompt)
+        ids = self.checkpoint.tokenizer(prompt)
         self.checkpoint.check_caption_length(len(ids))
         if max(ids) >= (known := self.checkpoint.text_encoder.config.vocabulary):
             raise CheckpointError(
@@ -139,7 +140,8 @@ class ZImagePipeline:
         def encode(prompts: Sequence[str]) -> list[Tensor]:
             return [self.load().encode(self.tokenize(text)).to(device or self.device) for text in prompts]
 
-        return encode(positives), encode(negatives if do_classifier_free_guidance else ())
+        with devices.working(self.device, "encoding the prompt", LIGHTER):
+            return encode(positives), encode(negatives if do_classifier_free_guidance else ())
 
     def size(self, request: Request) -> tuple[int, int]:
         """The picture's width and height. One that this model or device cannot do is refused before any loading."""
@@ -197,7 +199,6 @@ class ZImagePipeline:
         images = batch.gather(painted, output_type)
         return batch.Output(images) if return_dict else (images,)
 
-    @torch.no_grad()
     def _paint(
         self,
         request: Request,
@@ -208,7 +209,7 @@ class ZImagePipeline:
         decode: bool = True,
     ) -> Tensor:
         engine, sigmas = self.load(), sampling.schedule(request.steps, self.checkpoint.shift)
-        with devices.explaining_memory(engine.device, "drawing", SMALLER):
+        with devices.working(engine.device, "drawing", SMALLER):
             caption, against = engine.caption(positive), None if negative is None else engine.caption(negative)
             with (
                 contextlib.nullcontext(on_step)
@@ -239,7 +240,3 @@ class ZImagePipeline:
         if size:
             needed += self.checkpoint.picture_bytes(*size, dtype)
             devices.require_memory(device, needed, f"the model with a {size[0]}x{size[1]} picture", SMALLER)
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenize:
-        return self.checkpoint.load_tokenizer()

@@ -67,7 +67,8 @@ struct Tiles {
     int rows, columns, band;
 
     DEVICE Tiles(const Problem& problem)
-        : rows(ceil_div(problem.tokens, HEIGHT)), columns(ceil_div(problem.features, TILE_FEATURES)), band(problem.band) {}
+        : rows(ceil_div(problem.tokens, HEIGHT)), columns(ceil_div(problem.features, TILE_FEATURES)),
+          band(problem.band) {}
     DEVICE int count() const { return rows * columns; }
     // The first token and the first feature.
     DEVICE int2 operator[](int index) const {
@@ -81,22 +82,31 @@ struct Tiles {
 struct Staging : StagedRows<HALF_FEATURES / 8> {
     static constexpr int LANES = HALF_FEATURES / 8, PASS_ROWS = 128 / LANES;
 
-    // PASSES passes from row `first` on. Row 0 is `token`, and only `rows` rows are real.
-    template <int PASSES>
-    DEVICE void write_out(const Problem& problem, const Epilogue& epilogue, int token, int feature, int first, int rows) const {
-        const int fragment = threadIdx.x % LANES;
-        feature += 8 * fragment;
-        first += threadIdx.x % 128 / LANES;
-        // Rows past the end repeat the last one: their lanes must stay for the epilogue's shuffles.
-        Epilogue::Fetched fetched[PASSES];
-        UNROLL for (int pass = 0; pass < PASSES; ++pass)
-            fetched[pass] = epilogue.fetch(token + min(first + pass * PASS_ROWS, rows - 1), feature);
-        UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-            const int row = first + pass * PASS_ROWS;
-            const auto staged = load_packed(at(min(row, rows - 1), fragment));
-            const auto finished = epilogue.apply(staged, fetched[pass], feature);
-            if (row < rows && feature < problem.features)
-                store(problem.out + i64(token + row) * problem.features + feature, finished);
+    // The tile's place in out: the token and feature of row 0, and how many rows are real.
+    int token = 0, feature = 0, rows = 0;
+
+    // Rows past the end repeat the last one: their lanes must stay for the epilogue's shuffles.
+    DEVICE int my_row(int first) const { return first + threadIdx.x % 128 / LANES; }
+    DEVICE int my_feature() const { return feature + threadIdx.x % LANES * 8; }
+
+    DEVICE Epilogue::Fetched fetch(const Epilogue& epilogue, int first) const {
+        return epilogue.fetch(token + min(my_row(first), rows - 1), my_feature());
+    }
+    // The pass that starts at row `first`.
+    DEVICE void write_pass(const Problem& problem, const Epilogue& epilogue, int first,
+                           const Epilogue::Fetched& fetched) const {
+        const auto staged = load_packed(at(min(my_row(first), rows - 1), threadIdx.x % LANES));
+        const auto finished = epilogue.apply(staged, fetched, my_feature());
+        if (my_row(first) < rows && my_feature() < problem.features)
+            store(problem.out + i64(token + my_row(first)) * problem.features + my_feature(), finished);
+    }
+    // Every pass from row `first` on, with the fetches of AT_ONCE passes in flight.
+    template <int AT_ONCE>
+    DEVICE void write_out(const Problem& problem, const Epilogue& epilogue, int first) const {
+        for (; first < rows; first += AT_ONCE * PASS_ROWS) {
+            Epilogue::Fetched fetched[AT_ONCE];
+            UNROLL for (int i = 0; i < AT_ONCE; ++i) fetched[i] = fetch(epilogue, first + i * PASS_ROWS);
+            UNROLL for (int i = 0; i < AT_ONCE; ++i) write_pass(problem, epilogue, first + i * PASS_ROWS, fetched[i]);
         }
     }
 };

@@ -42,7 +42,8 @@ DEVICE void stage(const Staging& staging, const float (&sums)[4][8][4], int firs
     UNROLL for (int eighth = 0; eighth < 8; ++eighth)
         UNROLL for (int n = 0; n < (E::GATED ? 4 : 8); ++n) {
             const float* pair = sums[eighth / 2][n] + eighth % 2 * 2;
-            u32* to = reinterpret_cast<u32*>(staging.at(first_token + 8 * eighth + lane / 4, first_fragment + n / 4 * 8 + n % 4));
+            const int row = first_token + 8 * eighth + lane / 4;
+            u32* to = reinterpret_cast<u32*>(staging.at(row, first_fragment + n / 4 * 8 + n % 4));
             if constexpr (E::GATED) {
                 const float* up = sums[eighth / 2][n + 4] + eighth % 2 * 2;
                 to[lane % 4] = pack_bf16(E::combine(pair[0], up[0]), E::combine(pair[1], up[1]));
@@ -53,7 +54,8 @@ DEVICE void stage(const Staging& staging, const float (&sums)[4][8][4], int firs
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-ENTRY(const bf16* x, i64 x_stride, const bf16* weight, i64 weight_stride, const Problem problem, const Epilogue epilogue) {
+ENTRY(const bf16* x, i64 x_stride, const bf16* weight, i64 weight_stride, const Problem problem,
+      const Epilogue epilogue) {
     const int2 tile = Tiles<TOKENS>(problem)[blockIdx.x];
     const u32 stages = shared_address(shared_memory);
     const int warp = threadIdx.x / 32, half = warp / 4;
@@ -71,7 +73,8 @@ ENTRY(const bf16* x, i64 x_stride, const bf16* weight, i64 weight_stride, const 
         const int column = step * STEP + copy_column;
         const bool valid = column < problem.depth;
         const u32 to = stages + step % STAGES * STAGE_BYTES + offset_of(copy_row, copy_column / 8);
-        UNROLL for (int i = 0; i < COPIES; ++i) copy_async(to + 64 * i * ROW_BYTES, sources[i] + (valid ? column : 0), valid);
+        UNROLL for (int i = 0; i < COPIES; ++i)
+            copy_async(to + 64 * i * ROW_BYTES, sources[i] + (valid ? column : 0), valid);
         commit_copies();
     };
 
@@ -95,10 +98,9 @@ ENTRY(const bf16* x, i64 x_stride, const bf16* weight, i64 weight_stride, const 
     await_copies<0>();
     __syncthreads();  // No copy or read of the stages is left.
 
-    const Staging staging = {shared_memory + half * TOKENS * Staging::ROW_BYTES};
+    const Staging staging = {{shared_memory + half * TOKENS * Staging::ROW_BYTES},
+                             tile.x, tile.y + half * HALF_FEATURES, min(TOKENS, problem.tokens - tile.x)};
     stage<Epilogue>(staging, sums, first_token, 4 * quarter);
     __syncthreads();  // Every warp has staged its part.
-    const int rows = min(TOKENS, problem.tokens - tile.x);
-    for (int row = 0; row < rows; row += 4 * Staging::PASS_ROWS)
-        staging.write_out<4>(problem, epilogue, tile.x, tile.y + half * HALF_FEATURES, row, rows);
+    staging.write_out<4>(problem, epilogue, 0);
 }

@@ -28,10 +28,15 @@ DEVICE void produce(const TensorMap& x, const TensorMap& weight, const Problem& 
         for (int k = 0; k < problem.depth; k += BOX_COLUMNS, ring.advance()) {
             ring.claim();
             UNROLL for (int i = 0; i < SLABS / CLUSTER; ++i) {
-                const int slab = cluster_rank() * (SLABS / CLUSTER) + i;
-                broadcast_box(ring.buffer() + slab * SLAB_BYTES, weight, slab_row(problem, tile.y, slab), k, ring.filled());
+                const int slab = cluster_rank() * (SLABS / CLUSTER) + i, row = slab_row(problem, tile.y, slab);
+                broadcast_box(ring.buffer() + slab * SLAB_BYTES, weight, row, k, ring.filled());
             }
             load_box(ring.buffer() + SLABS * SLAB_BYTES, x, tile.x + cluster_rank() * TOKENS, k, ring.filled());
+#ifdef AHEAD
+            if (k + AHEAD * BOX_COLUMNS < problem.depth && (k / 128 + index) % 4 == 0 && k % 128 == 0)
+                UNROLL for (int i = 0; i < 2; ++i)
+                    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&weight), "r"(k + AHEAD * BOX_COLUMNS), "r"(slab_row(problem, tile.y, cluster_rank() * 2 + i)) : "memory");
+#endif
         }
     }
 }
@@ -39,16 +44,21 @@ DEVICE void produce(const TensorMap& x, const TensorMap& weight, const Problem& 
 // Staged rows that are still to be written out.
 struct Backlog {
     Staging staging;
-    int token = 0, feature = 0, done = 0, rows = 0;
+    int done = 0;
+    Epilogue::Fetched next;
 
-    template <int PASSES>
+    DEVICE void fetch(const Epilogue& epilogue) {
+        if (done < staging.rows) next = staging.fetch(epilogue, done);
+    }
+    // One pass. What the next one needs is fetched a step ahead.
     DEVICE void work(const Problem& problem, const Epilogue& epilogue) {
-        if (done >= rows) return;
-        staging.write_out<PASSES>(problem, epilogue, token, feature, done, rows);
-        done += PASSES * Staging::PASS_ROWS;
+        if (done >= staging.rows) return;
+        staging.write_pass(problem, epilogue, done, next);
+        done += Staging::PASS_ROWS;
+        fetch(epilogue);
     }
     DEVICE void finish(const Problem& problem, const Epilogue& epilogue) {
-        while (done < rows) work<TOKENS <= 160 ? 3 : 1>(problem, epilogue);
+        staging.write_out<TOKENS <= 160 ? 3 : 1>(problem, epilogue, done);
     }
 };
 
@@ -67,7 +77,7 @@ DEVICE void stage(const Rows& staging, int row, const float* a, const float* b) 
 DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) {
     Stages ring;
     const Tiles<CLUSTER * TOKENS> tiles(problem);
-    Backlog backlog = {{shared_memory + Stages::END + half * STAGED_ROWS * Staging::ROW_BYTES}};
+    Backlog backlog = {{{shared_memory + Stages::END + half * STAGED_ROWS * Staging::ROW_BYTES}}};
     float first[TOKENS / 2], second[TOKENS / 2];
 
     for (int index = cluster_index(); index < tiles.count(); index += cluster_count()) {
@@ -86,7 +96,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
             if (k) previous.release();
             previous = ring;
             ring.advance();
-            backlog.work<1>(problem, epilogue);
+            backlog.work(problem, epilogue);
         }
         const int2 tile = tiles[index];
         wgmma_await<0>();
@@ -99,11 +109,16 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
             backlog.finish(problem, epilogue);
             named_wait(1 + half, WARPGROUP);  // Every warp has read the rows staged before.
             UNROLL for (int row = 0; row < STAGED_ROWS; row += 8)
-                if (begin + row < end) stage<Epilogue>(backlog.staging, row, first + (begin + row) / 2, second + (begin + row) / 2);
+                if (begin + row < end)
+                    stage<Epilogue>(backlog.staging, row, first + (begin + row) / 2, second + (begin + row) / 2);
             named_wait(1 + half, WARPGROUP);  // Every warp has staged its features.
             const int token = tile.x + cluster_rank() * TOKENS + begin;
-            backlog = {backlog.staging, token, tile.y + half * HALF_FEATURES, 0, min(end - begin, problem.tokens - token)};
+            backlog.staging = {{backlog.staging.memory}, token, tile.y + half * HALF_FEATURES,
+                               min(end - begin, problem.tokens - token)};
+            backlog.done = 0;
         }
+        backlog.next = {};
+        backlog.fetch(epilogue);
     }
     backlog.finish(problem, epilogue);
 }

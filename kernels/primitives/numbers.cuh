@@ -57,7 +57,8 @@ struct Packed<bf16> {
     DEVICE Fragment unpack() const {
         const u32 words[4] = {pairs.x, pairs.y, pairs.z, pairs.w};
         Fragment x;
-        UNROLL for (int i = 0; i < 8; ++i) x[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+        UNROLL for (int i = 0; i < 8; ++i)
+            x[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
         return x;
     }
 };

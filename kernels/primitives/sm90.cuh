@@ -124,5 +124,6 @@ DEVICE void store_transposed(u32 row, u32 a, u32 b, u32 c, u32 d) {
 }
 
 DEVICE void store_transposed(u32 row, u32 a, u32 b) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(a), "r"(b) : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+                 ::"r"(row), "r"(a), "r"(b) : "memory");
 }

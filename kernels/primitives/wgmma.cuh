@@ -75,7 +75,8 @@ DEVICE void wgmma_from_registers(float (&d)[64], const u32* a, u64 b) {
 // Eight columns of two accumulators, rounded and transposed: they become rows `row` to `row + 7`, of 128 values.
 DEVICE void stage_columns(const StagedRows<16>& staged, int row, const float* a, const float* b) {
     const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-    const u32 to = shared_address(staged.at(lane % 8, 2 * warp + lane / 8 % 2 + lane / 16 * 8)) + row * staged.ROW_BYTES;
+    const int fragment = 2 * warp + lane / 8 % 2 + lane / 16 * 8;
+    const u32 to = shared_address(staged.at(lane % 8, fragment)) + row * staged.ROW_BYTES;
     store_transposed(to, pack_bf16(a[0], a[1]), pack_bf16(a[2], a[3]), pack_bf16(b[0], b[1]), pack_bf16(b[2], b[3]));
 }
 

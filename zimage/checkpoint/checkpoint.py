@@ -1,8 +1,5 @@
 """A whole model, put together from a hub folder and any single files that replace its parts."""
 
-import functools
-import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +9,7 @@ import torch
 from zimage.checkpoint.kinds import KINDS, TEXT_ENCODER, TRANSFORMER, VAE
 from zimage.checkpoint.part import Part, list_folder, list_named
 from zimage.checkpoint.sources import Folder, Source, open_source, read_json
-from zimage.checkpoint.tokenizer import Tokenize, find_tokenizer, load_tokenizer
+from zimage.checkpoint.tokenizer import Tokenizer, WordTokenizer, find_tokenizer
 from zimage.errors import CheckpointError, InputError
 from zimage.model.dit import DiTConfig
 from zimage.model.positions import PATCH
@@ -36,10 +33,10 @@ OTHER_SCHEDULES = (
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
+    tokenizer: Tokenizer | WordTokenizer
     text_encoder: Part
     transformer: Part
     vae: Part
-    load_tokenizer: Callable[[], Tokenize]
     shift: float = TURBO_SHIFT
     default_size: int = DEFAULT_SIZE
 
@@ -106,29 +103,19 @@ def open_checkpoint(
     )
     return Checkpoint(
         str(model if diffusion_model is None else diffusion_model),
+        Tokenizer(vocabulary),
         parts[TEXT_ENCODER],
         parts[TRANSFORMER],
         parts[VAE],
-        functools.partial(load_tokenizer, vocabulary),
         shift,
         index.get("_default_size", DEFAULT_SIZE),
     )
 
 
 def random_checkpoint() -> Checkpoint:
-    """The published sizes with random weights, for timing. A word counts as a token, and the chat template as 8."""
-    text_encoder = QwenConfig()
-
-    def tokenize(prompt: str) -> list[int]:
-        return [0] * 8 + [zlib.crc32(word.encode()) % text_encoder.vocabulary for word in prompt.split()]
-
-    return Checkpoint(
-        "random weights",
-        Part(TEXT_ENCODER, text_encoder, "random"),
-        Part(TRANSFORMER, DiTConfig(), "random"),
-        Part(VAE, VaeConfig(), "random"),
-        lambda: tokenize,
-    )
+    """The published sizes with random weights, for timing."""
+    parts = Part(TEXT_ENCODER, QwenConfig(), ""), Part(TRANSFORMER, DiTConfig(), ""), Part(VAE, VaeConfig(), "")
+    return Checkpoint("random weights", WordTokenizer(), *parts)
 
 
 def _named_tokenizer(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """Reads tensors on several threads, straight into their joined and converted layout on the device."""
 
+import io
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,39 @@ THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20
 
 
+class _Lane:
+    """One thread's buffer, stream and open file. Every call that it saves is one wait fewer for Python's lock."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        on_gpu = device.type == "cuda"
+        self.stream = torch.cuda.Stream(device) if on_gpu else None
+        if self.stream is not None:
+            torch.cuda.set_stream(self.stream)
+        buffer = torch.empty(size + -size % 8, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
+        self.bytes = buffer.numpy().data
+        self.typed = {name: buffer.view(dtype) for name, dtype in DTYPES.items()}
+        self.file: io.BufferedReader | None = None
+
+    def fill(self, rows: Tensor, part: Stored, start: int, size: int) -> None:
+        try:
+            if self.file is None or self.file.name != str(part.path):
+                self.close()
+                self.file = part.path.open("rb")
+            self.file.seek(start)
+            if self.file.readinto(self.bytes[:size]) != size:
+                raise OSError("it was cut short while being read")
+        except OSError as error:
+            raise CheckpointError(f"cannot read {part.path}: {error.strerror or error}") from error
+        # Only a copy that does not block converts the type on the GPU.
+        rows.copy_(self.typed[part.dtype][: rows.numel()].view(rows.shape), non_blocking=self.stream is not None)
+        if self.stream is not None:
+            self.stream.synchronize()
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+
+
 class Reader:
     """Tensors are filled in the background, and are complete when the `with` block ends.
 
@@ -26,9 +60,12 @@ class Reader:
         self.device = device
         self.pool = ThreadPoolExecutor(THREADS, "zimage-reader")
         self.jobs: list[Future[None]] = []
-        self.local = threading.local()
+        self.lanes: dict[int, _Lane] = {}
 
     def __enter__(self) -> Self:
+        if self.device.type == "cuda":
+            # The lanes have their own streams, and the allocator may hand out memory that queued work still uses.
+            torch.cuda.synchronize(self.device)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
@@ -37,42 +74,28 @@ class Reader:
                 job.result()
         finally:
             self.pool.shutdown(cancel_futures=True)
+            for lane in self.lanes.values():
+                lane.close()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # What the lanes' streams cached is of no use to any other.
 
     def read(self, parts: list[Stored], tensor: Tensor) -> Tensor:
-        # The allocator may hand out memory that work queued on this stream still uses.
-        free = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         as_stored = tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor  # Filters are stored channels-first.
         row_values = tensor.numel() // len(tensor)
         for part, rows in zip(parts, as_stored.split([part.count // row_values for part in parts]), strict=True):
-            row_bytes = row_values * DTYPES[part.dtype].itemsize
-            step = max(1, BUFFER_BYTES // row_bytes)
-            for first in range(0, len(rows), step):
-                start = part.start + first * row_bytes
-                self.jobs.append(self.pool.submit(self._fill, rows[first : first + step], part, start, free))
+            row_bytes, start = row_values * DTYPES[part.dtype].itemsize, part.start
+            for run in rows.split(max(1, BUFFER_BYTES // row_bytes)):
+                size = len(run) * row_bytes
+                self.jobs.append(self.pool.submit(self._fill, run, part, start, size))
+                start += size
                 if self.device.type not in ("cpu", "cuda"):  # MPS takes work from one thread at a time.
                     self.jobs.pop().result()
         return tensor
 
-    def _fill(self, rows: Tensor, part: Stored, start: int, free: torch.cuda.Event | None) -> None:
-        size = rows.numel() * DTYPES[part.dtype].itemsize
-        if len(getattr(self.local, "buffer", ())) < size:
-            self.local.buffer = torch.empty(
-                max(size, BUFFER_BYTES), dtype=torch.uint8, device="cpu", pin_memory=bool(free)
-            )
-            self.local.stream = torch.cuda.Stream(self.device) if free else None
-        buffer = self.local.buffer[:size]
-        try:
-            with part.path.open("rb") as file:
-                file.seek(start)
-                if file.readinto(buffer.numpy()) != size:
-                    raise OSError("it was cut short while being read")
-        except OSError as error:
-            raise CheckpointError(f"cannot read {part.path}: {error.strerror or error}") from error
-        values = buffer.view(DTYPES[part.dtype]).view(rows.shape)
-        if free is None:
-            rows.copy_(values)
-            return
-        with torch.cuda.stream(self.local.stream):
-            self.local.stream.wait_event(free)
-            rows.copy_(values, non_blocking=True)  # Not blocking, torch converts on the GPU.
-            self.local.stream.synchronize()
+    def _fill(self, rows: Tensor, part: Stored, start: int, size: int) -> None:
+        lane = self.lanes.get(threading.get_ident())
+        if lane is None or len(lane.bytes) < size:
+            if lane:
+                lane.close()
+            lane = self.lanes[threading.get_ident()] = _Lane(self.device, max(size, BUFFER_BYTES))
+        lane.fill(rows, part, start, size)

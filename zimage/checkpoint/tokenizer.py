@@ -1,17 +1,55 @@
 """A prompt's token ids."""
 
-from collections.abc import Callable
+import functools
+import json
+import subprocess
+import sys
+import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
-import tokenizers
-
+from zimage.checkpoint import tokenizer_file
 from zimage.checkpoint.sources import Source
 from zimage.errors import CheckpointError
 
-# Qwen3's chat template for one user message, with a generation prompt and thinking enabled.
-CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+# A smaller file is read sooner than a process starts.
+SLOW_FILE_BYTES = 1 << 20
 
-Tokenize = Callable[[str], list[int]]
+
+class Tokenizer:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.prepared: dict[str, list[int]] = {}
+
+    def __call__(self, prompt: str) -> list[int]:
+        return self.prepared.get(prompt) or self._tokenize(prompt)
+
+    def prepare(self, prompts: Sequence[str]) -> None:
+        """Tokenizes in another process, since reading Qwen's file stalls every Python thread for 0.6 s."""
+        if prompts and "_tokenize" not in vars(self) and self.path.stat().st_size > SLOW_FILE_BYTES:
+            command = [sys.executable, "-P", tokenizer_file.__file__, str(self.path)]
+            result = subprocess.run(command, input=json.dumps(prompts).encode(), capture_output=True, check=False)
+            if result.returncode == 0:  # Otherwise the first call meets the fault again, and explains it.
+                self.prepared = dict(zip(prompts, json.loads(result.stdout), strict=True))
+
+    @functools.cached_property
+    def _tokenize(self) -> Callable[[str], list[int]]:
+        try:
+            return tokenizer_file.read_tokenizer(self.path)
+        except Exception as error:  # tokenizers raises the base class.
+            raise CheckpointError(
+                f"cannot read the tokenizer {self.path} ({error}); download it again, or use --tokenizer"
+            ) from error
+
+
+class WordTokenizer:
+    """For random weights: a word counts as one token, and the chat template as 8."""
+
+    def __call__(self, prompt: str) -> list[int]:
+        return [0] * 8 + [zlib.crc32(word.encode()) & 0xFFFF for word in prompt.split()]
+
+    def prepare(self, prompts: Sequence[str]) -> None:
+        pass
 
 
 def find_tokenizer(source: Source, folder: str) -> Path:
@@ -26,21 +64,3 @@ def find_tokenizer(source: Source, folder: str) -> Path:
     if path.name == "vocab.json":
         source.all(others)
     return path
-
-
-def load_tokenizer(path: Path) -> Tokenize:
-    try:
-        if path.name == "vocab.json":
-            # Importing transformers takes seconds, so it is left for the layout that needs it.
-            from transformers import Qwen2Tokenizer
-
-            tokenizer = Qwen2Tokenizer.from_pretrained(path.parent, local_files_only=True).backend_tokenizer
-        else:
-            tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # tokenizers raises the base class.
-        raise CheckpointError(
-            f"cannot read the tokenizer {path} ({error}); download it again, or use --tokenizer"
-        ) from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return lambda prompt: tokenizer.encode(CHAT.format(prompt)).ids

@@ -1,12 +1,15 @@
 """The flags that several commands share, and the pipeline that they describe."""
 
 import enum
+import gc
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from zimage.cli.terminal import tell
+from zimage.cuda.wake import wake_first_gpu
 
 if TYPE_CHECKING:
     from zimage.pipeline import ZImagePipeline
@@ -29,6 +32,19 @@ Device = Annotated[str | None, Option(metavar="NAME", help="cuda, cuda:1, mps or
 Dtype = Annotated[Precision | None, Option(help="[default: what suits the device]")]
 
 
+def import_engine(device: str | None) -> None:
+    """The slow imports, made as quick as they can be."""
+    if device in (None, "cuda", "cuda:0"):
+        wake_first_gpu()
+    # What importing creates lives for ever: the collector would walk it again and again, and once more at exit.
+    gc.disable()
+    try:
+        importlib.import_module("zimage.pipeline")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def open_pipeline(
     model: str,
     diffusion_model: Path | None,
@@ -38,6 +54,7 @@ def open_pipeline(
     device: str | None,
     dtype: Precision | None,
 ) -> "ZImagePipeline":
+    import_engine(device)
     from zimage.devices import choose_device
     from zimage.pipeline import ZImagePipeline
 

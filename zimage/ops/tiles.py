@@ -16,7 +16,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-TILES = (Tile(96, 4), Tile(112, 4), Tile(128, 4), Tile(136, 3), Tile(144, 3), Tile(160, 3), Tile(176, 3))
+TILES = (Tile(96, 4), Tile(112, 4), Tile(128, 4), Tile(136, 4), Tile(144, 3), Tile(160, 3), Tile(176, 3))
 # What a tile costs beyond its tokens, in tokens: it loads its weights however narrow it is.
 TILE_OVERHEAD = 16
 
