@@ -1,0 +1,158 @@
+"""Writes the figures of README.md and docs/performance.md, and the chart, from benchmarks/results.json."""
+
+import json
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+GIB = 1 << 30
+
+
+def table(*rows: list[str]) -> str:
+    header, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([header, "| --- |" + " ---: |" * (len(rows[0]) - 1), *body])
+
+
+def ms(seconds: float) -> str:
+    return f"{1000 * seconds:.1f}"
+
+
+def conditions(results: dict) -> str:
+    versions = results["versions"]
+    return (
+        f"Measured on one {results['card']}, with torch {versions['torch']}, NVRTC {versions['nvrtc']} and diffusers "
+        f"{results['peers']['diffusers_version']}, in BF16 with full-size random weights."
+    )
+
+
+def headline(results: dict) -> str:
+    engine, peers, startup = results["engine"]["1024"], results["peers"], results["startup"]
+    rows = [
+        ["zimage", engine, f"{startup['hub_folder']:.1f} s"],
+        ["diffusers, blocks compiled", peers["compiled"]["1024"], ""],
+        ["diffusers", peers["plain"]["1024"], f"{startup['diffusers']:.1f} s"],
+    ]
+    cells = ([name, f"{1 / times['step']:.1f}", f"{times['picture']:.2f} s", cold] for name, times, cold in rows)
+    return (
+        table(["1024x1024", "it/s", "warm picture", "new process to saved picture"], *cells)
+        + f"\n\n{conditions(results)}"
+    )
+
+
+def targets(results: dict) -> str:
+    large, small, startup = results["engine"]["1024"], results["engine"]["512"], results["startup"]
+    first = max(row["first"] / row["warm"] for row in results["growth"]["rows"])
+    rows = [
+        ("step at 1024x1024, over the floor", large["step"] / large["floor_step"], 1.03),
+        ("step at 512x512, over the floor", small["step"] / small["floor_step"], 1.05),
+        ("warm 1024x1024 picture, over 8 floor steps", large["picture"] / (8 * large["floor_step"]), 1.10),
+        ("new process to saved picture, over diffusers", startup["hub_folder"] / startup["diffusers"], 0.25),
+        ("first picture at a new size or length, over a warm one (worst)", first, 1.5),
+        ("peak GPU memory at 1024x1024, GiB reserved by torch", large["peak_memory_bytes"] / GIB, 21),
+        ("VAE at 1024x1024, ms", 1000 * results["engine"]["vae"], 35),
+        ("`zimage --help`, over `import torch`", startup["help"] / startup["import_torch"], 0.4),
+        ("a whole run of the demo, over `import torch`", startup["demo"] / startup["import_torch"], 2.5),
+    ]
+    cells = ([name, f"{value:.2f}", f"{most:g}" + " (missed)" * (value > most)] for name, value, most in rows)
+    return table(["", "measured", "target: at most"], *cells)
+
+
+def step_times(results: dict, size: str) -> dict[str, float]:
+    engine, peers = results["engine"][size], results["peers"]
+    return {
+        "zimage": engine["step"],
+        "the floor": engine["floor_step"],
+        "zimage, no Hopper kernels": engine["step_without_hopper_kernels"],
+        "diffusers, blocks compiled": peers["compiled"][size]["step"],
+        "zimage, unfused": engine["unfused_step"],
+        "diffusers": peers["plain"][size]["step"],
+    }
+
+
+def steps(results: dict) -> str:
+    sizes = [step_times(results, size) for size in ("512", "1024")]
+    rows = (
+        [name, *(cell for times in sizes for cell in (ms(times[name]), f"{times[name] / times['the floor']:.2f}"))]
+        for name in sizes[0]
+    )
+    return table(["ms a step", "512x512", "over the floor", "1024x1024", "over the floor"], *rows)
+
+
+def profile(results: dict) -> str:
+    times = results["engine"]["profile"]
+    kernels = list(times["kernels"].items())[:10]
+    return "\n\n".join(
+        [
+            table(["stage", "ms"], *([name, ms(time)] for name, time in times["stages"].items())),
+            table(
+                ["kernel", "ms"], *([f"`{re.split(r'(?<=.)[(<]', name)[0][:48]}`", ms(time)] for name, time in kernels)
+            ),
+        ]
+    )
+
+
+def growth(results: dict) -> str:
+    rows = (
+        [f"{row['width']}x{row['height']}", str(row["prompt_tokens"]), str(row["batch"])]
+        + [f"{value:.2f}" for value in (row["first"], row["warm"])]
+        + [f"{row['flop'] / row['warm'] / 1e12:.0f}", f"{row['peak_memory_bytes'] / GIB:.1f}"]
+        for row in results["growth"]["rows"]
+    )
+    return table(["size", "prompt tokens", "batch", "first, s", "warm, s", "TFLOP/s", "peak GiB"], *rows)
+
+
+def mixed(results: dict) -> str:
+    keys = ("allocated_bytes", "reserved_bytes", "host_bytes")
+    rows = ([str(row["pictures"]), *(f"{row[key] / GIB:.2f}" for key in keys)] for row in results["growth"]["mixed"])
+    return table(["after pictures", "GPU in use, GiB", "GPU reserved, GiB", "host, GiB"], *rows)
+
+
+def startup(results: dict) -> str:
+    names = {
+        "hub_folder": "zimage, from the hub folder (33 GB)",
+        "single_files": "zimage, from single files (21 GB)",
+        "first_ever": "zimage, from the hub folder, with no kernel cached",
+        "diffusers": "diffusers, from the hub folder",
+        "import_torch": '`python -c "import torch"`, to its exit',
+        "demo": "`zimage generate --model demo`, to its exit",
+        "help": "`zimage --help`, to its exit",
+    }
+    return table(["new process", "s"], *([name, f"{results['startup'][key]:.2f}"] for key, name in names.items()))
+
+
+def exactness(results: dict) -> str:
+    psnr = results["peers"]["psnr_from_fp32"]
+    return table(["BF16", "dB from diffusers in FP32"], *([name, f"{value:.1f}"] for name, value in psnr.items()))
+
+
+def chart(results: dict) -> str:
+    parts = ['<rect width="760" height="240" fill="white"/>']
+    for left, size in ((190, "512"), (480, "1024")):
+        times = step_times(results, size)
+        parts.append(f'<text x="{left}" y="22" font-weight="bold">{size}x{size}, ms a step</text>')
+        for row, (name, time) in enumerate(times.items()):
+            top, width = 36 + 30 * row, 220 * time / max(times.values())
+            colour = "#d1453b" if name == "zimage" else "#a7adb5"
+            parts.append(f'<rect x="{left}" y="{top}" width="{width:.0f}" height="20" fill="{colour}"/>')
+            parts.append(f'<text x="{left + width + 6:.0f}" y="{top + 15}">{ms(time)}</text>')
+            parts += [f'<text x="180" y="{top + 15}" text-anchor="end">{name}</text>'] * (size == "512")
+    parts.append(f'<text x="190" y="230" fill="#555">{results["card"]}, BF16, random weights</text>')
+    opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 240" font-family="sans-serif" font-size="13">'
+    return "\n".join([opening, *parts, "</svg>\n"])
+
+
+def generated() -> dict[Path, str]:
+    """Each file's text, with what stands between <!-- name --> and <!-- end --> made by the function of that name."""
+    results = json.loads((ROOT / "benchmarks/results.json").read_text())
+
+    def fill(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]} -->\n{globals()[match[1]](results)}\n<!-- end -->"
+
+    pages = (ROOT / "README.md", ROOT / "docs/performance.md")
+    texts = {page: re.sub(r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", fill, page.read_text("utf-8")) for page in pages}
+    return texts | {ROOT / "docs/performance.svg": chart(results)}
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        path.write_text(text, "utf-8")
