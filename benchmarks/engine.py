@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import psutil
 import torch
 from floor import Floor, step_flop
 
@@ -102,15 +103,13 @@ def measure_growth(_: object) -> dict:
         }
         flop = 8 * count * step_flop(padded(width * height // 256) + padded(tokens))
         rows.append(row | {"flop": flop, "peak_memory_bytes": torch.cuda.max_memory_reserved()})
-    return {"rows": rows, "mixed": _mixed_pictures(pipe)}
+    del pipe, draw
+    return {"rows": rows, "mixed": _mixed_pictures(_pipeline())}
 
 
 def _mixed_pictures(pipe: ZImagePipeline) -> list[dict]:
     """Memory after every 50 of 200 two-step pictures, from 128 to 1024 a side, with prompts of 9 to 500 tokens."""
-    import psutil
-
     rng, readings = random.Random(0), []
-    torch.cuda.empty_cache()
     for count in range(1, 201):
         pipe.draw(Request(_prompt(rng.randint(9, 500)), 16 * rng.randint(8, 64), 16 * rng.randint(8, 64), steps=2))
         if count % 50 == 0:

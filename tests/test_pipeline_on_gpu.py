@@ -77,11 +77,13 @@ def test_graphs_give_the_bytes_of_plain_calls_and_stay_bounded(gpu, monkeypatch)
         patch.setattr(engine.graphs, "run", lambda _, function, *inputs: function(*inputs))
         plain = draw_all()
     held = []
-    for _ in range(3):
+    for _ in range(5):
         assert all(map(np.array_equal, draw_all(), plain))
         held.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
     assert len(engine.graphs.graphs) == engine.graphs.capacity
-    assert held[2] <= held[1]
+    # A prompt's graph is captured in every second round, so like is compared with like.
+    assert held[3] <= held[1]
+    assert held[4] <= held[2]
 
 
 def test_a_new_size_compiles_nothing(gpu, monkeypatch):

@@ -24,12 +24,13 @@ class Engine:
         self.networks, self.device, self.dtype = networks, device, dtype
         self.graphs = GraphCache(device) if why_no_kernels(device) is None else None
         self.recent_captions: dict[object, Tensor] = {}
+        self.largest_latent = 0
 
     def encode(self, ids: list[int]) -> Tensor:
         """The text encoder's output, [tokens, text_dim]."""
         # Attention is causal, so filling up to one of a few graph lengths changes no real token.
         filled = ids + ids[-1:] * (padded(len(ids)) - len(ids) if self.graphs else 0)
-        text = self._graphed(self.networks.text_encoder, torch.tensor(filled, device=self.device))
+        text = self._graphed(self.networks.text_encoder, self.networks.text_encoder.embed(filled))
         return self._finite(text[: len(ids)], "text encoder")
 
     def caption(self, text: list[int] | Tensor) -> Tensor:
@@ -53,6 +54,10 @@ class Engine:
         on_step: Callable[[], None] = lambda: None,
     ) -> Tensor:
         """From noise: [channels, height, width] to the latent. `on_step` is called at the start and after each step."""
+        if self.device.type == "cuda" and noise.numel() > self.largest_latent:
+            # Blocks cached for smaller pictures cannot serve this one, while its own will serve them.
+            torch.cuda.empty_cache()
+            self.largest_latent = noise.numel()
         dit = self.networks.transformer
         rows, columns = noise.shape[1] // PATCH, noise.shape[2] // PATCH
         texts = [(text, dit.rope(len(text), rows, columns)) for text in (caption, negative) if text is not None]
@@ -83,7 +88,7 @@ class Engine:
     def rehearse(self) -> None:
         """Runs each network once on a small input, so that the libraries start up before the first picture."""
         dit, new = self.networks.transformer, functools.partial(torch.zeros, device=self.device)
-        caption = dit.refine_caption(self.networks.text_encoder(new(padded(1), dtype=torch.int64)))
+        caption = dit.refine_caption(self.networks.text_encoder(self.networks.text_encoder.embed([0] * padded(1))))
         affines, final_scales = dit.modulate(new(STEPS_MODULATED_AT_ONCE))
         latent = new(dit.config.latent_channels, 8, 8)
         patches = patchify(latent)

@@ -1,6 +1,7 @@
 """Puts a checkpoint's networks on a device."""
 
 import math
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Arena:
     ALIGNMENT = 512
 
     def __init__(self, part: Part, device: torch.device, dtype: torch.dtype) -> None:
-        size = sum(tensor.nbytes + self.ALIGNMENT for tensor in part.wanted(dtype).values())
+        size = sum(size + self.ALIGNMENT for size in part.sizes(dtype, device))
         self.free = torch.empty(size, dtype=torch.uint8, device=device)
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -61,19 +62,25 @@ def load_networks(
 
 def _build(part: Part, reader: Reader, dtype: torch.dtype) -> Any:
     arena = Arena(part, reader.device, dtype) if reader.device.type == "cuda" else None
-    generator = torch.Generator(reader.device).manual_seed(0) if part.stored is None else None
 
-    def provide(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        tensor = arena.take(shape, dtype) if arena else torch.empty(shape, dtype=dtype, device=reader.device)
-        return _random(name, tensor, generator) if part.stored is None else reader.read(part.stored[name], tensor)
+    def provide(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        tensor = (
+            arena.take(shape, dtype)
+            if arena and device.type == "cuda"
+            else torch.empty(shape, dtype=dtype, device=device)
+        )
+        return _random(name, tensor, reader.device) if part.stored is None else reader.read(part.stored[name], tensor)
 
     return part.kind.network(part.config, Weights(provide, reader.device, dtype))
 
 
-def _random(name: str, tensor: Tensor, generator: torch.Generator | None) -> Tensor:
+def _random(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     """Values that keep activations near 1, the same in every type. Zeros would run faster than real weights do."""
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     mean = float("norm" in name and not name.endswith("bias"))
     deviation = math.prod(tensor.shape[1:]) ** -0.5 if tensor.ndim > 1 else 0.1
     for piece in tensor.view(-1).split(1 << 24):
-        piece.copy_(torch.empty_like(piece, dtype=torch.bfloat16).normal_(mean, deviation, generator=generator))
+        piece.copy_(
+            torch.empty_like(piece, dtype=torch.bfloat16, device=device).normal_(mean, deviation, generator=generator)
+        )
     return tensor

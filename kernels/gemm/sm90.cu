@@ -32,11 +32,6 @@ DEVICE void produce(const TensorMap& x, const TensorMap& weight, const Problem& 
                 broadcast_box(ring.buffer() + slab * SLAB_BYTES, weight, row, k, ring.filled());
             }
             load_box(ring.buffer() + SLABS * SLAB_BYTES, x, tile.x + cluster_rank() * TOKENS, k, ring.filled());
-#ifdef AHEAD
-            if (k + AHEAD * BOX_COLUMNS < problem.depth && (k / 128 + index) % 4 == 0 && k % 128 == 0)
-                UNROLL for (int i = 0; i < 2; ++i)
-                    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&weight), "r"(k + AHEAD * BOX_COLUMNS), "r"(slab_row(problem, tile.y, cluster_rank() * 2 + i)) : "memory");
-#endif
         }
     }
 }
@@ -96,6 +91,10 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
             if (k) previous.release();
             previous = ring;
             ring.advance();
+#ifndef BOTH
+            // The halves take turns, so that one keeps the tensor cores busy.
+            if (k / BOX_COLUMNS % 2 == half)
+#endif
             backlog.work(problem, epilogue);
         }
         const int2 tile = tiles[index];

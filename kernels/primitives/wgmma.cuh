@@ -41,8 +41,6 @@ DEVICE void pin(u32 (&a)[COUNT]) {
 #define UP_TO_144(X) UP_TO_136(X) X(68, 69, 70, 71)
 #define UP_TO_160(X) UP_TO_144(X) X(72, 73, 74, 75) X(76, 77, 78, 79)
 #define UP_TO_176(X) UP_TO_160(X) X(80, 81, 82, 83) X(84, 85, 86, 87)
-#define UP_TO_192(X) UP_TO_176(X) X(88, 89, 90, 91) X(92, 93, 94, 95)
-#define UP_TO_208(X) UP_TO_192(X) X(96, 97, 98, 99) X(100, 101, 102, 103)
 #define NAME(i, j, k, l) ", %" #i ", %" #j ", %" #k ", %" #l
 #define BIND(i, j, k, l) , "+f"(d[i]), "+f"(d[j]), "+f"(d[k]), "+f"(d[l])
 #define INSTRUCTION(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {%0, %1, %2, %3" UP_TO_##N(NAME) "}, "
@@ -55,7 +53,6 @@ DEVICE void pin(u32 (&a)[COUNT]) {
                      INSTRUCTION(N) "%" #A ", %" #B ", add, 1, 1, 0, 0; }"         \
                      : ACCUMULATORS(N) : "l"(a), "l"(b), "r"(int(accumulate)));    \
     }
-DEFINE_WGMMA(64, 32, 33, 34)
 DEFINE_WGMMA(96, 48, 49, 50)
 DEFINE_WGMMA(112, 56, 57, 58)
 DEFINE_WGMMA(128, 64, 65, 66)
@@ -63,8 +60,6 @@ DEFINE_WGMMA(136, 68, 69, 70)
 DEFINE_WGMMA(144, 72, 73, 74)
 DEFINE_WGMMA(160, 80, 81, 82)
 DEFINE_WGMMA(176, 88, 89, 90)
-DEFINE_WGMMA(192, 96, 97, 98)
-DEFINE_WGMMA(80, 40, 41, 42)
 
 // d[64, 128] += a[64, 16] * b[16, 128], with `a` in four registers and b not transposed in memory.
 DEVICE void wgmma_from_registers(float (&d)[64], const u32* a, u64 b) {

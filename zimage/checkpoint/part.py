@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,20 +25,28 @@ class Part:
     stored: dict[str, list[Stored]] | None = None
     """What each of the network's tensors is joined from. None stands for random weights."""
 
-    def wanted(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """The tensors that the network asks for, without memory behind them."""
-        return _wanted(self.kind, self.config, dtype)
+    def sizes(self, dtype: torch.dtype, device: torch.device) -> list[int]:
+        """The bytes of each tensor that lies on the device."""
+        wanted = _wanted(self.kind, self.config, dtype).values()
+        return [tensor.size for tensor in wanted if device.type == "cpu" or not tensor.on_host]
+
+
+class _Wanted(NamedTuple):
+    shape: tuple[int, ...]
+    size: int
+    on_host: bool
 
 
 @functools.lru_cache(maxsize=12)
-def _wanted(kind: Kind, config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+def _wanted(kind: Kind, config: Any, dtype: torch.dtype) -> dict[str, _Wanted]:
+    """What the network asks for, found by building it from tensors with no memory behind them."""
     tensors = {}
 
-    def note(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        tensors[name] = torch.empty(shape, dtype=dtype, device="meta")
-        return tensors[name]
+    def note(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        tensors[name] = _Wanted(shape, math.prod(shape) * dtype.itemsize, device.type == "cpu")
+        return torch.empty(shape, dtype=dtype, device="meta")
 
-    kind.network(config, Weights(note, torch.device("cpu"), dtype))
+    kind.network(config, Weights(note, torch.device("meta"), dtype))
     return tensors
 
 
@@ -125,7 +133,7 @@ def _checked(kind: Kind, tensors: Tensors, settings: Settings, origin: str) -> P
     if missing := [name for name in needed if name not in tensors]:
         raise CheckpointError(f"it lacks {_listed(missing)}; the weights are incomplete, so download them again")
     for own, joined in wanted.items():
-        _check_shapes({name: tensors[name].shape for name in table[own]}, tuple(joined.shape))
+        _check_shapes({name: tensors[name].shape for name in table[own]}, joined.shape)
     layers = getattr(config, "layers", -1)
     if extra := [name for name in sorted(tensors.keys() - set(needed)) if not kind.is_unused(name, layers)]:
         raise CheckpointError(f"Z-Image's {kind.title} has no place for {_listed(extra)}; use a plain checkpoint of it")

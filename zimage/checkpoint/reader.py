@@ -31,15 +31,19 @@ class _Lane:
         self.file: io.BufferedReader | None = None
 
     def fill(self, rows: Tensor, part: Stored, start: int, size: int) -> None:
+        as_stored = rows.is_cpu and rows.dtype == DTYPES[part.dtype] and rows.is_contiguous()
+        target = rows.view(-1).view(torch.uint8).numpy().data if as_stored else self.bytes[:size]
         try:
             if self.file is None or self.file.name != str(part.path):
                 self.close()
                 self.file = part.path.open("rb")
             self.file.seek(start)
-            if self.file.readinto(self.bytes[:size]) != size:
+            if self.file.readinto(target) != size:
                 raise OSError("it was cut short while being read")
         except OSError as error:
             raise CheckpointError(f"cannot read {part.path}: {error.strerror or error}") from error
+        if as_stored:
+            return
         # Only a copy that does not block converts the type on the GPU.
         rows.copy_(self.typed[part.dtype][: rows.numel()].view(rows.shape), non_blocking=self.stream is not None)
         if self.stream is not None:

@@ -47,16 +47,19 @@ class Layer:
 class Qwen:
     def __init__(self, config: QwenConfig, weights: Weights) -> None:
         self.config = config
-        self.embedding = weights.matrix("embedding", config.vocabulary, config.dim)
+        self.embedding = weights.table("embedding", config.vocabulary, config.dim)
         self.layers = [Layer(config, weights / f"layers.{index}") for index in range(config.layers)]
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu") / config.head_dim
         self.frequencies = (1 / config.rope_theta**exponents).to(weights.device)
 
-    def __call__(self, ids: Tensor) -> Tensor:
-        """ids: [tokens]. Returns [tokens, dim]."""
-        angles = torch.arange(len(ids), device=ids.device)[:, None] * self.frequencies
-        turns = torch.stack([angles.cos(), angles.sin()], dim=-1)
-        x, branch = self.embedding.index_select(0, ids).to(ops.activation_dtype(self.embedding.dtype)), None
+    def embed(self, ids: list[int]) -> Tensor:
+        rows = self.embedding.index_select(0, torch.tensor(ids, device="cpu"))
+        return rows.to(self.frequencies.device, ops.activation_dtype(rows.dtype))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x: [tokens, dim], from `embed`. Returns the same shape."""
+        angles = torch.arange(len(x), device=x.device)[:, None] * self.frequencies
+        turns, branch = torch.stack([angles.cos(), angles.sin()], dim=-1), None
         for layer in self.layers:
             x, branch = layer(x, branch, turns)
         return x if branch is None else x + branch

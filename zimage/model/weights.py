@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zimage.ops import activation_dtype
 
-Provider = Callable[[str, tuple[int, ...], torch.dtype], Tensor]
+Provider = Callable[[str, tuple[int, ...], torch.dtype, torch.device], Tensor]
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,15 @@ class Weights:
 
     def matrix(self, name: str, *shape: int) -> Tensor:
         """In the model's precision."""
-        return self.provide(self.prefix + name, shape, self.dtype)
+        return self.provide(self.prefix + name, shape, self.dtype, self.device)
 
     def activation(self, name: str, *shape: int) -> Tensor:
         """In the type of the values that it meets."""
-        return self.provide(self.prefix + name, shape, activation_dtype(self.dtype))
+        return self.provide(self.prefix + name, shape, activation_dtype(self.dtype), self.device)
 
     def fp32(self, name: str, *shape: int) -> Tensor:
-        return self.provide(self.prefix + name, shape, torch.float32)
+        return self.provide(self.prefix + name, shape, torch.float32, self.device)
+
+    def table(self, name: str, *shape: int) -> Tensor:
+        """In main memory, for a matrix of which only a few rows are ever read."""
+        return self.provide(self.prefix + name, shape, self.dtype, torch.device("cpu"))

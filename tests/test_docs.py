@@ -1,0 +1,37 @@
+"""The docs say what is so."""
+
+import re
+from pathlib import Path
+
+import performance_doc
+import pytest
+import typer
+
+from zimage import cli
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_figures_are_those_of_the_last_benchmark():
+    stale = [path.name for path, text in performance_doc.generated().items() if path.read_text("utf-8") != text]
+    assert not stale, "run scripts/performance_doc.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_flag_is_documented():
+    manual = (ROOT / "docs/command-line.md").read_text("utf-8")
+    for command in typer.main.get_command(cli.app).commands.values():
+        for option in command.params:
+            assert any(f"`{flag}`" in manual for flag in option.opts), option.opts
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"))[1], {})
+    assert (tmp_path / "circle.png").exists()

@@ -1,0 +1,46 @@
+"""Installed away from the checkout, zimage has its kernels and its demo."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy(origin, tmp_path):
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-index", "--no-build-isolation"]
+    if origin == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, ROOT)
+        [package] = tmp_path.glob("zimage-*.whl")
+        assert package.stat().st_size < 15e6
+    elif (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this is not a git checkout")
+    site = tmp_path / "site"
+    run(*pip, "install", *offline, "--target", site, package)
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"zimage", "bin"}
+
+    away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    run(sys.executable, "-m", "zimage", "generate", "--model", "demo", "-p", "a red circle", "-o", "a.png", **away)
+    red, green, _ = Image.open(tmp_path / "a.png").getpixel((64, 64))
+    assert red > 200 > 60 > green
+    program = """if True:
+        import sys
+        from zimage import ops
+        from zimage.cuda import compiler
+        if sys.platform != "darwin":
+            compiler.compile_source(ops.swiglu_gemm.sources[-1], 90)
+        print(compiler.KERNELS)"""
+    assert Path(run(sys.executable, "-c", program, **away).strip()) == site / "zimage/kernels"
