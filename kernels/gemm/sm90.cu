@@ -5,7 +5,7 @@
 // loads half for both, and neighbouring runs of TOKENS tokens.
 //
 // Warpgroup 0 loads. Warpgroups 1 and 2 each multiply two slabs by the tokens, and stage their half of the tile.
-// They write it out during the next tile, one pass a step, while the tensor cores are busy.
+// They write it out during the next tile, a pass at a time, while the tensor cores are busy.
 //
 // Shared memory, 227 KiB: STAGES * (256 + TOKENS) * 128 bytes of ring, and the rest for staging.
 // x and weight have 16-byte aligned rows; features is a multiple of 8.
@@ -91,11 +91,8 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
             if (k) previous.release();
             previous = ring;
             ring.advance();
-#ifndef BOTH
             // The halves take turns, so that one keeps the tensor cores busy.
-            if (k / BOX_COLUMNS % 2 == half)
-#endif
-            backlog.work(problem, epilogue);
+            if (k / BOX_COLUMNS % 2 == half) backlog.work(problem, epilogue);
         }
         const int2 tile = tiles[index];
         wgmma_await<0>();
@@ -124,7 +121,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
 
 extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(3 * WARPGROUP, 1)
 ENTRY(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, const Problem problem,
-     const Epilogue epilogue) {
+      const Epilogue epilogue) {
     if (threadIdx.x == 0) prefetch(x), prefetch(weight), Stages::init(8);
     publish_barriers();
     await_previous_kernel();
