@@ -40,7 +40,7 @@ def set_up(extras: str = "") -> None:
     if done.exists():
         return
     print(f"Setting up {VENV}", file=sys.stderr)
-    if not _succeeds(PYTHON, "-m", "pip", "--version"):
+    if not (PYTHON.exists() and _succeeds(PYTHON, "-m", "pip", "--version")):
         venv.create(VENV, with_pip=True)
     if not _succeeds(PYTHON, "-m", "pip", "show", "torch"):
         _install_torch()
