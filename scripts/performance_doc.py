@@ -53,7 +53,10 @@ def targets(results: dict) -> str:
         ("`zimage --help`, over `import torch`", startup["help"] / startup["import_torch"], 0.4),
         ("a whole run of the demo, over `import torch`", startup["demo"] / startup["import_torch"], 2.5),
     ]
-    cells = ([name, f"{value:.3f}" if value < 10 else f"{value:.1f}", f"{most:g}" + " (missed)" * (value > most)] for name, value, most in rows)
+    cells = (
+        [name, f"{value:.3f}" if value < 10 else f"{value:.1f}", f"{most:g}" + " (missed)" * (value > most)]
+        for name, value, most in rows
+    )
     return table(["", "measured", "target: at most"], *cells)
 
 

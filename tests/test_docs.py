@@ -31,7 +31,17 @@ def test_every_flag_is_documented():
             assert any(f"`{flag}`" in manual for flag in option.opts), option.opts
 
 
+def example(page):
+    return re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"))[1]
+
+
+def test_the_quantisation_example_runs():
+    names = {}
+    exec(example("quantization.md"), names)
+    assert names["x"].shape == (256, 512)
+
+
 def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"))[1], {})
+    exec(example("python.md"), {})
     assert (tmp_path / "circle.png").exists()

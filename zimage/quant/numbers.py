@@ -1,0 +1,54 @@
+"""Bit fields, small floats, and arithmetic that gives the same bits on every device."""
+
+import torch
+from torch import Tensor
+
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E4M3_MAX = 448.0
+
+
+def unpack(data: Tensor, bits: int, run: int) -> Tensor:
+    """[..., bytes] to [..., fields]. Each `run` of bytes gives all its lowest fields, then the next higher."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
+    return (data.unflatten(-1, (data.shape[-1] // run, 1, run)) >> shifts & (1 << bits) - 1).flatten(-3)
+
+
+def pack(fields: Tensor, bits: int, run: int) -> Tensor:
+    """The inverse of `unpack`. Bits above `bits` are dropped."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)[:, None]
+    runs = fields.unflatten(-1, (fields.shape[-1] // (len(shifts) * run), len(shifts), run))
+    return ((runs & (1 << bits) - 1) << shifts).sum(-2, dtype=torch.uint8).flatten(-2)
+
+
+def over(x: Tensor, divisor: float) -> Tensor:
+    """`x / divisor`. Given a plain number, CUDA would multiply by its inverse, which rounds otherwise."""
+    return x / x.new_tensor(divisor)
+
+
+def in_units(x: Tensor, scale: Tensor) -> Tensor:
+    """`x / scale`, where a scale of 0 leaves zeros."""
+    return torch.where(scale == 0, 0, x / scale)
+
+
+def look_up(table: tuple[float, ...], codes: Tensor) -> Tensor:
+    return torch.tensor(table, dtype=torch.float32, device=codes.device)[codes.int()]
+
+
+def midpoints(table: tuple[float, ...], device: torch.device) -> Tensor:
+    values = torch.tensor(table, dtype=torch.float32, device=device)
+    return (values[:-1] + values[1:]) / 2
+
+
+def to_e2m1(x: Tensor) -> Tensor:
+    """Four-bit codes, the sign in bit 3. Ties go to the even code, and what is too large becomes 6."""
+    size, edges = x.abs().contiguous(), midpoints(E2M1, x.device)
+    down, up = (torch.bucketize(size, edges, right=right, out_int32=True) for right in (False, True))
+    return torch.where(down % 2 == 0, down, up).to(torch.uint8) | x.signbit().to(torch.uint8) << 3
+
+
+def from_e2m1(codes: Tensor) -> Tensor:
+    return look_up((*E2M1, *(-value for value in E2M1)), codes)
+
+
+def to_e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
