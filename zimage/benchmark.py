@@ -86,8 +86,7 @@ def profile(pipe: ZImagePipeline, request: Request) -> dict[str, dict[str, float
     image_seconds(pipe, request)
 
     def mark() -> None:
-        if pipe.device.type != "cpu":
-            getattr(torch, pipe.device.type).synchronize()
+        devices.synchronize(pipe.device)
         marks.append(time.perf_counter())
 
     pipe.load().recent_captions.clear()

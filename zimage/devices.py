@@ -63,6 +63,13 @@ def device_name(device: torch.device) -> str:
     return card(device).name if device.type == "cuda" else device.type.upper()
 
 
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type != "cpu":
+        getattr(torch, device.type).synchronize()
+
+
 def capacity(device: torch.device) -> float:
     """The bytes that this process could still get on a GPU; in main memory, all there are."""
     if device.type == "cuda":

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import torch
 
+from zimage import devices
+
 
 class StepClock:
     """Call it before the first step and after each. A GPU's times come from events, so the host never holds it up."""
@@ -18,8 +20,7 @@ class StepClock:
         if self.device.type == "cuda":
             self.marks.append(torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True)))
             return
-        if self.device.type != "cpu":
-            getattr(torch, self.device.type).synchronize()
+        devices.synchronize(self.device)
         self.marks.append(time.perf_counter())
 
     def seconds(self) -> list[float]:

@@ -46,9 +46,10 @@ def generate(
     destination = choose_destination(output, batch_count)
 
     pipe = options.open_pipeline(model, diffusion_model, llm, vae, tokenizer, device, dtype)
+    from zimage.devices import dtype_name
+
     width, height = pipe.size(request)
-    precision = str(pipe.dtype).removeprefix("torch.")
-    tell(f"{width}x{height}, {steps} steps, seed {request.seed}, {precision} on {pipe.device}")
+    tell(f"{width}x{height}, {steps} steps, seed {request.seed}, {dtype_name(pipe.dtype)} on {pipe.device}")
 
     # A picture is encoded and written while the next is drawn. Leaving the block waits for it, after Ctrl-C too.
     with ThreadPoolExecutor(1) as writer:
