@@ -49,6 +49,17 @@ def test_tensors_larger_than_a_buffer(files, pipe, monkeypatch):
     assert np.array_equal(paint(load(files)), paint(pipe))
 
 
+def test_a_loaded_text_encoder_outlives_its_file_but_notices_writes(files, pipe, tmp_path):
+    path = shutil.copy(files["llm"], tmp_path / "llm")
+    loaded = load(files, llm=path).to("cpu")
+    with path.open("r+b") as file:
+        path.unlink()
+        assert np.array_equal(paint(loaded), paint(pipe))
+        file.truncate(100)
+    with pytest.raises(CheckpointError, match=r"llm: it has been written to"):
+        paint(loaded, "another prompt")
+
+
 def test_a_tokenizer_in_the_older_layout(files, reference, pipe, tmp_path):
     reference.tokenizer.save_pretrained(tmp_path)
     reference.tokenizer.backend_tokenizer.model.save(str(tmp_path))

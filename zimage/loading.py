@@ -14,12 +14,15 @@ from zimage import ops
 from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.checkpoint.part import Part
 from zimage.checkpoint.reader import THREADS, Reader
+from zimage.checkpoint.table import StoredTable
 from zimage.cuda.card import card, why_no_kernels
 from zimage.cuda.launch import library
 from zimage.model.dit import DiT
 from zimage.model.qwen import Qwen
 from zimage.model.vae import Decoder
-from zimage.model.weights import Weights
+from zimage.model.weights import Table, Weights
+
+RANDOM_TABLE_ROWS = 1009
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Arena:
     ALIGNMENT = 512
 
     def __init__(self, part: Part, device: torch.device, dtype: torch.dtype) -> None:
-        size = sum(size + self.ALIGNMENT for size in part.sizes(dtype, device))
+        size = sum(size + self.ALIGNMENT for size in part.sizes(dtype))
         self.free = torch.empty(size, dtype=torch.uint8, device=device)
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -60,27 +63,32 @@ def load_networks(
     return networks
 
 
+class _Loader:
+    def __init__(self, part: Part, reader: Reader, dtype: torch.dtype) -> None:
+        self.stored, self.reader = part.stored, reader
+        self.arena = Arena(part, reader.device, dtype) if reader.device.type == "cuda" else None
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        device = self.reader.device
+        tensor = self.arena.take(shape, dtype) if self.arena else torch.empty(shape, dtype=dtype, device=device)
+        return _random(name, tensor) if self.stored is None else self.reader.read(self.stored[name], tensor)
+
+    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table:
+        if self.stored is not None:
+            return StoredTable(self.stored[name][0], dtype)
+        few = _random(name, torch.empty(RANDOM_TABLE_ROWS, *shape[1:], dtype=dtype, device="cpu"))
+        return lambda ids: few[[index % len(few) for index in ids]]
+
+
 def _build(part: Part, reader: Reader, dtype: torch.dtype) -> Any:
-    arena = Arena(part, reader.device, dtype) if reader.device.type == "cuda" else None
-
-    def provide(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        tensor = (
-            arena.take(shape, dtype)
-            if arena and device.type == "cuda"
-            else torch.empty(shape, dtype=dtype, device=device)
-        )
-        return _random(name, tensor, reader.device) if part.stored is None else reader.read(part.stored[name], tensor)
-
-    return part.kind.network(part.config, Weights(provide, reader.device, dtype))
+    return part.kind.network(part.config, Weights(_Loader(part, reader, dtype), reader.device, dtype))
 
 
-def _random(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+def _random(name: str, tensor: Tensor) -> Tensor:
     """Values that keep activations near 1, the same in every type. Zeros would run faster than real weights do."""
-    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
     mean = float("norm" in name and not name.endswith("bias"))
     deviation = math.prod(tensor.shape[1:]) ** -0.5 if tensor.ndim > 1 else 0.1
     for piece in tensor.view(-1).split(1 << 24):
-        piece.copy_(
-            torch.empty_like(piece, dtype=torch.bfloat16, device=device).normal_(mean, deviation, generator=generator)
-        )
+        piece.copy_(torch.empty_like(piece, dtype=torch.bfloat16).normal_(mean, deviation, generator=generator))
     return tensor

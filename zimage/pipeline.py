@@ -74,9 +74,7 @@ class ZImagePipeline:
     def dtype(self) -> torch.dtype:
         if self._engine:
             return self._engine.dtype
-        return self._dtype or devices.default_dtype(
-            self.device, self.checkpoint.weight_bytes(torch.float32, self.device)
-        )
+        return self._dtype or devices.default_dtype(self.device, self.checkpoint.weight_bytes(torch.float32))
 
     def place(self, device: str | int | torch.device | None = None, dtype: torch.dtype | str | None = None) -> Self:
         """Chooses where the model will run, without reading it yet."""
@@ -237,7 +235,7 @@ class ZImagePipeline:
         device, dtype = self.device, self.dtype
         if self._engine and device.type == "cuda":
             return  # A GPU's allocator raises an error by itself; in main memory the process would be killed.
-        needed = self.checkpoint.weight_bytes(dtype, device)
+        needed = self.checkpoint.weight_bytes(dtype)
         devices.require_memory(device, needed, f"the model in {devices.dtype_name(dtype)}", LIGHTER)
         if size:
             needed += self.checkpoint.picture_bytes(*size, dtype)

@@ -56,8 +56,8 @@ class Checkpoint:
     def parts(self) -> tuple[Part, Part, Part]:
         return self.text_encoder, self.transformer, self.vae
 
-    def weight_bytes(self, dtype: torch.dtype, device: torch.device) -> int:
-        return sum(size for part in self.parts for size in part.sizes(dtype, device))
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return sum(size for part in self.parts for size in part.sizes(dtype))
 
     def picture_bytes(self, width: int, height: int, dtype: torch.dtype) -> int:
         """The least that decoding holds at once: the last level's input, that normalised, and its first product."""

@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from zimage.checkpoint.kinds import KINDS, Kind, Settings, Tensors
 from zimage.checkpoint.reader import DTYPES
 from zimage.checkpoint.sources import Folder, Source, read_json
 from zimage.errors import CheckpointError
-from zimage.model.weights import Weights
+from zimage.model.weights import Table, Weights
 
 
 @dataclass(frozen=True)
@@ -25,29 +25,30 @@ class Part:
     stored: dict[str, list[Stored]] | None = None
     """What each of the network's tensors is joined from. None stands for random weights."""
 
-    def sizes(self, dtype: torch.dtype, device: torch.device) -> list[int]:
-        """The bytes of each tensor that lies on the device."""
-        wanted = _wanted(self.kind, self.config, dtype).values()
-        return [tensor.size for tensor in wanted if device.type == "cpu" or not tensor.on_host]
+    def sizes(self, dtype: torch.dtype) -> list[int]:
+        """The bytes of each tensor that is loaded."""
+        return _wanted(self.kind, self.config, dtype).sizes
 
 
-class _Wanted(NamedTuple):
-    shape: tuple[int, ...]
-    size: int
-    on_host: bool
+class _Wanted:
+    """What a network asks for, found by building it from tensors with no memory behind them."""
 
+    def __init__(self, kind: Kind, config: Any, dtype: torch.dtype) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.sizes: list[int] = []
+        kind.network(config, Weights(self, torch.device("meta"), dtype))
 
-@functools.lru_cache(maxsize=12)
-def _wanted(kind: Kind, config: Any, dtype: torch.dtype) -> dict[str, _Wanted]:
-    """What the network asks for, found by building it from tensors with no memory behind them."""
-    tensors = {}
-
-    def note(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        tensors[name] = _Wanted(shape, math.prod(shape) * dtype.itemsize, device.type == "cpu")
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        self.shapes[name] = shape
+        self.sizes.append(math.prod(shape) * dtype.itemsize)
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    kind.network(config, Weights(note, torch.device("meta"), dtype))
-    return tensors
+    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table:
+        self.shapes[name] = shape
+        return torch.tensor
+
+
+_wanted = functools.lru_cache(maxsize=12)(_Wanted)
 
 
 @dataclass(frozen=True)
@@ -128,12 +129,12 @@ def _checked(kind: Kind, tensors: Tensors, settings: Settings, origin: str) -> P
                 f"the tensor {name} is {tensor.dtype}, and quantised files are not read; use BF16, F16 or F32"
             )
     config = kind.config(tensors, settings)
-    table, wanted = kind.names(tensors, config), _wanted(kind, config, torch.float32)
+    table, wanted = kind.names(tensors, config), _wanted(kind, config, torch.float32).shapes
     needed = [name for own in wanted for name in table[own]]
     if missing := [name for name in needed if name not in tensors]:
         raise CheckpointError(f"it lacks {_listed(missing)}; the weights are incomplete, so download them again")
-    for own, joined in wanted.items():
-        _check_shapes({name: tensors[name].shape for name in table[own]}, joined.shape)
+    for own, shape in wanted.items():
+        _check_shapes({name: tensors[name].shape for name in table[own]}, shape)
     layers = getattr(config, "layers", -1)
     if extra := [name for name in sorted(tensors.keys() - set(needed)) if not kind.is_unused(name, layers)]:
         raise CheckpointError(f"Z-Image's {kind.title} has no place for {_listed(extra)}; use a plain checkpoint of it")

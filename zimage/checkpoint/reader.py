@@ -1,9 +1,12 @@
 """Reads tensors on several threads, straight into their joined and converted layout on the device."""
 
+import contextlib
 import io
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -15,6 +18,14 @@ from zimage.errors import CheckpointError
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
 
 
 class _Lane:
@@ -33,15 +44,13 @@ class _Lane:
     def fill(self, rows: Tensor, part: Stored, start: int, size: int) -> None:
         as_stored = rows.is_cpu and rows.dtype == DTYPES[part.dtype] and rows.is_contiguous()
         target = rows.view(-1).view(torch.uint8).numpy().data if as_stored else self.bytes[:size]
-        try:
+        with reading(part.path):
             if self.file is None or self.file.name != str(part.path):
                 self.close()
                 self.file = part.path.open("rb")
             self.file.seek(start)
             if self.file.readinto(target) != size:
                 raise OSError("it was cut short while being read")
-        except OSError as error:
-            raise CheckpointError(f"cannot read {part.path}: {error.strerror or error}") from error
         if as_stored:
             return
         # Only a copy that does not block converts the type on the GPU.

@@ -53,7 +53,7 @@ class Qwen:
         self.frequencies = (1 / config.rope_theta**exponents).to(weights.device)
 
     def embed(self, ids: list[int]) -> Tensor:
-        rows = self.embedding.index_select(0, torch.tensor(ids, device="cpu"))
+        rows = self.embedding(ids)
         return rows.to(self.frequencies.device, ops.activation_dtype(rows.dtype))
 
     def __call__(self, x: Tensor) -> Tensor:

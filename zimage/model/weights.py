@@ -2,20 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from zimage.ops import activation_dtype
 
-Provider = Callable[[str, tuple[int, ...], torch.dtype, torch.device], Tensor]
+Table = Callable[[list[int]], Tensor]
+
+
+class Provider(Protocol):
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
+
+    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table: ...
 
 
 @dataclass(frozen=True)
 class Weights:
     """Tensors by name and shape. Their values may arrive later, so a constructor takes only views of them."""
 
-    provide: Provider
+    provider: Provider
     device: torch.device
     dtype: torch.dtype
     prefix: str = ""
@@ -25,15 +32,15 @@ class Weights:
 
     def matrix(self, name: str, *shape: int) -> Tensor:
         """In the model's precision."""
-        return self.provide(self.prefix + name, shape, self.dtype, self.device)
+        return self.provider.tensor(self.prefix + name, shape, self.dtype)
 
     def activation(self, name: str, *shape: int) -> Tensor:
         """In the type of the values that it meets."""
-        return self.provide(self.prefix + name, shape, activation_dtype(self.dtype), self.device)
+        return self.provider.tensor(self.prefix + name, shape, activation_dtype(self.dtype))
 
     def fp32(self, name: str, *shape: int) -> Tensor:
-        return self.provide(self.prefix + name, shape, torch.float32, self.device)
+        return self.provider.tensor(self.prefix + name, shape, torch.float32)
 
-    def table(self, name: str, *shape: int) -> Tensor:
-        """In main memory, for a matrix of which only a few rows are ever read."""
-        return self.provide(self.prefix + name, shape, self.dtype, torch.device("cpu"))
+    def table(self, name: str, *shape: int) -> Table:
+        """Gives rows in main memory, for a matrix of which only a few are ever read."""
+        return self.provider.table(self.prefix + name, shape, self.dtype)
