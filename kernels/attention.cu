@@ -96,7 +96,7 @@ struct Rows {
             const float a = exp2_approx(fmaf(scores[2 * pair], LOG2_SCALE, shift));
             const float b = exp2_approx(fmaf(scores[2 * pair + 1], LOG2_SCALE, shift));
             totals[pair % 2] += a + b;
-            weights[pair] = pack_bf16(a, b);
+            weights[pair] = bf16::pack(a, b);
         }
         // After the first few runs a new maximum is rare.
         if (__any_sync(0xffffffff, fade[0] != 1 || fade[1] != 1))
@@ -107,7 +107,7 @@ struct Rows {
         const int lane = threadIdx.x % 32;
         const float inverse[2] = {1 / lane_sum(totals[0], 4), 1 / lane_sum(totals[1], 4)};
         const auto pair = [&](int i) {
-            return pack_bf16(sums[2 * i] * inverse[i % 2], sums[2 * i + 1] * inverse[i % 2]);
+            return bf16::pack(sums[2 * i] * inverse[i % 2], sums[2 * i + 1] * inverse[i % 2]);
         };
         UNROLL for (int box = 0; box < 2; ++box) {
             __syncwarp();  // The last rows have been read.

@@ -109,8 +109,7 @@ DEVICE void consume(int half, const Convolution& conv) {
         Tile tile = conv.tile(index);
         float bias[4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i % 2 * 8;
-            const int feature = tile.feature + i / 2 * 64 + row;
+            const int feature = tile.feature + i / 2 * 64 + accumulator_row() + i % 2 * 8;
             bias[i] = feature < conv.features ? conv.bias[feature] : 0;
         }
         const int boxes = ceil_div(conv.channels, BOX_COLUMNS) * conv.taps;

@@ -2,7 +2,7 @@
 //
 // x, y: [pixels, channels] of T, dense, with channels a multiple of 8 up to 8 * THREADS.
 // weight, bias: [channels] FP32. A thread keeps to the same 8 channels, and a block takes runs of pixels.
-#include "primitives/numbers.cuh"
+#include "primitives/activations.cuh"
 
 using T = ELEMENT;
 

@@ -9,14 +9,6 @@ using T = ELEMENT;
 
 constexpr int FRAGMENTS = 2;
 
-// Each sum has its own `partials`, so one barrier is enough: it protects them from being read early.
-DEVICE float block_sum(float value, float (&partials)[32]) {
-    value = lane_sum(value);
-    if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = value;
-    __syncthreads();
-    return lane_sum(threadIdx.x % 32 < blockDim.x / 32 ? partials[threadIdx.x % 32] : 0.f);
-}
-
 #define FOR_EACH_FRAGMENT \
     UNROLL for (int f = 0, column = 8 * threadIdx.x; f < FRAGMENTS; ++f, column += 8 * blockDim.x) if (column < dim)
 

@@ -10,25 +10,39 @@ import pytest
 import torch
 
 from zimage import ops
+from zimage.conformance.trials import trials
 from zimage.cuda import card, compiler
 from zimage.errors import KernelError
-from zimage.ops.cases import Draw
+from zimage.model import PICTURE_OPS
 from zimage.ops.tiles import band_rows, choose_tile
+from zimage.ops.variants import Variant
 
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
-SOURCES = [source for op in ops.OPS.values() for source in op.sources]
-SMALL = ops.swiglu.sources[0]
+SOURCES = list(dict.fromkeys(s for op in ops.OPS.values() for sources in op.sources.values() for s in sources))
+SMALL = ops.relu.sources[Variant(torch.float32)][0]
+
+
+def architectures():
+    """A file's variants take turns, so that with few compilations each variant and each architecture is tried."""
+    for file in dict.fromkeys(source.file for source in SOURCES):
+        sources = [source for source in SOURCES if source.file == file]
+        for turn in range(max(len(sources), 7)):
+            source = sources[turn % len(sources)]
+            sms = list(filter(source.runs_on, (75, 80, 86, 89, 90, 100, 120)))
+            yield source, sms[turn % len(sms)]
+    for op in PICTURE_OPS:
+        for source in op.sources[Variant(torch.bfloat16)]:
+            yield from ((source, sm) for sm in (75, 80, 86, 89, 90, 100, 120) if source.runs_on(sm))
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("source", SOURCES, ids=str)
-def test_it_compiles_cleanly_for_its_architectures(source, monkeypatch):
+@pytest.mark.parametrize(("source", "sm"), list(dict.fromkeys(architectures())), ids=str)
+def test_it_compiles_cleanly(source, sm, monkeypatch):
     monkeypatch.setitem(compiler.OPTIONS, "no_cache", True)  # NVRTC's own cache keeps no report.
-    for sm in filter(source.runs_on, (75, 80, 86, 89, 90, 100, 120)):
-        code, log = compiler.compile_source(source, sm)
-        assert code.startswith(b"\x7fELF")
-        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, f"sm_{sm}: {log}"
-        assert not re.search("warning|Performance Loss", log), f"sm_{sm}: {log}"
+    code, log = compiler.compile_source(source, sm)
+    assert code.startswith(b"\x7fELF")
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    assert not re.search("warning|Performance Loss", log), log
 
 
 def test_every_kernel_file_belongs_to_an_op():
@@ -39,7 +53,7 @@ def test_every_kernel_file_belongs_to_an_op():
 @needs_nvrtc
 def test_a_compile_error_carries_the_log():
     with pytest.raises(KernelError, match='"nonsense" is undefined'):
-        compiler.compile_source(compiler.Source("swiglu.cu", (("ELEMENT", "nonsense"),)), 80)
+        compiler.compile_source(compiler.Source("rms_affine.cu", (("ELEMENT", "nonsense"),)), 80)
 
 
 @needs_nvrtc
@@ -74,7 +88,7 @@ def test_rocm_is_never_handed_to_nvrtc(monkeypatch):
 
 @pytest.mark.parametrize("op", ops.OPS.values(), ids=lambda op: op.name)
 def test_a_demanded_kernel_never_falls_back(op):
-    arguments = op.cases[-1].arguments(Draw(torch.device("cpu"), torch.float32))
+    arguments = next(t for t in trials(op, torch.device("cpu")) if not t.case.large).arguments(torch.device("cpu"))
     with ops.policy(demand=True), pytest.raises(KernelError, match="not an NVIDIA GPU"):
         op(*arguments)
 

@@ -26,9 +26,11 @@ def test_links_lead_somewhere(page):
 
 def test_every_flag_is_documented():
     manual = (ROOT / "docs/command-line.md").read_text("utf-8")
-    for command in typer.main.get_command(cli.app).commands.values():
+    commands = typer.main.get_command(cli.app).commands
+    for command in [*commands.values(), *commands["ops"].commands.values()]:
         for option in command.params:
-            assert any(f"`{flag}`" in manual for flag in option.opts), option.opts
+            if option.param_type_name == "option":
+                assert any(f"`{flag}`" in manual for flag in option.opts), option.opts
 
 
 def example(page):

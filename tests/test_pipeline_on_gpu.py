@@ -13,8 +13,10 @@ from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.cuda import compiler
 from zimage.cuda.card import card
 from zimage.errors import NotEnoughMemoryError
+from zimage.model import PICTURE_OPS
 from zimage.ops import contest
 from zimage.ops.cases import Draw
+from zimage.ops.variants import Variant
 
 pytestmark = pytest.mark.gpu
 # Enough tokens for our GEMMs, and not a multiple of 32.
@@ -34,7 +36,7 @@ def test_float32_is_diffusers_picture(folder, reference, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with ops.trace() as calls:
         ours = paint(ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to("cuda"), "一只猫")
-    assert kernels_that_ran(calls) == {"rms_affine", "qk_norm_rope", "swiglu", "group_norm"}
+    assert kernels_that_ran(calls) == {"rms_affine", "qk_norm_rope", "swiglu", "group_norm", "silu", "add", "scale"}
     assert psnr(ours, paint(reference, "一只猫")) > 90
 
 
@@ -50,7 +52,7 @@ def test_hopper_runs_every_kernel_by_default(gpu):
         pytest.skip("needs a Hopper card")
     with ops.trace() as calls:
         paint(gpu, **LARGE)
-    assert kernels_that_ran(calls) == set(ops.OPS)
+    assert kernels_that_ran(calls) == {op.name for op in PICTURE_OPS}
 
 
 @pytest.mark.parametrize("hopper", [True, False])
@@ -130,7 +132,7 @@ def test_running_out_of_memory_leaves_the_pipeline_usable(gpu):
 @pytest.mark.parametrize(("times", "runs_kernel"), [([1.0, 2.0], True), ([1.0, 1.0], False)])
 def test_other_cards_keep_the_verdict_of_one_timing(times, runs_kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    draw, race, measured = Draw(torch.device("cuda", 0), torch.bfloat16), contest._race, []
+    draw, race, measured = Draw(torch.device("cuda", 0), Variant(torch.bfloat16)), contest._race, []
     monkeypatch.setattr(contest, "_race", lambda *rivals: measured.append(race(*rivals)) or times)
     for _ in range(2):
         monkeypatch.setattr(contest, "_verdicts", {})  # As in a new process.

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from zimage.errors import InputError
+from zimage.formats.blocks import FORMATS, IQ4_LEVELS
+from zimage.formats.numbers import pack, unpack
 from zimage.quant import MODES, dequantize_tensor, from_blocks, quantize_tensor
-from zimage.quant.blocks import FORMATS, IQ4_LEVELS
-from zimage.quant.numbers import pack, unpack
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -83,7 +83,7 @@ class Engine:
 
     def decode(self, latent: Tensor) -> Tensor:
         """The picture, [height, width, 3] in FP32 from 0 to 1."""
-        return self._finite(self.networks.vae(latent).float(), "VAE").mul_(0.5).add_(0.5).clamp_(0, 1)
+        return ops.scale(self._finite(self.networks.vae(latent).float(), "VAE"), 0.5, 0.5).clamp_(0, 1)
 
     def rehearse(self) -> None:
         """Runs each network once on a small input, so that the libraries start up before the first picture."""

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +12,16 @@ from torch import Tensor
 from zimage import ops
 from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.checkpoint.part import Part
-from zimage.checkpoint.reader import THREADS, Reader
+from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.table import StoredTable
-from zimage.cuda.card import card, why_no_kernels
-from zimage.cuda.launch import library
+from zimage.cuda.card import why_no_kernels
+from zimage.cuda.launch import prepare
+from zimage.model import PICTURE_OPS
 from zimage.model.dit import DiT
 from zimage.model.qwen import Qwen
 from zimage.model.vae import Decoder
 from zimage.model.weights import Table, Weights
+from zimage.ops.variants import Variant
 
 RANDOM_TABLE_ROWS = 1009
 
@@ -54,11 +55,8 @@ def load_networks(
     with Reader(device) as reader:
         networks = Networks(*(_build(part, reader, dtype) for part in checkpoint.parts))
         if why_no_kernels(device) is None:
-            sm = card(device).sm
-            with ThreadPoolExecutor(THREADS, "zimage-compiler") as compilers:
-                # A failure here is left for the call that needs the kernel to report.
-                for source in (source for op in ops.OPS.values() for source in op.sources if source.runs_on(sm)):
-                    compilers.submit(library, source, sm)
+            variants = Variant(ops.activation_dtype(dtype)), Variant(torch.float32)
+            prepare(device, (source for op in PICTURE_OPS for variant in variants for source in op.sources[variant]))
         meanwhile(networks)
     return networks
 

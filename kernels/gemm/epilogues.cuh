@@ -1,31 +1,43 @@
 // What every main loop shares: the tile's shape, the order of tiles, and what becomes of the products.
 //
-// out[tokens, features] = epilogue(x[tokens, depth] * weight[rows, depth]^T), in BF16 with FP32 accumulation.
+// out[tokens, features] = epilogue(x[tokens, depth] * weight[rows, depth]^T), from OPERAND to RESULT.
 //
 // A tile takes four slabs of 64 weight rows. Slabs 0 and 1 make one half of its output features, 2 and 3 the other.
-// The main loop rounds each half to BF16 and stages it in shared memory, a row a token; `Staging::write_out` then
+// The main loop rounds each half to 16 bits and stages it in shared memory, a row a token; `Staging::write_out` then
 // passes it through the epilogue in fragments of 8 features. An epilogue has:
 //   GATED    whether a half's two slabs are gate and up, joined in FP32 by `combine`, or features side by side
 //   fetch    what a fragment needs from global memory, apart so that several loads can be in flight
 //   apply    the finished fragment
 // The macro EPILOGUE picks one, and ENTRY names the kernel, so that a profile tells them apart.
+// A 32-bit result is the sums themselves, with no staging and no epilogue.
 #pragma once
+#include "primitives/activations.cuh"
+#include "primitives/operands.cuh"
 #include "primitives/rope.cuh"
 #include "primitives/shared.cuh"
 
 constexpr int SLAB_ROWS = 64, SLABS = 4;
+constexpr bool RAW_SUMS = sizeof(RESULT) == 4;
+using Out = Choose<RAW_SUMS, bf16, RESULT>::Type;
 
 struct Problem {
-    bf16* out;
+    union {
+        Out* out;
+        Sum* sums;
+    };
     int tokens, features, depth;
     int band;  // Rows of tiles that are finished together, so that their part of x stays in L2.
+
+    DEVICE void write_sum(int token, int feature, Sum sum) const {
+        if (token < tokens && feature < features) sums[i64(token) * features + feature] = sum;
+    }
 };
 
 struct Plain {
     static constexpr bool GATED = false;
     struct Fetched {};
     DEVICE Fetched fetch(int token, int feature) const { return {}; }
-    DEVICE Packed<bf16> apply(Packed<bf16> x, Fetched, int feature) const { return x; }
+    DEVICE Packed<Out> apply(Packed<Out> x, Fetched, int feature) const { return x; }
 };
 
 // weight: [2 * features, depth], the gate's rows first.
@@ -46,10 +58,10 @@ struct QkNormRope {
     DEVICE Fetched fetch(int token, int feature) const {
         return feature < q_width + k_width ? load(turns + i64(token) * HEAD_DIM + feature % HEAD_DIM) : Fragment{};
     }
-    DEVICE Packed<bf16> apply(Packed<bf16> x, const Fetched& fetched, int feature) const {
+    DEVICE Packed<Out> apply(Packed<Out> x, const Fetched& fetched, int feature) const {
         if (feature >= q_width + k_width) return x;
         const Fragment weight = load(weights + (feature >= q_width) * HEAD_DIM + feature % HEAD_DIM);
-        return Packed<bf16>::of(turn_neighbours(normalise_head(x.unpack(), weight, HEAD_DIM / 8, eps), fetched));
+        return Packed<Out>::of(turn_neighbours(normalise_head(x.unpack(), weight, HEAD_DIM / 8, eps), fetched));
     }
 };
 
@@ -79,7 +91,7 @@ struct Tiles {
 };
 
 // One half of a tile in shared memory, which 128 threads write out in passes of PASS_ROWS tokens.
-struct Staging : StagedRows<HALF_FEATURES / 8> {
+struct Staging : StagedRows<HALF_FEATURES / 8, Out> {
     static constexpr int LANES = HALF_FEATURES / 8, PASS_ROWS = 128 / LANES;
 
     // The tile's place in out: the token and feature of row 0, and how many rows are real.

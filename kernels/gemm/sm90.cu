@@ -59,7 +59,9 @@ struct Backlog {
 
 // Eight tokens of both slabs' accumulators become the staged rows from `row` on.
 template <typename E, typename Rows>
-DEVICE void stage(const Rows& staging, int row, const float* a, const float* b) {
+DEVICE void stage(const Rows& staging, int row, const Sum* first, const Sum* second) {
+    float a[4], b[4];
+    UNROLL for (int i = 0; i < 4; ++i) a[i] = first[i], b[i] = second[i];
     if constexpr (E::GATED) {
         float joined[4];
         UNROLL for (int i = 0; i < 4; ++i) joined[i] = E::combine(a[i], b[i]);
@@ -73,7 +75,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
     Stages ring;
     const Tiles<CLUSTER * TOKENS> tiles(problem);
     Backlog backlog = {{{shared_memory + Stages::END + half * STAGED_ROWS * Staging::ROW_BYTES}}};
-    float first[TOKENS / 2], second[TOKENS / 2];
+    Sum first[TOKENS / 2], second[TOKENS / 2];
 
     for (int index = cluster_index(); index < tiles.count(); index += cluster_count()) {
         Stages previous = ring;
@@ -98,9 +100,17 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
         wgmma_await<0>();
         pin(first), pin(second);
         previous.release();
+        if (RAW_SUMS) {
+            const int token = tile.x + cluster_rank() * TOKENS + threadIdx.x % 4 * 2;
+            const int feature = tile.y + half * HALF_FEATURES + accumulator_row();
+            UNROLL for (int i = 0; i < TOKENS / 2; ++i) {
+                problem.write_sum(token + i / 4 * 8 + i % 2, feature + i / 2 % 2 * 8, first[i]);
+                problem.write_sum(token + i / 4 * 8 + i % 2, feature + i / 2 % 2 * 8 + SLAB_ROWS, second[i]);
+            }
+        }
 
         // If the tile does not fit, it is staged in rounds, the short one first, and only the last is deferred.
-        UNROLL for (int end = (TOKENS - 1) % STAGED_ROWS + 1; end <= TOKENS; end += STAGED_ROWS) {
+        UNROLL for (int end = (TOKENS - 1) % STAGED_ROWS + 1; !RAW_SUMS && end <= TOKENS; end += STAGED_ROWS) {
             const int begin = end > STAGED_ROWS ? end - STAGED_ROWS : 0;
             backlog.finish(problem, epilogue);
             named_wait(1 + half, WARPGROUP);  // Every warp has read the rows staged before.

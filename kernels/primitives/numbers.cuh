@@ -2,75 +2,138 @@
 // Whatever only NVIDIA cards have stands behind __CUDA_ARCH__.
 #pragma once
 
+using u8 = unsigned char;
+using i8 = signed char;
+using u16 = unsigned short;
 using u32 = unsigned int;
+using i32 = int;
 using u64 = unsigned long long;
 using i64 = long long;
+using f32 = float;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
-struct bf16 {
-    unsigned short bits;
-};
-
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Two floats as BF16, rounded to nearest even, with `low` at the lower address.
-DEVICE u32 pack_bf16(float low, float high) {
-#if __CUDA_ARCH__ >= 800
-    u32 packed;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-    return packed;
-#else
-    auto round = [](float x) -> u32 {
-        const u32 bits = __float_as_uint(x);
-        return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    };
-    return round(low) | round(high) << 16;
-#endif
-}
+template <bool FIRST, typename A, typename B>
+struct Choose { using Type = A; };
+template <typename A, typename B>
+struct Choose<false, A, B> { using Type = B; };
 
-// Eight neighbours in a row, in FP32: what one thread works on at a time.
-struct Fragment {
-    float values[8];
+// `pack` rounds two floats to nearest even, with `low` at the lower address. `unpack` reads one of them back.
+struct bf16 {
+    u16 bits;
+
+    DEVICE static u32 pack(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+        u32 packed;
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+        return packed;
+#else
+        auto round = [](float x) -> u32 {
+            const u32 bits = __float_as_uint(x);
+            return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        };
+        return round(low) | round(high) << 16;
+#endif
+    }
+    DEVICE static float unpack(u32 pair, bool high) { return __uint_as_float(high ? pair & 0xffff0000 : pair << 16); }
+};
+
+struct f16 {
+    u16 bits;
+
+    DEVICE static u32 pack(float low, float high) {
+        u32 packed;
+#if __CUDA_ARCH__ >= 800
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+#elif defined(__CUDA_ARCH__)
+        asm("{ .reg .f16 a, b;\n cvt.rn.f16.f32 a, %1;\n cvt.rn.f16.f32 b, %2;\n mov.b32 %0, {a, b}; }"
+            : "=r"(packed) : "f"(low), "f"(high));
+#else
+        packed = __builtin_bit_cast(u16, _Float16(low)) | __builtin_bit_cast(u16, _Float16(high)) << 16;
+#endif
+        return packed;
+    }
+    DEVICE static float unpack(u32 pair, bool high) {
+        const u16 bits = high ? pair >> 16 : pair;
+#ifdef __CUDA_ARCH__
+        float x;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+        return x;
+#else
+        return __builtin_bit_cast(_Float16, bits);
+#endif
+    }
+};
+
+// Neighbours in a row, in FP32: what one thread works on at a time. Eight of them are a fragment.
+template <int N>
+struct Values {
+    float values[N];
     DEVICE float& operator[](int i) { return values[i]; }
     DEVICE float operator[](int i) const { return values[i]; }
 };
+using Fragment = Values<8>;
+using Quad = Values<4>;
 
-// A fragment as it lies in memory. Copying one is a single 128-bit access for BF16, and two for FP32.
-template <typename T>
-struct Packed;
+// N values as they lie in memory. Copying them takes the widest accesses there are.
+template <typename T, int N = 8>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
+    u32 words[N * sizeof(T) / 4];
 
-template <>
-struct Packed<float> {
-    float4 low, high;
-    DEVICE static Packed of(const Fragment& x) { return {{x[0], x[1], x[2], x[3]}, {x[4], x[5], x[6], x[7]}}; }
-    DEVICE Fragment unpack() const { return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}; }
-};
-
-template <>
-struct Packed<bf16> {
-    uint4 pairs;
-    DEVICE static Packed of(const Fragment& x) {
-        return {{pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])}};
+    DEVICE static Packed of(const Values<N>& x) {
+        Packed packed;
+        UNROLL for (int i = 0; i < N * sizeof(T) / 4; ++i) {
+            if constexpr (sizeof(T) == 4) packed.words[i] = __float_as_uint(x[i]);
+            else packed.words[i] = T::pack(x[2 * i], x[2 * i + 1]);
+        }
+        return packed;
     }
-    DEVICE Fragment unpack() const {
-        const u32 words[4] = {pairs.x, pairs.y, pairs.z, pairs.w};
-        Fragment x;
-        UNROLL for (int i = 0; i < 8; ++i)
-            x[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    DEVICE Values<N> unpack() const {
+        Values<N> x;
+        UNROLL for (int i = 0; i < N; ++i) {
+            if constexpr (sizeof(T) == 4) x[i] = __uint_as_float(words[i]);
+            else x[i] = T::unpack(words[i / 2], i % 2);
+        }
         return x;
     }
 };
 
+// One value, for what is not aligned.
 template <typename T>
-DEVICE Packed<T> load_packed(const T* from) { return *reinterpret_cast<const Packed<T>*>(from); }
+struct Packed<T, 1> {
+    typename Choose<sizeof(T) == 4, u32, typename Choose<sizeof(T) == 2, u16, u8>::Type>::Type words[1];
+
+    DEVICE static Packed of(const Values<1>& x) {
+        Packed packed;
+        packed.words[0] = Packed<T, 2>::of({x[0], 0}).words[0];
+        return packed;
+    }
+    DEVICE Values<1> unpack() const { return {Packed<T, 2>{words[0]}.unpack()[0]}; }
+};
+
+template <int N = 8, typename T>
+DEVICE Packed<T, N> load_packed(const T* from) { return *reinterpret_cast<const Packed<T, N>*>(from); }
 
 template <typename T>
 DEVICE Fragment load(const T* from) { return load_packed(from).unpack(); }
 
-template <typename T>
-DEVICE void store(T* to, const Packed<T>& x) { *reinterpret_cast<Packed<T>*>(to) = x; }
+template <typename T, int N>
+DEVICE void store(T* to, const Packed<T, N>& x) { *reinterpret_cast<Packed<T, N>*>(to) = x; }
+
+// To global memory. Spelled out, since the compiler splits some such stores into words.
+template <typename T, int N>
+DEVICE void store_global(T* to, const Packed<T, N>& x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(x) == 16)
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                     ::"l"(to), "r"(x.words[0]), "r"(x.words[1]), "r"(x.words[2]), "r"(x.words[3]) : "memory");
+    else
+#endif
+        store(to, x);
+}
 
 template <typename T>
 DEVICE void store(T* to, const Fragment& x) { store(to, Packed<T>::of(x)); }
@@ -84,8 +147,6 @@ DEVICE float sum_of_squares(const Fragment& x) {
     UNROLL for (int i = 0; i < 8; ++i) sum += x[i] * x[i];
     return sum;
 }
-
-DEVICE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
 // The value of lane `lane ^ mask`. The whole warp must call it.
 template <typename V>
@@ -103,6 +164,32 @@ DEVICE V lane_sum(V value, int lanes = 32) {
     UNROLL for (int mask = 16; mask; mask /= 2)
         if (mask < lanes) value += exchange(value, mask);
     return value;
+}
+
+DEVICE u32 lane_max(u32 value, int lanes = 32) {
+#if __CUDA_ARCH__ >= 800
+    if (lanes == 32) return __reduce_max_sync(0xffffffff, value);
+#endif
+    UNROLL for (int mask = 16; mask; mask /= 2)
+        if (mask < lanes) value = max(value, exchange(value, mask));
+    return value;
+}
+
+// Each reduction has its own `partials`, so one barrier is enough: it protects them from being read early.
+template <typename V, typename Reduce>
+DEVICE V block_reduce(V value, V (&partials)[32], Reduce over_lanes) {
+    value = over_lanes(value);
+    if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = value;
+    __syncthreads();
+    return over_lanes(threadIdx.x % 32 < blockDim.x / 32 ? partials[threadIdx.x % 32] : V(0));
+}
+
+DEVICE float block_sum(float value, float (&partials)[32]) {
+    return block_reduce(value, partials, [](float each) { return lane_sum(each); });
+}
+
+DEVICE u32 block_max(u32 value, u32 (&partials)[32]) {
+    return block_reduce(value, partials, [](u32 each) { return lane_max(each); });
 }
 
 // From Hopper on, a kernel is launched while the one before it drains. Every thread calls this before it first

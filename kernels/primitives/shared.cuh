@@ -10,13 +10,13 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 DEVICE void named_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-// Rows of BF16 fragments, swizzled so that neither a row nor a column of fragments meets in a bank.
-template <int FRAGMENTS>
+// Rows of 16-bit fragments, swizzled so that neither a row nor a column of fragments meets in a bank.
+template <int FRAGMENTS, typename T = bf16>
 struct StagedRows {
     static constexpr int ROW_BYTES = 16 * FRAGMENTS;
     unsigned char* memory;
 
-    DEVICE bf16* at(int row, int fragment) const {
-        return reinterpret_cast<bf16*>(memory + row * ROW_BYTES + (fragment ^ row % 8) * 16);
+    DEVICE T* at(int row, int fragment) const {
+        return reinterpret_cast<T*>(memory + row * ROW_BYTES + (fragment ^ row % 8) * 16);
     }
 };

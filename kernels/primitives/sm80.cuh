@@ -1,5 +1,6 @@
 // Asynchronous copies and warp-wide matrix products: SM80 and later.
 #pragma once
+#include "primitives/operands.cuh"
 #include "primitives/shared.cuh"
 
 // 16 bytes from global to shared memory, or zeros if not `valid`.
@@ -20,10 +21,10 @@ DEVICE void load_matrices(u32 (&to)[4], u32 row) {
                  : "memory");
 }
 
-// d[16, 8] += a[16, 16] * b[8, 16]^T
-DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+// d[16, 8] += a[16, 32 bytes] * b[8, 32 bytes]^T
+DEVICE void mma(Sum (&d)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
+    asm volatile("mma.sync.aligned.m16n8" OF_OPERAND(DEPTH) ".row.col" OF_OPERAND(TYPES) OF_OPERAND(ADDEND)
                  " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+                 : SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }

@@ -1,11 +1,12 @@
 // Hopper's clusters, transaction barriers and tensor copies (TMA), and the ring of buffers built from them.
 #pragma once
+#include "primitives/operands.cuh"
 #include "primitives/shared.cuh"
 
 constexpr int CLUSTER = 2;  // Blocks that share loads.
 constexpr int WARPGROUP = 128;
-constexpr int BOX_COLUMNS = 64;  // Of every tensor map: one 128-byte swizzled row of BF16.
-constexpr int BOX_ROW_BYTES = 128;
+constexpr int BOX_ROW_BYTES = 128;  // Of every tensor map: one swizzled row.
+constexpr int BOX_COLUMNS = BOX_ROW_BYTES / sizeof(Operand);
 
 struct alignas(64) TensorMap {
     unsigned char opaque[128];

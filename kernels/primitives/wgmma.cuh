@@ -1,4 +1,4 @@
-// Warpgroup matrix products: BF16 operands, FP32 accumulators. They need the target sm_90a.
+// Warpgroup matrix products of the type that operands.cuh chooses. They need the target sm_90a.
 //
 // Of a [64, N] accumulator, warp w holds rows 16w to 16w + 15. In lane l, d[4j + 2h + c] is row l / 4 + 8h and
 // column 8j + 2 (l % 4) + c.
@@ -11,6 +11,9 @@ DEVICE u64 describe(u32 address, u32 box_stride = 16) {
     return (address & 0x3ffff) >> 4 | u64(box_stride >> 4) << 16 | u64(1024 >> 4) << 32 | u64(1) << 62;
 }
 
+// The first of this thread's two rows of an accumulator.
+DEVICE int accumulator_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
+
 DEVICE u64 advanced(u64 descriptor, int bytes) { return descriptor + (bytes >> 4); }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -21,8 +24,8 @@ DEVICE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"
 
 // The compiler does not know that wgmma is asynchronous: this keeps uses of `d` on their side of a begin or await.
 template <int COUNT>
-DEVICE void pin(float (&d)[COUNT]) {
-    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(d[i])::"memory");
+DEVICE void pin(Sum (&d)[COUNT]) {
+    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : SUM(d[i])::"memory");
 }
 
 template <int COUNT>
@@ -42,15 +45,16 @@ DEVICE void pin(u32 (&a)[COUNT]) {
 #define UP_TO_160(X) UP_TO_144(X) X(72, 73, 74, 75) X(76, 77, 78, 79)
 #define UP_TO_176(X) UP_TO_160(X) X(80, 81, 82, 83) X(84, 85, 86, 87)
 #define NAME(i, j, k, l) ", %" #i ", %" #j ", %" #k ", %" #l
-#define BIND(i, j, k, l) , "+f"(d[i]), "+f"(d[j]), "+f"(d[k]), "+f"(d[l])
-#define INSTRUCTION(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {%0, %1, %2, %3" UP_TO_##N(NAME) "}, "
-#define ACCUMULATORS(N) "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) UP_TO_##N(BIND)
+#define BIND(i, j, k, l) , SUM(d[i]), SUM(d[j]), SUM(d[k]), SUM(d[l])
+#define INSTRUCTION(N) \
+    "wgmma.mma_async.sync.aligned.m64n" #N OF_OPERAND(DEPTH) OF_OPERAND(TYPES) " {%0, %1, %2, %3" UP_TO_##N(NAME) "}, "
+#define ACCUMULATORS(N) SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3]) UP_TO_##N(BIND)
 
-// d[64, N] = a[64, 16] * b[N, 16]^T, plus d if `accumulate`. A, B and ADD number the operands after d.
+// d[64, N] = a[64, 32 bytes] * b[N, 32 bytes]^T, plus d if `accumulate`. A, B and ADD number the operands after d.
 #define DEFINE_WGMMA(N, A, B, ADD)                                                 \
-    DEVICE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {          \
+    DEVICE void wgmma(Sum (&d)[N / 2], u64 a, u64 b, bool accumulate) {            \
         asm volatile("{ .reg .pred add;\n setp.ne.b32 add, %" #ADD ", 0;\n"        \
-                     INSTRUCTION(N) "%" #A ", %" #B ", add, 1, 1, 0, 0; }"         \
+                     INSTRUCTION(N) "%" #A ", %" #B ", add" OF_OPERAND(OPTIONS) "; }" \
                      : ACCUMULATORS(N) : "l"(a), "l"(b), "r"(int(accumulate)));    \
     }
 DEFINE_WGMMA(96, 48, 49, 50)
@@ -62,22 +66,24 @@ DEFINE_WGMMA(160, 80, 81, 82)
 DEFINE_WGMMA(176, 88, 89, 90)
 
 // d[64, 128] += a[64, 16] * b[16, 128], with `a` in four registers and b not transposed in memory.
-DEVICE void wgmma_from_registers(float (&d)[64], const u32* a, u64 b) {
+DEVICE void wgmma_from_registers(Sum (&d)[64], const u32* a, u64 b) {
     asm volatile(INSTRUCTION(128) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
                  : ACCUMULATORS(128) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 // Eight columns of two accumulators, rounded and transposed: they become rows `row` to `row + 7`, of 128 values.
-DEVICE void stage_columns(const StagedRows<16>& staged, int row, const float* a, const float* b) {
+template <typename T>
+DEVICE void stage_columns(const StagedRows<16, T>& staged, int row, const float* a, const float* b) {
     const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
     const int fragment = 2 * warp + lane / 8 % 2 + lane / 16 * 8;
     const u32 to = shared_address(staged.at(lane % 8, fragment)) + row * staged.ROW_BYTES;
-    store_transposed(to, pack_bf16(a[0], a[1]), pack_bf16(a[2], a[3]), pack_bf16(b[0], b[1]), pack_bf16(b[2], b[3]));
+    store_transposed(to, T::pack(a[0], a[1]), T::pack(a[2], a[3]), T::pack(b[0], b[1]), T::pack(b[2], b[3]));
 }
 
 // The same for one accumulator, and rows of 64 values.
-DEVICE void stage_columns(const StagedRows<8>& staged, int row, const float* a) {
+template <typename T>
+DEVICE void stage_columns(const StagedRows<8, T>& staged, int row, const float* a) {
     const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
     const u32 to = shared_address(staged.at(lane % 8, 2 * warp + lane / 8 % 2)) + row * staged.ROW_BYTES;
-    store_transposed(to, pack_bf16(a[0], a[1]), pack_bf16(a[2], a[3]));
+    store_transposed(to, T::pack(a[0], a[1]), T::pack(a[2], a[3]));
 }

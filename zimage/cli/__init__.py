@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from zimage import __version__
-from zimage.cli import bench, generate, info
+from zimage.cli import bench, generate, info, ops
 from zimage.cli.terminal import tell
 from zimage.errors import ZImageError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(bench.bench)
 app.command()(info.info)
+app.add_typer(ops.app, name="ops")
 
 
 def _print_version(asked: bool) -> None:

@@ -7,9 +7,10 @@ from zimage.cli.terminal import printable
 
 def info(device: options.Device = None, dtype: options.Dtype = None) -> None:
     """Say what runs on this machine, and why."""
-    from zimage import benchmark, devices, ops
+    from zimage import benchmark, devices
     from zimage.checkpoint.checkpoint import random_checkpoint
     from zimage.cuda.card import why_no_kernels
+    from zimage.model import PICTURE_OPS
     from zimage.ops.survey import survey
     from zimage.pipeline import ZImagePipeline
 
@@ -22,6 +23,6 @@ def info(device: options.Device = None, dtype: options.Dtype = None) -> None:
     print(printable(f"cache     {files.cache_folder()}"))
     reason = why_no_kernels(pipe.device)
     print(f"kernels   off: {reason}\n" if reason else "kernels   on\n")
-    reasons = dict.fromkeys(ops.OPS, reason) if reason else survey(pipe.device, pipe.dtype)
+    reasons = {op.name: reason for op in PICTURE_OPS} if reason else survey(PICTURE_OPS, pipe.device, pipe.dtype)
     for name, why in sorted(reasons.items()):
         print(f"{name:14}{f'PyTorch reference: {why}' if why else 'kernel'}")

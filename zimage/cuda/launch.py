@@ -2,6 +2,9 @@
 
 import ctypes
 import functools
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from zimage.cuda.compiler import Source, cubin
 from zimage.errors import KernelError
 
 TensorMap = ctypes.c_ubyte * 128
-BOX_COLUMNS = 64
+BOX_ROW_BYTES = 128
 
 
 @functools.cache
@@ -59,6 +62,14 @@ def library(source: Source, sm: int) -> Any:
     return _checked(_driver().cuLibraryLoadData(cubin(source, sm), [], [], 0, [], [], 0))
 
 
+def prepare(device: torch.device, sources: Iterable[Source]) -> None:
+    """Compiles side by side. A failure is left for the call that needs the kernel to report."""
+    sm = card(device).sm
+    with ThreadPoolExecutor(os.cpu_count(), "zimage-compiler") as compilers:
+        for source in dict.fromkeys(source for source in sources if source.runs_on(sm)):
+            compilers.submit(library, source, sm)
+
+
 class Kernel:
     """One entry point of a source, on one device."""
 
@@ -95,22 +106,24 @@ kernel = functools.cache(Kernel)
 
 
 def tensor_map(tensor: Tensor, *box: int) -> Any:
-    """Describes a BF16 tensor to TMA, which then copies swizzled boxes of shape [*box, 64]."""
-    return _tensor_map(tensor.device.index, tensor.data_ptr(), tensor.shape, tensor.stride(), box)
+    """Describes a tensor to TMA, which then copies swizzled boxes of shape [*box, 128 bytes]."""
+    return _tensor_map(tensor.device.index, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box)
 
 
 @functools.lru_cache(maxsize=4096)
-def _tensor_map(index: int, address: int, shape: torch.Size, strides: tuple[int, ...], box: tuple[int, ...]) -> Any:
+def _tensor_map(
+    index: int, address: int, shape: torch.Size, strides: tuple[int, ...], itemsize: int, box: tuple[int, ...]
+) -> Any:
     driver = _driver()
     with _context(index):
         encoded = _checked(
             driver.cuTensorMapEncodeTiled(
-                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
                 len(shape),
                 address,
                 [driver.cuuint64_t(size) for size in reversed(shape)],
-                [driver.cuuint64_t(2 * stride) for stride in reversed(strides[:-1])],
-                [driver.cuuint32_t(size) for size in (BOX_COLUMNS, *reversed(box))],
+                [driver.cuuint64_t(itemsize * stride) for stride in reversed(strides[:-1])],
+                [driver.cuuint32_t(size) for size in (BOX_ROW_BYTES // itemsize, *reversed(box))],
                 [driver.cuuint32_t(1)] * len(shape),
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

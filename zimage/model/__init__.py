@@ -1,1 +1,9 @@
 """The three networks, as lists of op calls: no I/O and no device checks. Each works on one picture or prompt."""
+
+from zimage import ops
+
+# What a picture takes. These are compiled while the weights load.
+PICTURE_OPS = (
+    *(ops.rms_affine, ops.qkv_gemm, ops.attention, ops.linear, ops.swiglu_gemm, ops.conv, ops.group_norm),
+    *(ops.qk_norm_rope, ops.swiglu, ops.silu, ops.add, ops.scale),
+)

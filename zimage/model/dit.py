@@ -140,13 +140,13 @@ class DiT:
         frequencies = torch.exp(-math.log(10_000) * torch.arange(half, dtype=torch.float32, device=times.device) / half)
         angles = (times * self.config.time_scale)[:, None] * frequencies
         time = F.linear(
-            F.silu(F.linear(torch.cat([angles.cos(), angles.sin()], dim=-1), *self.time_in)), *self.time_out
+            ops.silu(F.linear(torch.cat([angles.cos(), angles.sin()], dim=-1), *self.time_in)), *self.time_out
         )
-        affines = ops.linear(time.to(self.image_pad.dtype), self.modulation) + self.modulation_bias
+        affines = ops.add(ops.linear(time.to(self.image_pad.dtype), self.modulation), self.modulation_bias)
         affines = affines.view(len(times), -1, 4, self.config.dim)
         affines[:, :, 0::2].add_(1)
         affines[:, :, 1::2].tanh_()
-        return affines.mul_(self.norms[: affines.shape[1]]), 1 + F.linear(F.silu(time), *self.final_modulation)
+        return affines.mul_(self.norms[: affines.shape[1]]), 1 + F.linear(ops.silu(time), *self.final_modulation)
 
     def __call__(self, patches: Tensor, caption: Tensor, turns: Tensor, affines: Tensor, final_scale: Tensor) -> Tensor:
         """One step: the direction from noise to picture, in the shape of patches: [tokens, 4 * latent_channels]."""

@@ -62,4 +62,4 @@ class Qwen:
         turns, branch = torch.stack([angles.cos(), angles.sin()], dim=-1), None
         for layer in self.layers:
             x, branch = layer(x, branch, turns)
-        return x if branch is None else x + branch
+        return x if branch is None else ops.add(x, branch)

@@ -101,7 +101,12 @@ class Decoder:
 
     def __call__(self, latent: Tensor) -> Tensor:
         """latent: [channels, height, width]. Returns [zoom * height, zoom * width, 3], from about -1 to 1."""
-        x = (latent / self.config.scale + self.config.shift).permute(1, 2, 0).to(self.conv_in.weight.dtype).contiguous()
+        x = (
+            ops.scale(latent, 1 / self.config.scale, self.config.shift)
+            .permute(1, 2, 0)
+            .to(self.conv_in.weight.dtype)
+            .contiguous()
+        )
         x = self.conv_in(self.post_quant(x) if self.post_quant else x)
         for block in self.middle:
             x = block(x)

@@ -1,30 +1,93 @@
-"""The ops that the models are written in. Each runs its kernel where it can, and its PyTorch reference elsewhere."""
+"""Ops on torch tensors. Each runs its kernel where it can, and its PyTorch reference elsewhere: see docs/ops.md."""
 
 from zimage.ops.attention import attention
+from zimage.ops.binary import add, div, geglu, mul, reglu, sub, swiglu
 from zimage.ops.conv import conv
+from zimage.ops.gemm import gemm
 from zimage.ops.group_norm import group_norm
 from zimage.ops.linear import activation_dtype, linear
 from zimage.ops.op import OPS, current_policy, policy, trace
 from zimage.ops.qk_norm_rope import Heads, qk_norm_rope
 from zimage.ops.qkv_gemm import qkv_gemm
+from zimage.ops.quantizers import dequantize, quantize
 from zimage.ops.rms_affine import rms_affine
-from zimage.ops.swiglu import swiglu
+from zimage.ops.rows import cpy, get_rows, set_rows
 from zimage.ops.swiglu_gemm import swiglu_gemm
+from zimage.ops.unary import (
+    abs,
+    ceil,
+    elu,
+    exp,
+    expm1,
+    floor,
+    gelu,
+    gelu_erf,
+    gelu_quick,
+    hardsigmoid,
+    hardswish,
+    neg,
+    relu,
+    round,
+    scale,
+    sgn,
+    sigmoid,
+    silu,
+    softplus,
+    step,
+    tanh,
+    trunc,
+    xielu,
+)
 
 __all__ = [
     "OPS",
     "Heads",
+    "abs",
     "activation_dtype",
+    "add",
     "attention",
+    "ceil",
     "conv",
+    "cpy",
     "current_policy",
+    "dequantize",
+    "div",
+    "elu",
+    "exp",
+    "expm1",
+    "floor",
+    "geglu",
+    "gelu",
+    "gelu_erf",
+    "gelu_quick",
+    "gemm",
+    "get_rows",
     "group_norm",
+    "hardsigmoid",
+    "hardswish",
     "linear",
+    "mul",
+    "neg",
     "policy",
     "qk_norm_rope",
     "qkv_gemm",
+    "quantize",
+    "reglu",
+    "relu",
     "rms_affine",
+    "round",
+    "scale",
+    "set_rows",
+    "sgn",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "step",
+    "sub",
     "swiglu",
     "swiglu_gemm",
+    "tanh",
     "trace",
+    "trunc",
+    "xielu",
 ]

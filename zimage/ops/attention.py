@@ -9,7 +9,8 @@ from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel, tensor_map
 from zimage.ops.cases import Case, Draw
-from zimage.ops.op import Op, on_hopper, require, require_rows
+from zimage.ops.launching import bf16_sources, on_hopper, require_rows
+from zimage.ops.op import Cost, Op, require
 from zimage.ops.tiles import CLUSTER
 
 SOURCE = Source("attention.cu", hopper_only=True)
@@ -57,18 +58,26 @@ def launch(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.d
     return out
 
 
+def _plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.dtype != torch.float64:
+        return reference(q, k, v)
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+
+
 def _case(name: str, tokens: int, heads: int, size: float = 1) -> Case:
     def arguments(draw: Draw) -> tuple[object, ...]:
         return tuple((size * draw.normal(tokens, 3 * heads, 128)).to(draw.dtype).chunk(3, dim=1))
 
-    return Case(name, arguments, large=tokens > 1000)
+    return Case(name, arguments, large=tokens > 1000, sensitivity=size)
 
 
 attention = Op(
     "attention",
+    "softmax attention; the kernel is for unmasked heads of 128",
     reference,
     launch,
-    (SOURCE,),
+    bf16_sources(SOURCE),
     cases=(
         _case("512x512", 1056, 30),
         _case("1024x1024", 4128, 30, size=2),
@@ -78,4 +87,7 @@ attention = Op(
         _case("peaked", 500, 2, size=8),
         _case("several waves", 200, 140),
     ),
+    plain=_plain,
+    roundings=2,
+    cost=lambda _, q, k, *__: Cost(flop=4 * q.numel() * len(k)),
 )

@@ -10,7 +10,8 @@ from zimage.cuda.card import card
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel, tensor_map
 from zimage.ops.cases import Case, Draw
-from zimage.ops.op import Op, ceil_div, on_hopper, require, require_rows
+from zimage.ops.launching import address, bf16_sources, ceil_div, on_hopper, require_rows
+from zimage.ops.op import Cost, Op, require
 from zimage.ops.tiles import CLUSTER
 
 SOURCE = Source("conv.cu", hopper_only=True)
@@ -62,7 +63,7 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = No
         weight, taps = _folded(weight), 2
     bias = bias.contiguous()
     out = x.new_empty((*shape[:2], 8 * ceil_div(features, 8)))
-    addresses = out.data_ptr(), None if residual is None else residual.data_ptr(), bias.data_ptr()
+    addresses = out.data_ptr(), address(residual), bias.data_ptr()
     kernel(SOURCE, "conv", x.device, 217 * 1024)(
         card(x.device).multiprocessors // CLUSTER * CLUSTER,
         384,
@@ -85,9 +86,10 @@ def _case(
 
 conv = Op(
     "conv",
+    "a 1x1 or 3x3 convolution of a channels-last picture, with bias, residual and enlargement",
     reference,
     launch,
-    (SOURCE,),
+    bf16_sources(SOURCE),
     cases=(
         _case("1024x1024", (1024, 1024, 128), 128, residual=True),
         _case("256x256, enlarged", (256, 256, 512), 512, enlarge=True),
@@ -97,4 +99,7 @@ conv = Op(
         _case("enlarged", (19, 21, 48), 48, enlarge=True),
         _case("1x1, several waves", (100, 170, 64), 256, taps=1, residual=True),
     ),
+    plain=reference,
+    roundings=3,
+    cost=lambda y, _, weight, *__: Cost(flop=2 * y.numel() * weight[0].numel()),
 )

@@ -7,9 +7,11 @@ from torch import Tensor
 from zimage.cuda.card import card
 from zimage.cuda.launch import kernel
 from zimage.ops.cases import Case, Draw
-from zimage.ops.op import Op, ceil_div, require, require_rows, row_sources
+from zimage.ops.launching import ceil_div, float_sources, require_rows
+from zimage.ops.op import Cost, Op, require
+from zimage.ops.variants import Variant
 
-SOURCES = row_sources("group_norm.cu")
+SOURCES = float_sources("group_norm.cu")
 THREADS = 256
 VALUES_A_BLOCK = THREADS * 8 * 4
 
@@ -26,7 +28,7 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, act
     require(channels % groups == 0 and weight.shape == bias.shape == (channels,), "the shapes differ")
     require_rows(x, x, dense=True)
     require_rows(x, weight, bias, dtype=torch.float32)
-    source, pixels = SOURCES[x.dtype], height * width
+    source, pixels = SOURCES[Variant(x.dtype)][0], height * width
     needed = ceil_div(x.numel(), VALUES_A_BLOCK)
     blocks = min(needed, 4 * card(x.device).multiprocessors)
     partials = x.new_empty((groups, blocks, 2), dtype=torch.float64)
@@ -48,14 +50,17 @@ def _case(name: str, shape: tuple[int, int, int], groups: int, activate: bool = 
 
 group_norm = Op(
     "group_norm",
+    "GroupNorm and SiLU of a channels-last picture",
     reference,
     launch,
-    tuple(SOURCES.values()),
-    dtypes=tuple(SOURCES),
+    SOURCES,
     cases=(
         _case("1024x1024", (1024, 1024, 128), 32),
         _case("the smallest latent", (2, 2, 512), 32),
         _case("groups across fragments", (37, 41, 48), 4),
         _case("no SiLU, far from zero", (30, 18, 256), 32, activate=False, mean=5),
     ),
+    plain=reference,
+    roundings=3,
+    cost=lambda y, x, *_: Cost(2 * x.nbytes + y.nbytes),
 )

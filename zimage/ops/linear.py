@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.ops import main_loops
-from zimage.ops.cases import Case, Draw
-from zimage.ops.op import Op
+from zimage.ops.cases import Case, Draw, beyond_fp16
+from zimage.ops.launching import bf16_sources
+from zimage.ops.op import Cost, Op
 
 
 class Plain(main_loops.Epilogue):
@@ -35,11 +36,15 @@ def launch(x: Tensor, weight: Tensor) -> Tensor:
     return main_loops.multiply(x, weight, Plain(), lambda: reference(x, weight))
 
 
+def product_cost(_: object, x: Tensor, weight: Tensor, *__: object) -> Cost:
+    return Cost(flop=2 * x.numel() * len(weight))
+
+
 def product_case(name: str, tokens: int, depth: int, rows: int, size: float = 1, strided: bool = False) -> Case:
     def arguments(draw: Draw) -> tuple[object, ...]:
         return draw.rows(tokens, depth, size=size, strided=strided), draw.weight(rows, depth)
 
-    return Case(name, arguments, large=tokens * depth * rows > 1 << 32)
+    return Case(name, arguments, large=tokens * depth * rows > 1 << 32, only=lambda v: size < 1e3 or beyond_fp16(v))
 
 
 AWKWARD_PRODUCTS = (
@@ -52,12 +57,15 @@ AWKWARD_PRODUCTS = (
 
 linear = Op(
     "linear",
+    "the model's out and down projections",
     reference,
     launch,
-    main_loops.sources(Plain),
+    bf16_sources(*main_loops.sources(Plain)),
     cases=(
         product_case("out at 512x512", 1056, 3840, 3840),
         product_case("down at 1024x1024", 4128, 10240, 3840),
         *AWKWARD_PRODUCTS,
     ),
+    plain=F.linear,
+    cost=product_cost,
 )

@@ -1,19 +1,23 @@
 """How an op is declared, and how a call chooses between its kernel and its reference."""
 
 import contextlib
+import functools
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from zimage.cuda.card import card, why_no_kernels
+from zimage.cuda.card import why_no_kernels
 from zimage.cuda.compiler import Source
 from zimage.errors import KernelError
+from zimage.formats.tensor import QuantizedTensor
 from zimage.ops.cases import Case
+from zimage.ops.variants import Variant
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -61,65 +65,98 @@ class Refusal(Exception):
     """Raised by a launcher, before it writes anything, for a call that its kernel does not take."""
 
 
-@dataclass(frozen=True)
-class Op(Generic[Arguments, Result]):
-    name: str
-    reference: Callable[Arguments, Result]
-    """The specification, and the path wherever the kernel does not run."""
-    launch: Callable[Arguments, Result]
-    sources: tuple[Source, ...]
-    cases: tuple[Case, ...]
-    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)
-
-    def __post_init__(self) -> None:
-        OPS[self.name] = self
-
-    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        x, now = args[0], _policy.get()
-        assert isinstance(x, Tensor)
-        reason = why_no_kernels(x.device) if now.kernels else "kernels are turned off"
-        try:
-            if reason:
-                raise Refusal(reason)
-            require(x.dtype in self.dtypes, f"there is no kernel for {x.dtype}")
-            require(x.numel() > 0, "the input is empty")
-            result = self.launch(*args, **kwargs)
-        except Refusal as refusal:
-            reason = str(refusal)
-            if now.demand:
-                raise KernelError(f"the {self.name} kernel was demanded, but {reason}") from None
-            result = self.reference(*args, **kwargs)
-        if (calls := _trace.get()) is not None:
-            calls[self.name, reason] += 1
-        return result
-
-
 def require(condition: bool, otherwise: str) -> None:
     if not condition:
         raise Refusal(otherwise)
 
 
-def require_rows(like: Tensor, *tensors: Tensor | None, dtype: torch.dtype | None = None, dense: bool = False) -> None:
-    """The tensors are on the device of `like`, of its type or `dtype`, and made of aligned fragments of 8 values."""
-    for tensor in tensors:
-        if tensor is not None:
-            require(
-                tensor.dtype == (dtype or like.dtype) and tensor.device == like.device, "the operands' types differ"
-            )
-            *outer, inner = tensor.stride()
-            aligned = inner == 1 and tensor.data_ptr() % 16 == 0 and not any(n % 8 for n in (*outer, tensor.shape[-1]))
-            require(aligned, "rows are not aligned multiples of 8 values")
-            require(not dense or tensor.is_contiguous(), "an operand is not contiguous")
+class Cost(NamedTuple):
+    """What bounds a call: the bytes that it must read and write, or its arithmetic."""
+
+    bytes: int = 0
+    flop: int = 0
 
 
-def on_hopper(device: torch.device) -> bool:
-    return card(device).sm == 90 and _policy.get().hopper
+def tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, QuantizedTensor):
+        return list(value.tensors.values())
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
-def row_sources(file: str) -> dict[torch.dtype, Source]:
-    """The variants of a kernel that is generic in its element type. FP16 needs none: its activations are FP32."""
-    return {torch.bfloat16: Source(file, (("ELEMENT", "bf16"),)), torch.float32: Source(file, (("ELEMENT", "float"),))}
+def each_once(*values: object) -> Cost:
+    return Cost(sum(tensor.nbytes for tensor in set(tensors_in(values))))
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def needs_gradient(*values: object) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op(Generic[Arguments, Result]):
+    name: str
+    summary: str
+    reference: Callable[Arguments, Result]
+    """The specification, and the path wherever the kernel does not run. It explains a bad argument."""
+    launch: Callable[Arguments, Result]
+    sources: dict[Variant, tuple[Source, ...]]
+    """Every variant, with its kernels if it has any."""
+    cases: tuple[Case, ...]
+    plain: Callable[..., Any] | None = None
+    """The same in torch's own ops, where it has them: the rival in benchmarks and, in float64, the truth."""
+    oracle: Callable[..., Any] | None = None
+    """For an op whose kernel gives the very bits of its reference: the same values from other people's code."""
+    judged_by: Literal["rows", "values"] = "rows"
+    roundings: int = 1
+    """How many times the reference may lose half a unit in the last place of its type."""
+    cost: Callable[..., Cost] = each_once
+    """Of the result, then the arguments."""
+    writes: int | None = None
+    """The argument that is changed in place and returned."""
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+    @functools.cached_property
+    def kernel_dtypes(self) -> set[torch.dtype]:
+        return {variant.dtype for variant, sources in self.sources.items() if sources}
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.reference)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}({', '.join(self.__signature__.parameters)}): {self.summary}>"
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+            from zimage.ops import registered
+
+            return registered.call(self.name, args, kwargs)
+        return self.run(*args, **kwargs)
+
+    def run(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not args:
+            named = self.__signature__.bind(**kwargs)
+            return self.run(*named.args, **named.kwargs)
+        x: Any = args[0]
+        now = _policy.get()
+        reason = why_no_kernels(x.device) if now.kernels else "kernels are turned off"
+        try:
+            if reason:
+                raise Refusal(reason)
+            require(x.dtype in self.kernel_dtypes, f"there is no kernel for {x.dtype}")
+            require(not needs_gradient(*args, *kwargs.values()), "a gradient is needed")
+            result = self.launch(*args, **kwargs)
+            if self.writes is not None:
+                torch.autograd.graph.increment_version(tensors_in(result))
+        except Refusal as refusal:
+            reason = str(refusal)
+        if reason:
+            if now.demand:
+                raise KernelError(f"the {self.name} kernel was demanded, but {reason}")
+            result = self.reference(*args, **kwargs)
+        if (calls := _trace.get()) is not None:
+            calls[self.name, reason] += 1
+        return result

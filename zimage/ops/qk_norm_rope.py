@@ -3,14 +3,17 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.cuda.launch import kernel
 from zimage.ops.cases import Case, Draw
-from zimage.ops.op import Op, ceil_div, require, require_rows, row_sources
+from zimage.ops.launching import ceil_div, float_sources, require_rows
+from zimage.ops.op import Cost, Op, require
 from zimage.ops.rms_affine import rms
+from zimage.ops.variants import Variant
 
-SOURCES = row_sources("qk_norm_rope.cu")
+SOURCES = float_sources("qk_norm_rope.cu")
 THREADS = 128
 
 
@@ -60,12 +63,25 @@ def launch(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
     require_rows(qkv, qkv)
     require_tables(qkv, weights, turns, heads)
     q_width, k_width = heads.queries * heads.dim, heads.keys * heads.dim
-    kernel(SOURCES[qkv.dtype], "qk_norm_rope", qkv.device)(
+    kernel(SOURCES[Variant(qkv.dtype)][0], "qk_norm_rope", qkv.device)(
         (len(qkv), ceil_div(q_width + k_width, 8 * THREADS)),
         THREADS,
         *(qkv, qkv.stride(0), weights, turns, q_width, k_width, heads.dim, float(heads.eps), heads.half_split),
     )
     return qkv
+
+
+def plain(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+    for x, weight in zip(heads.split(qkv)[:2], weights.chunk(2), strict=True):
+        normed = F.rms_norm(x, [heads.dim], weight.to(x.dtype), heads.eps).to(turns.dtype)
+        pairs = normed.unflatten(-1, (2, -1)).mT if heads.half_split else normed.unflatten(-1, (-1, 2))
+        turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * torch.view_as_complex(turns)[:, None])
+        x.copy_((turned.mT if heads.half_split else turned).flatten(-2))
+    return qkv
+
+
+def _cost(_: Tensor, qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Cost:
+    return Cost(2 * sum(x.nbytes for x in heads.split(qkv)[:2]) + turns.nbytes)
 
 
 def _case(name: str, tokens: int, heads: Heads, strided: bool = False) -> Case:
@@ -78,10 +94,10 @@ def _case(name: str, tokens: int, heads: Heads, strided: bool = False) -> Case:
 
 qk_norm_rope = Op(
     "qk_norm_rope",
+    "RMSNorm of each query and key head, then RoPE, in place",
     reference,
     launch,
-    tuple(SOURCES.values()),
-    dtypes=tuple(SOURCES),
+    SOURCES,
     cases=(
         _case("1024x1024", 4128, Heads(30, 30, 128, 1e-5)),
         _case("text encoder", 13, Heads(32, 8, 128, 1e-6, half_split=True)),
@@ -90,4 +106,7 @@ qk_norm_rope = Op(
         _case("strided, large eps", 33, Heads(3, 3, 64, 0.5), strided=True),
         _case("widest heads", 4, Heads(3, 3, 256, 1e-5)),
     ),
+    plain=plain,
+    cost=_cost,
+    writes=0,
 )

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from zimage.ops import main_loops
 from zimage.ops.cases import Case, Draw
-from zimage.ops.linear import linear
+from zimage.ops.launching import bf16_sources
+from zimage.ops.linear import linear, product_cost
 from zimage.ops.op import Op, require
-from zimage.ops.qk_norm_rope import Heads, qk_norm_rope, require_tables
+from zimage.ops.qk_norm_rope import Heads, plain, qk_norm_rope, require_tables
 
 
 class QkNormRope(main_loops.Epilogue):
@@ -52,9 +53,10 @@ def _case(name: str, tokens: int, depth: int, queries: int, keys: int, eps: floa
 
 qkv_gemm = Op(
     "qkv_gemm",
+    "the q, k and v projections, with QK-norm and RoPE",
     reference,
     launch,
-    main_loops.sources(QkNormRope),
+    bf16_sources(*main_loops.sources(QkNormRope)),
     cases=(
         _case("512x512", 1056, 3840, 30, 30),
         _case("1024x1024", 4128, 3840, 30, 30),
@@ -62,4 +64,7 @@ qkv_gemm = Op(
         _case("past every edge, large eps", 353, 200, 3, 1, eps=0.5),
         _case("several waves of shallow tiles", 2500, 72, 11, 11),
     ),
+    plain=lambda x, weight, *rest: plain(x @ weight.T, *rest),
+    roundings=2,
+    cost=product_cost,
 )

@@ -1,13 +1,16 @@
 """The gated residual, RMSNorm and modulation, in one pass over the residual stream."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.cuda.launch import kernel
-from zimage.ops.cases import Case, Draw
-from zimage.ops.op import Op, ceil_div, require, require_rows, row_sources
+from zimage.ops.cases import Case, Draw, beyond_fp16
+from zimage.ops.launching import ceil_div, float_sources, require_rows
+from zimage.ops.op import Op, require
+from zimage.ops.variants import Variant
 
-SOURCES = row_sources("rms_affine.cu")
+SOURCES = float_sources("rms_affine.cu")
 VALUES_A_WARP = 32 * 16
 
 
@@ -46,6 +49,7 @@ def launch(
     centred_eps: float | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
+    require(x.ndim == 2, "x is not a matrix")
     tokens, dim = x.shape
     require(dim <= 32 * VALUES_A_WARP, "a row does not fit in one block's registers")
     require_rows(x, x, branch)
@@ -54,7 +58,7 @@ def launch(
     require(all(t is None or t.shape == x.shape for t in (branch, *(out or ()))), "the shapes differ")
     require(all(t is None or t.shape == (dim,) for t in (scale, gate)), "scale and gate are not of one row")
     x_out, y = out or (None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape))
-    kernel(SOURCES[x.dtype], "rms_affine", x.device)(
+    kernel(SOURCES[Variant(x.dtype)][0], "rms_affine", x.device)(
         tokens,
         32 * ceil_div(dim, VALUES_A_WARP),
         *(x, x.stride(0), branch, 0 if branch is None else branch.stride(0), gate, scale, x_out, y, dim),
@@ -63,20 +67,34 @@ def launch(
     return x if x_out is None else x_out, y
 
 
+def _plain(
+    x: Tensor,
+    scale: Tensor,
+    eps: float,
+    branch: Tensor | None = None,
+    gate: Tensor | None = None,
+    centred_eps: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    dim, scale = x.shape[1:], scale.to(x.dtype)
+    if branch is not None:
+        x = x + (branch if gate is None else F.rms_norm(branch, dim, gate.to(x.dtype), eps))
+    return x, F.rms_norm(x, dim, scale, eps) if centred_eps is None else F.layer_norm(x, dim, scale, eps=centred_eps)
+
+
 def _gated(name: str, tokens: int, dim: int, size: float = 1, strided: bool = False) -> Case:
     def arguments(draw: Draw) -> tuple[object, ...]:
         x, branch = (draw.rows(tokens, dim, size=size, strided=strided) for _ in range(2))
         return x, draw.factors(dim), 1e-5, branch, draw.factors(dim)
 
-    return Case(name, arguments, large=tokens > 1000)
+    return Case(name, arguments, large=tokens > 1000, only=lambda variant: size < 1e3 or beyond_fp16(variant))
 
 
 rms_affine = Op(
     "rms_affine",
+    "x + gate * rms(branch), and the RMSNorm of that times scale",
     reference,
     launch,
-    tuple(SOURCES.values()),
-    dtypes=tuple(SOURCES),
+    SOURCES,
     cases=(
         _gated("512x512", 1056, 3840),
         _gated("1024x1024", 4128, 3840),
@@ -89,4 +107,6 @@ rms_affine = Op(
         Case("no gate", lambda draw: (draw.rows(9, 2560), draw.factors(2560), 1e-6, draw.rows(9, 2560))),
         Case("centred", lambda draw: (draw.rows(9, 192) + 3, draw.factors(192), 1e-5, None, None, 0.5)),
     ),
+    plain=_plain,
+    roundings=2,
 )

@@ -1,17 +1,21 @@
 """Which ops run their kernels on a device, found by running each."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 
 from zimage.ops.cases import Draw
 from zimage.ops.linear import activation_dtype
-from zimage.ops.op import OPS, trace
+from zimage.ops.op import Op, trace
+from zimage.ops.variants import Variant
 
 
-def survey(device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
-    """Why each op ran its reference on its first case, which has the model's shape, or None if its kernel ran."""
+def survey(ops: Iterable[Op[..., Any]], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+    """Why each op ran its reference on its first case, or None if its kernel ran. A GEMM's has the model's shape."""
     reasons = {}
-    for name, op in OPS.items():
+    for op in ops:
         with trace() as calls:
-            op(*op.cases[0].arguments(Draw(device, activation_dtype(dtype))))
-        reasons[name] = next(reason for called, reason in reversed(calls) if called == name)
+            op(*op.cases[0].arguments(Draw(device, Variant(activation_dtype(dtype)))))
+        reasons[op.name] = next(reason for called, reason in reversed(calls) if called == op.name)
     return reasons

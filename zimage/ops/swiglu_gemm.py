@@ -2,12 +2,14 @@
 
 import ctypes
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.ops import main_loops
-from zimage.ops.linear import AWKWARD_PRODUCTS, linear, product_case
+from zimage.ops.binary import swiglu
+from zimage.ops.launching import bf16_sources
+from zimage.ops.linear import AWKWARD_PRODUCTS, linear, product_case, product_cost
 from zimage.ops.op import Op
-from zimage.ops.swiglu import swiglu
 
 
 class SwiGlu(main_loops.Epilogue):
@@ -25,10 +27,19 @@ def launch(x: Tensor, weight: Tensor) -> Tensor:
     return main_loops.multiply(x, weight, SwiGlu(), lambda: reference(x, weight))
 
 
+def _plain(x: Tensor, weight: Tensor) -> Tensor:
+    gate, up = F.linear(x, weight).chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
 swiglu_gemm = Op(
     "swiglu_gemm",
+    "the gate and up projections, with SwiGLU",
     reference,
     launch,
-    main_loops.sources(SwiGlu),
+    bf16_sources(*main_loops.sources(SwiGlu)),
     cases=(product_case("512x512", 1056, 3840, 20480), product_case("1024x1024", 4128, 3840, 20480), *AWKWARD_PRODUCTS),
+    plain=_plain,
+    roundings=5,
+    cost=product_cost,
 )

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zimage.errors import InputError
-from zimage.quant.tensor import QuantizedTensor, dequantize_tensor, quantize_tensor
+from zimage.formats.tensor import QuantizedTensor
+from zimage.quant.tensor import dequantize_tensor, quantize_tensor
 
 
 class QuantizedLinear(nn.Module):

@@ -7,6 +7,11 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E4M3_MAX = 448.0
 
 
+def has_values(x: Tensor) -> bool:
+    """Not so while `torch.compile` works out shapes, when nothing can be checked."""
+    return x.untyped_storage().device.type != "meta"
+
+
 def unpack(data: Tensor, bits: int, run: int) -> Tensor:
     """[..., bytes] to [..., fields]. Each `run` of bytes gives all its lowest fields, then the next higher."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
@@ -22,7 +27,7 @@ def pack(fields: Tensor, bits: int, run: int) -> Tensor:
 
 def over(x: Tensor, divisor: float) -> Tensor:
     """`x / divisor`. Given a plain number, CUDA would multiply by its inverse, which rounds otherwise."""
-    return x / x.new_tensor(divisor)
+    return x / x.new_full((), divisor)
 
 
 def in_units(x: Tensor, scale: Tensor) -> Tensor:

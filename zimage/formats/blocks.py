@@ -1,6 +1,7 @@
 """GGUF's block formats. Each turns [blocks, values] in FP32 into [blocks, bytes], and back."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zimage.errors import InputError
-from zimage.quant.numbers import from_e2m1, in_units, look_up, midpoints, over, pack, to_e2m1, unpack
+from zimage.formats.numbers import from_e2m1, has_values, in_units, look_up, midpoints, over, pack, to_e2m1, unpack
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -21,13 +22,21 @@ class BlockFormat:
     decode: Callable[..., Tensor]
     encode: Callable[[Tensor], list[Tensor]] | None = None
 
+    @property
+    def bytes(self) -> int:
+        return sum(self.fields)
+
+    @property
+    def alignment(self) -> int:
+        return math.gcd(self.bytes, 4)
+
 
 def _read_half(field: Tensor) -> Tensor:
     return field.clone(memory_format=torch.contiguous_format).view(torch.float16).float()
 
 
 def _write_half(x: Tensor) -> Tensor:
-    if x.half().isinf().any():
+    if has_values(x) and x.half().isinf().any():
         raise InputError(
             f"a block needs a scale or minimum of {x.abs().max():g}, but this format's end at 65504; try int8 or mxfp4"
         )
@@ -74,6 +83,7 @@ def _decode_centred(bits: int, scale: Tensor, *codes: Tensor) -> Tensor:
 
 def _encode_ranged(bits: int, x: Tensor) -> list[Tensor]:
     least, most = x.aminmax(dim=1, keepdim=True)
+    least = torch.where(x.signbit().any(1, keepdim=True), -least.abs(), least)  # Every device puts -0 below 0.
     scale = over(most - least, (1 << bits) - 1)
     return [_write_half(scale), _write_half(least), *_write_codes((x - least) * _inverse(scale) + 0.5, bits)]
 

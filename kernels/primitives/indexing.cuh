@@ -1,0 +1,21 @@
+// From a thread's number to its place in a tensor.
+#pragma once
+#include "primitives/numbers.cuh"
+
+// Division as one multiplication. It is exact while the dividend times `divisor` is below 2^63.
+struct Divisor {
+    i64 divisor;
+    u64 magic;  // (2^64 - 1) / divisor, rounded down.
+
+    DEVICE i64 quotient(i64 n) const { return __umul64hi(n + 1, magic); }
+    // Leaves the quotient in n.
+    DEVICE i64 take_remainder(i64& n) const {
+        const i64 whole = n;
+        n = quotient(n);
+        return whole - n * divisor;
+    }
+};
+
+// Which item of a one-dimensional grid this thread takes in its `turn` of TURNS. A warp's items are neighbours.
+template <int TURNS = 1>
+DEVICE i64 item(int turn = 0) { return i64(blockIdx.x) * (TURNS * blockDim.x) + (turn * blockDim.x + threadIdx.x); }

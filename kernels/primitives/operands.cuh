@@ -1,0 +1,28 @@
+// The type that the tensor cores multiply, from the macro OPERAND, and how PTX spells it.
+#pragma once
+#include "primitives/numbers.cuh"
+
+#ifndef OPERAND
+#define OPERAND bf16
+#endif
+
+// The sums' type and register constraint; an instruction's depth and types; mma's addend; wgmma's last operands.
+#define SPELL_bf16(X) X(float, "+f", "k16", ".f32.bf16.bf16", ".f32", ", 1, 1, 0, 0")
+#define SPELL_f16(X) X(float, "+f", "k16", ".f32.f16.f16", ".f32", ", 1, 1, 0, 0")
+#define SPELL_i8(X) X(int, "+r", "k32", ".s32.s8.s8", ".s32", "")
+#define SPELL_u8(X) X(int, "+r", "k32", ".s32.u8.u8", ".s32", "")
+
+#define SUM_TYPE(a, b, c, d, e, f) a
+#define CONSTRAINT(a, b, c, d, e, f) b
+#define DEPTH(a, b, c, d, e, f) c
+#define TYPES(a, b, c, d, e, f) d
+#define ADDEND(a, b, c, d, e, f) e
+#define OPTIONS(a, b, c, d, e, f) f
+
+#define PASTE(a, b) a##b
+#define SPELL(type) PASTE(SPELL_, type)
+#define OF_OPERAND(column) SPELL(OPERAND)(column)
+#define SUM(x) OF_OPERAND(CONSTRAINT)(x)
+
+using Operand = OPERAND;
+using Sum = OF_OPERAND(SUM_TYPE);

@@ -1,0 +1,235 @@
+// GGUF's block formats, with the bits of zimage/formats/blocks.py. Each has VALUES, BYTES, and:
+//   decode(block, i)   the four values from i on, a multiple of 4
+//   encode(x, block)   32 values; false if the format cannot hold them. A whole warp calls it. K-quants have none.
+#pragma once
+#include "quant/codes.cuh"
+
+using Block = Values<32>;
+
+DEVICE Quad operator*(Quad x, float scale) {
+    UNROLL for (int i = 0; i < 4; ++i) x[i] = __fmul_rn(x[i], scale);
+    return x;
+}
+
+DEVICE Quad operator+(Quad x, float offset) {
+    UNROLL for (int i = 0; i < 4; ++i) x[i] += offset;
+    return x;
+}
+
+template <int VALUE_COUNT, int BYTE_COUNT>
+struct Format {
+    static constexpr int VALUES = VALUE_COUNT, BYTES = BYTE_COUNT;
+    using Unit = typename Choose<BYTES % 4 == 0, u32, typename Choose<BYTES % 2 == 0, u16, u8>::Type>::Type;
+
+    DEVICE static u32 word(const u8* at) {
+        u32 bits = 0;
+        UNROLL for (int i = 0; i < 4; i += sizeof(Unit)) bits |= u32(*reinterpret_cast<const Unit*>(at + i)) << 8 * i;
+        return bits;
+    }
+    DEVICE static void write_word(u8* at, u32 bits) {
+        UNROLL for (int i = 0; i < 4; i += sizeof(Unit)) *reinterpret_cast<Unit*>(at + i) = bits >> 8 * i;
+    }
+    DEVICE static float half(const u8* at) { return f16::unpack(*reinterpret_cast<const u16*>(at), false); }
+    DEVICE static bool write_half(u8* at, float x) {
+        *reinterpret_cast<u16*>(at) = f16::pack(x, 0);
+        return fabsf(x) < 65520;
+    }
+    // Each RUN of bytes holds RUN fields in its lowest bits, then RUN in the next higher. This is field i...
+    template <int BITS, int RUN>
+    DEVICE static u32 field(const u8* at, u32 i) {
+        return at[i / (RUN * 8 / BITS) * RUN + i % RUN] >> i / RUN % (8 / BITS) * BITS & (1 << BITS) - 1;
+    }
+    // ...and these are the four from i on, a byte each.
+    template <int BITS, int RUN>
+    DEVICE static u32 fields(const u8* at, u32 i) {
+        constexpr u32 MASK = ((1 << BITS) - 1) * 0x01010101;
+        return word(at + i / (RUN * 8 / BITS) * RUN + i % RUN) >> i / RUN % (8 / BITS) * BITS & MASK;
+    }
+
+    // A block of 32 ends in its codes: any fifth bits, then the nibbles.
+    template <int BITS>
+    DEVICE static u32 codes(const u8* block, u32 i) {
+        const u32 nibbles = fields<4, 16>(block + BYTES - 16, i);
+        return BITS == 4 ? nibbles : nibbles | (block[BYTES - 20 + i / 8] >> i % 8 & 15) * 0x02040810 & 0x10101010;
+    }
+    template <int BITS>
+    DEVICE static void write_codes(u8* block, Packed<u8, 32> codes) {
+        u32 *quads = codes.words, fifths = 0;
+        if (BITS == 5) {
+            UNROLL for (int i = 0; i < 8; ++i) {
+                fifths |= (quads[i] >> 4 & 0x01010101) * 0x10204080 >> 28 << 4 * i;
+                quads[i] &= 0x0f0f0f0f;
+            }
+            write_word(block + BYTES - 20, fifths);
+        }
+        UNROLL for (int i = 0; i < 4; ++i) write_word(block + BYTES - 16 + 4 * i, quads[i] | quads[i + 4] << 4);
+    }
+};
+
+// Four one-byte codes, less `centre`, times `scale`.
+DEVICE Quad scaled(u32 codes, float centre, float scale) { return from_bytes(codes, centre) * scale; }
+
+// The whole part of x, which is not negative, in the lowest byte; at most the largest code of BITS bits.
+template <int BITS>
+DEVICE u32 truncated(float x) { return __float_as_uint(__fadd_rz(fminf(x, (1 << BITS) - 1), 0x1p23f)); }
+
+// ggml multiplies by this rather than dividing, and the ties depend on it.
+DEVICE float inverse_of(float scale) { return fabsf(scale) <= 0x1p-128f ? 0 : __frcp_rn(scale); }
+
+DEVICE float largest_size(const Block& x) {
+    float size = 0;
+    UNROLL for (int i = 0; i < 32; ++i) size = fmaxf(size, fabsf(x[i]));
+    return size;
+}
+
+// The first value of the largest size, with its sign.
+DEVICE float signed_peak(const Block& x) {
+    float peak = x[0];
+    UNROLL for (int i = 1; i < 32; ++i) peak = fabsf(x[i]) > fabsf(peak) ? x[i] : peak;
+    return peak;
+}
+
+struct q8_0 : Format<32, 34> {
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        return scaled(word(block + 2 + i) ^ 0x80808080, 128, half(block));
+    }
+    DEVICE static bool encode(const Block& x, u8* block) {
+        const float scale = largest_size(x) / 127, inverse = inverse_of(scale);
+        const auto codes = to_bytes(x, [&](float value) {
+            return int(__fadd_rz(__fmul_rn(value, inverse), copysignf(0.5f, value)));  // Ties go away from zero.
+        });
+        UNROLL for (int i = 0; i < 8; ++i) write_word(block + 2 + 4 * i, codes.words[i]);
+        return write_half(block, scale);
+    }
+};
+
+template <int BITS, typename Base = Format<32, 2 + 4 * BITS>>
+struct Centred : Base {
+    static constexpr float MIDDLE = 1 << BITS - 1;
+
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        return scaled(Base::template codes<BITS>(block, i), MIDDLE, Base::half(block));
+    }
+    DEVICE static bool encode(const Block& x, u8* block) {
+        const float scale = signed_peak(x) * (-1 / MIDDLE), inverse = inverse_of(scale);
+        Base::template write_codes<BITS>(
+            block, to_bytes(x, [&](float value) { return truncated<BITS>(__fmul_rn(value, inverse) + (MIDDLE + 0.5f)); }));
+        return Base::write_half(block, scale);
+    }
+};
+using q4_0 = Centred<4>;
+using q5_0 = Centred<5>;
+
+template <int BITS, typename Base = Format<32, 4 + 4 * BITS>>
+struct Ranged : Base {
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        return scaled(Base::template codes<BITS>(block, i), 0, Base::half(block)) + Base::half(block + 2);
+    }
+    DEVICE static bool encode(const Block& x, u8* block) {
+        float least = x[0], most = x[0];
+        UNROLL for (int i = 1; i < 32; ++i) least = fminf(least, x[i]), most = fmaxf(most, x[i]);
+        const float scale = (most - least) / ((1 << BITS) - 1), inverse = inverse_of(scale);
+        Base::template write_codes<BITS>(
+            block, to_bytes(x, [&](float value) { return truncated<BITS>(__fmul_rn(value - least, inverse) + 0.5f); }));
+        return Base::write_half(block, scale) & Base::write_half(block + 2, least);
+    }
+};
+using q4_1 = Ranged<4>;
+using q5_1 = Ranged<5>;
+
+struct Iq4 {
+    DEVICE static constexpr int level(int code) {
+        constexpr int LEVELS[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+        return LEVELS[code];
+    }
+    // Four codes' levels, plus 128. The table is four registers, of which __byte_perm reads two.
+    DEVICE static u32 levels(u32 codes) {
+        u32 table[4] = {};
+        UNROLL for (int code = 0; code < 16; ++code) table[code / 4] |= u32(level(code) + 128) << code % 4 * 8;
+        const u32 low = codes & 0x07070707, selector = __byte_perm(low | low >> 4, 0, 0x20);
+        const u32 upper = (codes >> 3 & 0x01010101) * 255;
+        return __byte_perm(table[0], table[1], selector) & ~upper | __byte_perm(table[2], table[3], selector) & upper;
+    }
+};
+
+struct iq4_nl : Format<32, 18> {
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        return scaled(Iq4::levels(codes<4>(block, i)), 128, half(block));
+    }
+    // Half units from -256 to 255 fall into 32 buckets of 16, each with at most one edge between levels. A lane holds
+    // its bucket's bias, such that the code is (half units + bias) / 16.
+    DEVICE static bool encode(const Block& x, u8* block) {
+        const int lane = threadIdx.x % 32;
+        int bias = -16 * lane;
+        UNROLL for (int code = 0; code < 15; ++code)
+            bias += min(max(16 * lane + 16 - (Iq4::level(code) + Iq4::level(code + 1) + 257), 0), 16);
+        const bool fits = write_half(block, signed_peak(x) / Iq4::level(0));
+        const Units halves(half(block) * 0.5f);
+        auto codes = to_bytes(x, [&](float value) {
+            const u32 place = __float_as_uint(__fadd_ru(fminf(fmaxf(halves.of(value), -256), 255), 0x1p23f + 256));
+            return place + __shfl_sync(0xffffffff, bias, place >> 4);
+        });
+        UNROLL for (u32& quad : codes.words) quad = quad >> 4 & 0x0f0f0f0f;
+        write_codes<4>(block, codes);
+        return fits;
+    }
+};
+
+struct mxfp4 : Format<32, 17> {
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        return e2m1::decode(codes<4>(block, i)) * __uint_as_float(max(block[0] << 23, 1 << 22));
+    }
+    DEVICE static bool encode(const Block& x, u8* block) {
+        const int exponent = max(int(__float_as_uint(largest_size(x)) >> 23) - 2, 0);
+        const float inverse = __uint_as_float((254 - exponent) << 23);
+        block[0] = exponent;
+        write_codes<4>(block, encode_all<e2m1>(x, [&](float value) { return value * inverse; }));
+        return true;
+    }
+};
+
+struct q2_k : Format<256, 84> {
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        const int factors = block[i / 16];
+        return scaled(fields<2, 32>(block + 16, i), 0, half(block + 80) * (factors & 15)) +
+               -__fmul_rn(half(block + 82), factors >> 4);
+    }
+};
+
+struct q3_k : Format<256, 110> {
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        const int factor = field<4, 8>(block + 96, i / 16) | field<2, 4>(block + 104, i / 16) << 4;
+        const u32 codes = fields<2, 32>(block + 32, i) | fields<1, 32>(block, i) << 2;
+        return scaled(codes, 4, half(block + 108) * (factor - 32));
+    }
+};
+
+template <int BITS, typename Base = Format<256, 16 + 32 * BITS>>
+struct Q4OrQ5K : Base {
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        const u32 shift = i / 32 % 4 * 8, halves = Base::word(block);
+        const u32 a = Base::word(block + 4) >> shift, b = Base::word(block + 8) >> shift;
+        const u32 c = Base::word(block + 12) >> shift;
+        const u32 factor = i < 128 ? a & 63 : a >> 2 & 48 | c & 15;
+        const u32 offset = i < 128 ? b & 63 : b >> 2 & 48 | c >> 4 & 15;
+        u32 codes = Base::template fields<4, 32>(block + Base::BYTES - 128, i);
+        if (BITS == 5) codes |= Base::template fields<1, 32>(block + 16, i) << 4;
+        return scaled(codes, 0, f16::unpack(halves, false) * factor) + -__fmul_rn(f16::unpack(halves, true), offset);
+    }
+};
+using q4_k = Q4OrQ5K<4>;
+using q5_k = Q4OrQ5K<5>;
+
+struct q6_k : Format<256, 210> {
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        const u32 codes = fields<4, 64>(block, i) | fields<2, 32>(block + 128, i) << 4;
+        return scaled(codes, 32, half(block + 208) * i8(block[192 + i / 16]));
+    }
+};
+
+struct iq4_xs : Format<256, 136> {
+    DEVICE static Quad decode(const u8* block, u32 i) {
+        const int factor = field<4, 1>(block + 4, i / 32) | field<2, 1>(block + 2, i / 32) << 4;
+        return scaled(Iq4::levels(fields<4, 16>(block + 8, i)), 128, half(block) * (factor - 32));
+    }
+};

@@ -1,0 +1,180 @@
+// One-byte codes and exact division, with the bits of zimage/formats/numbers.py. None needs FP8 or FP4 hardware.
+// Here and in the files that use this one, __fmul_rn keeps a product from being fused into the sum after it.
+#pragma once
+#include "primitives/indexing.cuh"
+
+// Sizes order as their bits do, with infinity and NaN above the rest.
+DEVICE u32 size_bits(float x) { return __float_as_uint(x) & 0x7fffffff; }
+constexpr u32 INFINITY_BITS = 0x7f800000;
+
+template <int N>
+DEVICE u32 peak_bits(const Values<N>& x) {
+    u32 peak = 0;
+    UNROLL for (int i = 0; i < N; ++i) peak = max(peak, size_bits(x[i]));
+    return peak;
+}
+
+// The lowest byte of each value's `code_of`.
+template <int N, typename CodeOf>
+DEVICE Packed<u8, N> to_bytes(const Values<N>& x, CodeOf code_of) {
+    Packed<u8, N> codes;
+    UNROLL for (int i = 0; i < N; i += 4)
+        codes.words[i / 4] = __byte_perm(__byte_perm(code_of(x[i]), code_of(x[i + 1]), 0x40),
+                                         __byte_perm(code_of(x[i + 2]), code_of(x[i + 3]), 0x40), 0x5410);
+    return codes;
+}
+
+// Four bytes, less `centre`. A byte under the exponent of 2^23 is that float plus the byte.
+DEVICE Quad from_bytes(u32 codes, float centre) {
+    Quad x;
+    UNROLL for (int i = 0; i < 4; ++i)
+        x[i] = __uint_as_float(__byte_perm(codes, 0x4b000000, 0x7440 + i)) - (0x1p23f + centre);
+    return x;
+}
+
+// Adding this to a small number rounds it to nearest even, and leaves that integer in the lowest bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// A code turns a Quad into four bytes and back. It rounds to nearest even, and what is too large becomes LARGEST.
+struct int8 {
+    static constexpr float LARGEST = 127;
+
+    DEVICE static u32 encode(const Quad& x) {
+        return to_bytes(x, [](float unit) { return __float_as_uint(fmaxf(fminf(unit, 127), -127) + ROUNDER); }).words[0];
+    }
+    DEVICE static Quad decode(u32 codes) { return from_bytes(codes ^ 0x80808080, 128); }
+};
+
+struct e2m1 {
+    static constexpr float LARGEST = 6;
+
+    // As a function of the size, the code is three straight lines, each flatter than the last.
+    DEVICE static u32 encode(const Quad& x) {
+        const auto sizes = to_bytes(x, [](float unit) {
+            const float size = fminf(fabsf(unit), LARGEST), steep = fmaf(size, 2, ROUNDER);
+            return __float_as_uint(fminf(fminf(steep, size + (ROUNDER + 2)), fmaf(size, 0.5f, ROUNDER + 4)));
+        });
+        const auto tops = [&](int i) { return __byte_perm(__float_as_uint(x[i]), __float_as_uint(x[i + 1]), 0x73); };
+        return sizes.words[0] | __byte_perm(tops(0), tops(2), 0x5410) >> 4 & 0x08080808;
+    }
+    // Its subnormals line up with FP16's.
+    DEVICE static Quad decode(u32 codes) {
+        const u32 tops = codes << 1 & 0x0e0e0e0e | codes << 4 & 0x80808080;
+        Quad x = Packed<f16, 4>{__byte_perm(tops, 0, 0x1404), __byte_perm(tops, 0, 0x3424)}.unpack();
+        UNROLL for (float& value : x.values) value = __fmul_rn(value, 0x1p14f);
+        return x;
+    }
+};
+
+// E4M3. The functions of one value serve cards without FP8, and NVFP4's scales on all.
+struct fp8 {
+    static constexpr float LARGEST = 448;
+
+    // Adding a power of two whose last place is the format's step rounds, and leaves the count of steps.
+    DEVICE static u32 encode_one(float x) {
+        const float size = fminf(fabsf(x), LARGEST);
+        const u32 exponent = max(__float_as_uint(size) & INFINITY_BITS, 121u << 23), big = exponent + (20 << 23);
+        const u32 steps = __float_as_uint(size + __uint_as_float(big)) - big;
+        return steps + (exponent >> 20) - (121 << 3) | __float_as_uint(x) >> 31 << 7;
+    }
+    DEVICE static float decode_one(u32 code) {
+        return __uint_as_float((code & 127) == 127 ? 0x7fffffff : (code & 127) << 20 | code >> 7 << 31) * 0x1p120f;
+    }
+    DEVICE static u32 encode(const Quad& x) {
+#if __CUDA_ARCH__ >= 890
+        u32 codes;
+        asm("{ .reg .b16 a, b;\n cvt.rn.satfinite.e4m3x2.f32 a, %2, %1;\n cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;\n"
+            "mov.b32 %0, {a, b}; }" : "=r"(codes) : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+        return codes;
+#else
+        return to_bytes(x, [](float unit) { return encode_one(unit); }).words[0];
+#endif
+    }
+    DEVICE static Quad decode(u32 codes) {
+#if __CUDA_ARCH__ >= 890
+        Packed<f16, 4> halves;
+        asm("{ .reg .b16 a, b;\n mov.b32 {a, b}, %2;\n cvt.rn.f16x2.e4m3x2 %0, a;\n cvt.rn.f16x2.e4m3x2 %1, b; }"
+            : "=r"(halves.words[0]), "=r"(halves.words[1]) : "r"(codes));
+        return halves.unpack();
+#else
+        return {decode_one(codes), decode_one(codes >> 8), decode_one(codes >> 16), decode_one(codes >> 24)};
+#endif
+    }
+};
+
+// The codes of N values, each in the units that `units_of` gives.
+template <typename Code, int N, typename UnitsOf>
+DEVICE Packed<u8, N> encode_all(const Values<N>& x, UnitsOf units_of) {
+    Packed<u8, N> codes;
+    UNROLL for (int i = 0; i < N; i += 4) {
+        Quad units = {};
+        UNROLL for (int j = 0; j < 4 && j < N; ++j) units[j] = units_of(x[i + j]);
+        codes.words[i / 4] = Code::encode(units);
+    }
+    return codes;
+}
+
+// N values from `quad_at(0)`, `quad_at(4)` and so on.
+template <int N, typename QuadAt>
+DEVICE Values<N> join_quads(QuadAt quad_at) {
+    Values<N> x;
+    UNROLL for (int i = 0; i < N; i += 4) {
+        const Quad quad = quad_at(i);
+        UNROLL for (int j = 0; j < 4 && j < N; ++j) x[i + j] = quad[j];
+    }
+    return x;
+}
+
+// x / scale, correctly rounded, for many x of about the scale's size. It corrects a product with the inverse once
+// (Markstein), after a power of two has moved both away from underflow. Over a scale of 0, the caller writes zeros.
+struct Units {
+    float boost, scale, inverse;
+
+    DEVICE explicit Units(float unboosted) {
+        boost = fabsf(unboosted) < 0x1p-40f ? 0x1p64f : fabsf(unboosted) > 0x1p40f ? 0x1p-64f : 1;
+        scale = unboosted * boost;
+        inverse = scale == 0 ? 0 : __frcp_rn(scale);
+    }
+    DEVICE float of(float x) const {
+        x = __fmul_rn(x, boost);
+        const float guess = __fmul_rn(x, inverse);
+        return fmaf(-fmaf(guess, scale, -x), inverse, guess);
+    }
+};
+
+// Rounding can take the largest finite value a little further, which must not make it infinite.
+template <typename T> constexpr float LARGEST_FINITE = 0x1.fffffep127f;
+template <> constexpr float LARGEST_FINITE<bf16> = 0x1.fep127f;
+template <> constexpr float LARGEST_FINITE<f16> = 65504;
+
+template <typename T, int N>
+DEVICE Packed<T, N> pack_finite(Values<N> x) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(T) == 2 && N > 1) {
+        Packed<T, N> packed;
+        UNROLL for (int i = 0; i < N; i += 2) {
+            u32& word = packed.words[i / 2];
+            if (LARGEST_FINITE<T> == 65504)
+                asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(x[i + 1]), "f"(x[i]));
+            else
+                asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(x[i + 1]), "f"(x[i]));
+        }
+        return packed;
+    } else
+#endif
+    {
+        UNROLL for (int i = 0; i < N; ++i)
+            if (fabsf(x[i]) > LARGEST_FINITE<T>) x[i] = copysignf(LARGEST_FINITE<T>, x[i]);
+        return Packed<T, N>::of(x);
+    }
+}
+
+// Tells the host of bad input. While a graph is replayed nobody listens, so the kernel fails instead.
+struct Alarm {
+    int* raised;
+
+    DEVICE void raise() const {
+        if (raised) *raised = 1;
+        else __trap();
+    }
+};

@@ -1,0 +1,35 @@
+// What expand.cu and compress.cu share: to[to.indices[row]] = from[from.indices[row]], where no indices mean the row.
+#pragma once
+#include "quant/blocks.cuh"
+
+struct Indices {
+    const void* values;
+    int wide;  // I64, not I32.
+
+    DEVICE i64 operator[](i64 i) const {
+        return wide ? static_cast<const i64*>(values)[i] : static_cast<const i32*>(values)[i];
+    }
+};
+
+struct Rows {
+    u8* data;
+    i64 stride;  // In bytes.
+    Indices indices;
+
+    DEVICE u8* operator[](i64 row) const { return data + (indices.values ? indices[row] : row) * stride; }
+};
+
+struct Transfer {
+    Rows from, to;
+    i64 rows, width;
+    Indices bounds;  // The least and the greatest index, if there are any.
+    i64 limit;
+    Alarm alarm;
+
+    // One index out of range stops the whole transfer.
+    DEVICE bool in_range() const {
+        if (!bounds.values || (bounds[0] >= 0 & bounds[1] < limit)) return true;
+        alarm.raise();
+        return false;
+    }
+};

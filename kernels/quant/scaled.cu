@@ -1,0 +1,142 @@
+// Between a dense, aligned tensor of ELEMENT and one-byte codes of CODE (int8 or fp8), with an FP32 scale a channel:
+// scale = the channel's largest size / CODE::LARGEST, and code = x / scale.
+//
+// Channels that are short runs are quantised in one pass. Any others take `find_peaks`, then `apply_scales`.
+// SPREAD says how the channels lie: see Spread. A thread takes TURNS runs; those past the end read the last one.
+#include "quant/codes.cuh"
+
+constexpr int TURNS = 4;
+
+enum Spread {
+    SHARED,  // Eight neighbours share a channel.
+    COLUMNS,  // Eight neighbours are eight neighbouring channels.
+    RAGGED,  // Neither, so a run is one value.
+};
+constexpr int READ_RUN = SPREAD == RAGGED ? 1 : 8, WRITE_RUN = SPREAD == RAGGED ? 1 : 16 / sizeof(ELEMENT);
+
+// The tensor as [outer, count, inner].
+struct Channels {
+    i64 values;
+    Divisor inner, count;
+
+    DEVICE i64 of(i64 at) const {
+        if (SPREAD != COLUMNS) at = inner.quotient(at);
+        return count.take_remainder(at);
+    }
+    template <int N>
+    DEVICE i64 place(int turn) const { return min(N * item<TURNS>(turn), values - N); }
+};
+
+template <int N>
+DEVICE Packed<u8, N> encode(const Values<N>& x, float scale) {
+    const Units units(scale);
+    const auto codes = encode_all<CODE>(x, [&](float value) { return units.of(value); });
+    return scale == 0 ? Packed<u8, N>{} : codes;
+}
+
+// Channels of `size` values, a multiple of 8. BY_BLOCK, a block takes one, of up to 8 * TURNS * blockDim.x values.
+// Otherwise `size` is a power of two up to 256, and neighbouring lanes share a channel.
+template <bool BY_BLOCK>
+DEVICE void quantize(const ELEMENT* x, u8* codes, float* scales, i64 values, int size, Alarm alarm) {
+    __shared__ u32 warp_peaks[32];
+    const i64 first = i64(blockIdx.x) * (BY_BLOCK ? size : 8 * TURNS * blockDim.x);
+    const int count = BY_BLOCK ? size : min(values - first, i64(8 * TURNS * blockDim.x));
+    const auto place = [&](int turn) -> int { return 8 * (turn * blockDim.x + threadIdx.x); };
+    await_previous_kernel();
+
+    Packed<ELEMENT> runs[TURNS];
+    u32 peaks[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) runs[turn] = load_packed(x + first + min(place(turn), count - 8));
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) peaks[turn] = peak_bits(runs[turn].unpack());
+    if (BY_BLOCK) {
+        const u32 peak = block_max(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])), warp_peaks);
+        UNROLL for (u32& each : peaks) each = peak;
+    } else {
+        UNROLL for (u32& peak : peaks) peak = lane_max(peak, size / 8);
+    }
+    scales += BY_BLOCK ? blockIdx.x : first >> __popc(size - 1);
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+        const float scale = __uint_as_float(peaks[turn]) / CODE::LARGEST;
+        const auto run = encode(runs[turn].unpack(), scale);
+        if (place(turn) < count) store(codes + first + place(turn), run);
+        if (place(turn) < count && !(BY_BLOCK ? place(turn) : place(turn) & size - 1)) {
+            scales[place(turn) >> __popc(size - 1)] = scale;
+            if (peaks[turn] >= INFINITY_BITS) alarm.raise();
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(1024)
+quantize_rows(const ELEMENT* x, u8* codes, float* scales, i64 values, int size, Alarm alarm) {
+    if (SPREAD == SHARED) quantize<true>(x, codes, scales, values, size, alarm);
+}
+
+extern "C" __global__ void
+quantize_groups(const ELEMENT* x, u8* codes, float* scales, i64 values, int size, Alarm alarm) {
+    if (SPREAD == SHARED) quantize<false>(x, codes, scales, values, size, alarm);
+}
+
+// peaks: [channels], zero before. A thread takes every run that is a multiple of `step` values after its first, and
+// `step` is such that these have the same channels.
+extern "C" __global__ void find_peaks(const ELEMENT* x, u32* peaks, const Channels channels, i64 step, Alarm alarm) {
+    constexpr int N = READ_RUN, IN_FLIGHT = 16 / sizeof(ELEMENT);
+    const i64 first = min(N * item(), step - N);
+    await_previous_kernel();
+
+    u32 mine[N] = {}, peak = 0;
+    for (i64 at = first; at < channels.values; at += IN_FLIGHT * step) {
+        Packed<ELEMENT, N> runs[IN_FLIGHT] = {};
+        UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
+            if (at + i * step < channels.values) runs[i] = load_packed<N>(x + at + i * step);
+        UNROLL for (const auto& run : runs) {
+            const Values<N> values = run.unpack();
+            UNROLL for (int i = 0; i < N; ++i) mine[i] = max(mine[i], size_bits(values[i]));
+        }
+    }
+    UNROLL for (u32 each : mine) peak = max(peak, each);
+    if (peak >= INFINITY_BITS) alarm.raise();
+
+    const i64 channel = channels.of(first);
+    if (SPREAD == COLUMNS) {
+        UNROLL for (int i = 0; i < N; ++i) atomicMax(peaks + channel + i, mine[i]);
+    } else if (__any_sync(0xffffffff, channel != __shfl_sync(0xffffffff, channel, 0))) {
+        atomicMax(peaks + channel, peak);
+    } else {
+        peak = lane_max(peak);
+        if (threadIdx.x % 32 == 0) atomicMax(peaks + channel, peak);
+    }
+}
+
+extern "C" __global__ void apply_scales(const ELEMENT* x, const float* scales, u8* codes, const Channels channels) {
+    constexpr int N = READ_RUN;
+    await_previous_kernel();
+    Packed<ELEMENT, N> runs[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) runs[turn] = load_packed<N>(x + channels.place<N>(turn));
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+        const i64 at = channels.place<N>(turn);
+        Values<N> values = runs[turn].unpack();
+        if (SPREAD == COLUMNS) {
+            const Values<N> mine = load_packed<N>(scales + channels.of(at)).unpack();
+            UNROLL for (int i = 0; i < N; ++i) values[i] = mine[i] == 0 ? 0 : values[i] / mine[i];
+        }
+        const auto run = SPREAD == COLUMNS ? encode_all<CODE>(values, [](float unit) { return unit; })
+                                           : encode(values, scales[channels.of(at)]);
+        if (N * item<TURNS>(turn) == at) store(codes + at, run);
+    }
+}
+
+extern "C" __global__ void dequantize(const u8* codes, const float* scales, ELEMENT* x, const Channels channels) {
+    constexpr int N = WRITE_RUN, SCALES = SPREAD == COLUMNS ? N : 1;
+    await_previous_kernel();
+    Packed<u8, N> runs[TURNS];
+    Values<SCALES> mine[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+        runs[turn] = load_packed<N>(codes + channels.place<N>(turn));
+        mine[turn] = load_packed<SCALES>(scales + channels.of(channels.place<N>(turn))).unpack();
+    }
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+        Values<N> values = join_quads<N>([&](int i) { return CODE::decode(runs[turn].words[i / 4]); });
+        UNROLL for (int i = 0; i < N; ++i) values[i] *= mine[turn][i % SCALES];
+        if (N * item<TURNS>(turn) < channels.values) store(x + N * item<TURNS>(turn), pack_finite<ELEMENT>(values));
+    }
+}

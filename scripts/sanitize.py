@@ -1,0 +1,49 @@
+"""Runs every kernel's small cases under compute-sanitizer, from the CUDA toolkit.
+
+    python scripts/sanitize.py memcheck|racecheck|synccheck|initcheck [OP ...]
+
+Only the kernels run, without their references, so that no report is a library's.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+
+def launch_all(names: list[str]) -> None:
+    import torch
+
+    from zimage import ops
+    from zimage.conformance.trials import choose_ops, compile_ahead, trials
+    from zimage.errors import InputError
+
+    device, chosen, count = torch.device("cuda", 0), choose_ops(names), 0
+    compile_ahead(chosen, device)
+    for trial in (trial for op in chosen for trial in trials(op, device)):
+        if not (trial.case.large or trial.case.huge or trial.why_unsupported(device)):
+            try:
+                with ops.policy(demand=True, hopper=trial.hopper):
+                    trial.op(*trial.arguments(device))
+            except InputError:
+                if not trial.case.raises:
+                    raise
+            count += 1
+    torch.cuda.synchronize(device)
+    print(f"{count} cases ran")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    tool, *names = sys.argv[1:]
+    if tool == "--inside":
+        launch_all(names)
+    else:
+        # API errors are off: cuda-python learns what a driver can do from calls that fail.
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        # Without torch's caching every tensor is an allocation of its own, so no stray access lands in a neighbour.
+        environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        sys.exit(subprocess.call([*sanitizer, sys.executable, __file__, "--inside", *names], env=environment))

@@ -1,0 +1,159 @@
+"""Every declared case, as `zimage ops test` runs it. On a GPU the kernel is demanded, so no fallback passes."""
+
+import pytest
+import torch
+
+from zimage import ops
+from zimage.conformance.checking import Outcome, check
+from zimage.conformance.trials import compile_ahead, trials
+from zimage.cuda.card import card
+from zimage.errors import InputError
+from zimage.ops import main_loops
+from zimage.ops.tiles import tiles_for
+from zimage.quant import dequantize_tensor, quantize_tensor
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+def on_gpu(trial):
+    marks = [pytest.mark.gpu, *[pytest.mark.large] * (trial.case.large or trial.case.huge)]
+    return pytest.param(trial, id=str(trial), marks=marks)
+
+
+def expect_a_pass(trial, device):
+    outcome, reason = check(trial, device)
+    if outcome in (Outcome.UNSUPPORTED, Outcome.NOT_RUN):
+        pytest.skip(reason)
+    assert outcome == Outcome.PASSED, reason
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    compile_ahead(ops.OPS.values(), GPU)
+
+
+@pytest.mark.parametrize(
+    "trial", [t for op in ops.OPS.values() for t in trials(op, CPU) if not (t.case.large or t.case.huge)], ids=str
+)
+def test_reference(trial):
+    expect_a_pass(trial, CPU)
+
+
+@pytest.mark.parametrize("trial", [on_gpu(t) for op in ops.OPS.values() for t in trials(op, GPU) if t.sources])
+def test_kernel(trial, compiled):
+    expect_a_pass(trial, GPU)
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        on_gpu(trial)
+        for op in ops.OPS.values()
+        for trial in trials(op, CPU)
+        if any(source.file == "gemm/sm90.cu" for source in trial.sources)
+        and trial.case.name.startswith(("past every edge", "several waves"))
+    ],
+)
+def test_every_tile(trial, compiled, monkeypatch):
+    if card(GPU).sm != 90:
+        pytest.skip("needs a Hopper card")
+    for tile in tiles_for(trial.variant.dtype.itemsize):
+        monkeypatch.setattr(main_loops, "choose_tile", lambda *_, tile=tile: tile)
+        expect_a_pass(trial, GPU)
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str)
+class TestAsALibrary:
+    def test_gradients_flow(self, device):
+        x = torch.linspace(-2, 2, 16, device=device, requires_grad=True)
+        ops.mul(ops.silu(x), x).sum().backward()
+        torch.testing.assert_close(x.grad, torch.autograd.grad((torch.nn.functional.silu(x) * x).sum(), x)[0])
+
+    def test_xielu_is_transformers(self, device):
+        from transformers.activations import XIELUActivation
+
+        x = torch.linspace(-20, 20, 1001, device=device)
+        theirs = XIELUActivation(alpha_p_init=0.7, alpha_n_init=1.3, dtype=torch.float32).to(device)
+        torch.testing.assert_close(ops.xielu(x=x, alpha_n=1.3, alpha_p=0.7), theirs(x).detach())
+
+    def test_any_views_give_what_dense_tensors_do(self, device):
+        generator = torch.Generator().manual_seed(0)
+
+        def pick(*options):
+            return options[torch.randint(len(options), (), generator=generator)]
+
+        def view(shape, dtype):
+            order = torch.randperm(len(shape), generator=generator).tolist()
+            x = torch.randn([2 * shape[axis] + 8 for axis in order], generator=generator).to(device, dtype)
+            x = x.movedim(list(range(len(shape))), order)
+            return x[tuple(pick(slice(n), slice(8, 8 + n), slice(1, 1 + 2 * n, 2)) for n in shape)]
+
+        for _ in range(200):
+            shape = [pick(1, 2, 4, 12, 32) for _ in range(pick(1, 2, 3))]
+            dtype = pick(torch.float32, torch.float16, torch.bfloat16)
+            x, y = view(shape, dtype), view([pick(1, n, n) for n in shape], dtype)
+            destination = view(shape, pick(torch.float32, torch.float16))
+            with ops.policy(demand=device != CPU):
+                assert torch.equal(ops.sub(x, y), x - y)
+                assert torch.equal(ops.cpy(x, destination), x.to(destination.dtype))
+
+    @pytest.mark.parametrize("dynamic", [False, True])
+    def test_inside_torch_compile(self, device, dynamic):
+        def model(x, weight, table, cache, ids):
+            rows = ops.get_rows(table, ids)
+            _, y = ops.rms_affine(ops.add(x, rows), weight[0].float(), 1e-5)
+            y = ops.xielu(ops.geglu(ops.gemm(y, weight)), alpha_n=2.0) + 1
+            ops.set_rows(cache, ids, ops.cpy(y.sin(), torch.empty_like(y)))
+            return dequantize_tensor(quantize_tensor(y, "int8", group_size=16))
+
+        def run(function, tokens):
+            torch.manual_seed(0)
+            x, weight, table = (torch.randn(n, 64).to(device, torch.bfloat16) for n in (tokens, 128, 20))
+            cache, ids = quantize_tensor(table, "q8_0"), torch.arange(tokens, device=device)
+            with ops.trace() as calls:
+                return function(x, weight, quantize_tensor(table, "q4_0"), cache, ids), cache.data, calls
+
+        torch._dynamo.reset()
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+        for tokens in (5, 7, 7):
+            (*ours, calls), (*expected, plain_calls) = run(compiled, tokens), run(model, tokens)
+            assert all(map(torch.equal, ours, expected))
+        assert calls == plain_calls
+
+    @pytest.mark.parametrize("op", ops.OPS.values(), ids=lambda op: op.name)
+    def test_every_op_compiles_whole(self, device, op):
+        trial = next(t for t in reversed([*trials(op, CPU)]) if not (t.case.large or t.case.huge or t.case.raises))
+        torch._dynamo.reset()
+        ours = torch.compile(lambda *args: op(*args), backend="aot_eager", fullgraph=True)(*trial.arguments(device))
+        got, expected = (ops.op.tensors_in(result) for result in (ours, op(*trial.arguments(device))))
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+    @pytest.mark.parametrize(
+        ("call", "message"),
+        [
+            (lambda x: ops.silu(x.int()), "torch.int32, but must be a tensor of floats"),
+            (lambda x: ops.mul(x, 2.0), "use ops.scale"),
+            (lambda x: ops.swiglu(x[:, 1:]), "no two halves"),
+            (lambda x: ops.gemm(x, x.T), "give a and b.T"),
+            (lambda x: ops.gemm(x.half(), x.bfloat16()), "try f32 to f32, f16 to f16"),
+            (lambda x: ops.gemm(*[x.byte().repeat(1, 2000)] * 2), "could overflow int32"),
+            (lambda x: ops.get_rows(x, x[0]), "convert them to torch.int32"),
+            (lambda x: ops.get_rows(quantize_tensor(x), x[0].long()), "int8 is not a block format"),
+            (lambda x: ops.set_rows(x, x[0, :2].long(), x), r"\[4, 32\], but \[2, 32\] is needed"),
+            (lambda x: ops.cpy(x, x.T), r"\[32, 4\] is needed"),
+        ],
+    )
+    def test_bad_arguments(self, device, call, message):
+        with pytest.raises(InputError, match=message):
+            call(torch.ones(4, 32, device=device))
+
+
+@pytest.mark.gpu
+def test_indexed_ops_can_be_captured():
+    table, ids = quantize_tensor(torch.randn(9, 64, device=GPU), "q4_0"), torch.tensor([1, 2], device=GPU)
+    ops.get_rows(table, ids)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), ops.policy(demand=True):
+        rows = ops.get_rows(table, ids)
+    ids += 5
+    graph.replay()
+    assert torch.equal(rows, dequantize_tensor(table)[6:8])

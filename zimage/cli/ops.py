@@ -1,0 +1,99 @@
+"""`zimage ops`"""
+
+import csv
+import json
+import sys
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from zimage.cli import options
+from zimage.cli.terminal import print_table, tell
+from zimage.errors import InputError
+
+if TYPE_CHECKING:
+    from zimage.conformance.timing import Timing
+
+app = typer.Typer(no_args_is_help=True, help="Check, time and list the library's ops.")
+Names = Annotated[list[str] | None, Argument(metavar="[OP]...", help="[default: all]", show_default=False)]
+
+
+@app.command()
+def test(names: Names = None, device: options.Device = None) -> None:
+    """Check every declared case: kernels on a GPU, references on a CPU."""
+    from zimage import devices
+    from zimage.conformance.checking import Outcome, check
+    from zimage.conformance.trials import choose_ops, compile_ahead, trials
+
+    chosen, where = choose_ops(names), devices.choose_device(device)
+    compile_ahead(chosen, where)
+    total: Counter[tuple[Outcome, str]] = Counter()
+    for op in chosen:
+        counts: Counter[Outcome] = Counter()
+        for trial in trials(op, where):
+            outcome, reason = check(trial, where)
+            counts[outcome] += 1
+            total[outcome, "" if outcome == Outcome.FAILED else reason] += 1
+            if outcome == Outcome.FAILED:
+                print(f"FAILED {trial}: {reason}")
+        print(f"{op.name:20}{', '.join(f'{counts[each]} {each}' for each in Outcome if counts[each])}", flush=True)
+    print(f"\nOn {devices.device_name(where)}:")
+    for (outcome, reason), count in sorted(total.items()):
+        print(f"{count:6} {outcome}{f': {reason}' * bool(reason)}")
+    if total[Outcome.FAILED, ""]:
+        raise typer.Exit(1)
+
+
+@app.command()
+def bench(
+    names: Names = None,
+    device: options.Device = None,
+    as_json: Annotated[bool, Option("--json", help="Print one object.")] = False,
+) -> None:
+    """Time the large cases on a GPU, beside torch and a plain copy."""
+    from zimage import benchmark, devices
+    from zimage.conformance import timing
+    from zimage.conformance.trials import choose_ops, compile_ahead, trials
+    from zimage.cuda.card import why_no_kernels
+
+    chosen, where = choose_ops(names), devices.choose_device(device)
+    if reason := why_no_kernels(where):
+        raise InputError(f"there are no kernels to time, as {reason}; `zimage ops test` checks the references")
+    compile_ahead(chosen, where)
+    bulk_rows, measured = timing.bulk_rows(where), {}
+    for op in chosen:
+        tell(f"timing {op.name}")
+        for trial in trials(op, where):
+            if trial.case.large and trial.hopper and not trial.why_unsupported(where):
+                with devices.working(where, f"timing {trial}", "free some memory"):
+                    measured[op.name, str(trial.variant), trial.case.name] = timing.measure(trial, where, bulk_rows)
+    card = devices.device_name(where)
+    if as_json:
+        rows = [[*key, *times.cost, *times[1:]] for key, times in measured.items()]
+        columns = ["op", "type", "case", "bytes", "flop", "seconds", "torch_seconds", "copy_seconds"]
+        print(json.dumps({"card": card, "versions": benchmark.versions(where), "columns": columns, "rows": rows}))
+        return
+    header = [f"On {card}", "zimage", "torch", "copy", "over torch", "over copy"]
+    print_table([header, *([f"{op} {kind}: {case}", *_cells(times)] for (op, kind, case), times in measured.items())])
+
+
+def _cells(times: "Timing") -> list[str]:
+    amount, unit = (times.cost.flop / 1e12, "TFLOP/s") if times.cost.flop else (times.cost.bytes / 1e9, "GB/s")
+    rates = (f"{amount / seconds:.0f} {unit}" if seconds else "-" for seconds in times[1:])
+    return [*rates, *(f"{seconds / times.seconds:.2f}x" if seconds else "-" for seconds in times[2:])]
+
+
+@app.command()
+def support(names: Names = None, as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False) -> None:
+    """Print what each backend runs, for each op and type."""
+    from zimage.conformance import support as table
+    from zimage.conformance.trials import choose_ops
+
+    rows = [["op", "type", *table.BACKENDS]]
+    rows += [[op.name, kind, *cells] for op in choose_ops(names) for kind, cells in table.support(op).items()]
+    if as_csv:
+        csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
+    else:
+        print_table(rows)

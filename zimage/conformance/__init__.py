@@ -1,0 +1,1 @@
+"""Checks, times and lists the ops, by walking their declarations."""

@@ -1,0 +1,159 @@
+"""One trial's verdict.
+
+The reference is held to float64 or, on a CPU, to an outside oracle. On a GPU, the kernel is held to the reference.
+"""
+
+import enum
+import math
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zimage import ops
+from zimage.conformance.guards import Guards, storage_bytes
+from zimage.conformance.trials import Trial
+from zimage.errors import InputError, KernelError
+from zimage.ops.op import tensors_in
+
+# What FP32 arithmetic may lose before the result is rounded: in the mean, and in the worst row or value.
+FP32_MEAN, FP32_WORST = 2e-6, 2e-5
+# A value's error counts against its size plus this, since a result near 0 may come from operands that are not.
+SMALL_VALUE = 0.1
+
+
+class Outcome(enum.StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    UNSUPPORTED = "unsupported"
+    NOT_RUN = "not run"
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str = ""
+
+
+class _Failure(Exception):
+    pass
+
+
+def _demand(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise _Failure(otherwise)
+
+
+def check(trial: Trial, device: torch.device) -> Verdict:
+    on_cpu = device.type == "cpu"
+    if on_cpu and (trial.case.large or trial.case.huge):
+        return Verdict(Outcome.NOT_RUN, "large cases need a GPU")
+    if not on_cpu and (reason := trial.why_unsupported(device)):
+        return Verdict(Outcome.UNSUPPORTED, reason)
+    try:
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            _check(trial, device)
+    except ImportError as error:
+        return Verdict(Outcome.NOT_RUN, f"the oracle {error.name} is not installed")
+    except torch.OutOfMemoryError:
+        return Verdict(Outcome.NOT_RUN, "the card has too little memory")
+    except (_Failure, InputError, KernelError) as error:
+        return Verdict(Outcome.FAILED, str(error))
+    return Verdict(Outcome.PASSED)
+
+
+def _check(trial: Trial, device: torch.device) -> None:
+    op, on_cpu = trial.op, device.type == "cpu"
+    ours = _run_guarded(trial, device, 0xFF)
+    if trial.case.raises:
+        return
+    reference = ours
+    if not on_cpu:
+        _compare_bits(_run_guarded(trial, device, 0x5A), ours, "a value is never written, or changes between runs")
+        arguments = trial.arguments(device)
+        with ops.policy(kernels=False):
+            reference = tensors_in(op(*arguments))
+        del arguments
+        _demand([(x.shape, x.dtype) for x in ours] == [(x.shape, x.dtype) for x in reference], "the shapes differ")
+    if op.oracle or trial.case.huge:
+        _compare_bits(ours, reference, "the kernel differs from the reference")
+        if op.oracle and on_cpu:
+            _compare_values(reference, tensors_in(op.oracle(*trial.arguments(device))))
+        return
+    assert op.plain
+    truths = tensors_in(op.plain(*map(_in_float64, trial.arguments(device))))
+    for own, theirs, truth in zip(ours, reference, truths, strict=True):
+        _demand(own.shape == truth.shape, f"the result is {list(own.shape)}, not {list(truth.shape)}")
+        if not own.is_floating_point():
+            _compare_values([own, theirs], [truth, truth])
+        elif own.numel():
+            allowed = _errors(theirs, truth, op.judged_by)
+            rounding = op.roundings * torch.finfo(own.dtype).eps / 2
+            _bound(allowed, rounding + trial.case.sensitivity * FP32_WORST, "reference")
+            errors = allowed if on_cpu else _errors(own, truth, op.judged_by)
+            # Twice what PyTorch itself loses in this type. The worst is judged too, so that no bad place hides.
+            _bound(errors, 2 * allowed.max() + FP32_WORST, "kernel")
+            _bound(errors.mean(), 2 * allowed.mean() + FP32_MEAN, "kernel, in the mean,")
+
+
+def _run_guarded(trial: Trial, device: torch.device, byte: int) -> list[Tensor]:
+    """The results of a call that may change nothing else. On a GPU the kernel is demanded."""
+    op, expected, arguments, results = trial.op, trial.case.raises, trial.arguments(device), []
+    try:
+        with Guards(byte) as guards, ops.policy(demand=device.type != "cpu", hopper=trial.hopper):
+            results = tensors_in(op(*arguments))
+        _demand(not expected, f"there was no error about {expected!r}")
+    except InputError as error:
+        _demand(expected and re.search(expected, str(error)), f"the error was {str(error)!r}")
+    _demand(guards.intact(), "a guard beside an output was overwritten")
+    pristine = trial.arguments(device)
+    if op.writes is not None and not expected:
+        results = [tensor.clone() for tensor in results]
+        for written, before in zip(tensors_in(arguments[op.writes]), tensors_in(pristine[op.writes]), strict=True):
+            written.copy_(before)
+    for after, before in zip(tensors_in(arguments), tensors_in(pristine), strict=True):
+        _demand(torch.equal(storage_bytes(after), storage_bytes(before)), "an input, or a gap in a view, was changed")
+    return results
+
+
+def _in_float64(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) else value
+
+
+def _errors(got: Tensor, truth: Tensor, judged_by: str) -> Tensor:
+    """Relative, for each value or row. NaN, and what is infinite in this type, must be so in both."""
+    rounded = truth.to(got.dtype)
+    alike = ~rounded.isfinite() & ((got == rounded) | (got.isnan() & rounded.isnan()))
+    gaps, truth = (got.double() - truth).masked_fill_(alike, 0), truth.masked_fill(alike, 0)
+    if judged_by == "values":
+        errors = gaps.abs() / (truth.abs() + SMALL_VALUE)
+    else:
+        lengths = truth.norm(dim=-1)
+        errors = gaps.norm(dim=-1) / (lengths + 1e-3 * lengths.mean() + 1e-30)
+    return errors.nan_to_num(math.inf)
+
+
+def _bound(errors: Tensor, most: float | Tensor, who: str) -> None:
+    if errors.max() > most:
+        where = [int(index) for index in torch.unravel_index(errors.argmax(), errors.shape)] if errors.ndim else []
+        raise _Failure(f"the {who} is off by {errors.max():.3g}{f' at {where}' * bool(where)}; {most:.3g} is allowed")
+
+
+def _first_difference(a: Tensor, b: Tensor, differ: Tensor, what: str) -> None:
+    if differ.any():
+        at = int(differ.flatten().view(torch.uint8).argmax())
+        raise _Failure(f"{what}: value {at} is {a.flatten()[at].item()}, not {b.flatten()[at].item()}")
+
+
+def _compare_bits(got: list[Tensor], expected: list[Tensor], what: str) -> None:
+    for a, b in zip(got, expected, strict=True):
+        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[a.itemsize]
+        differ = a.view(bits) != b.view(bits)
+        _first_difference(a, b, differ & ~(a.isnan() & b.isnan()) if a.itemsize > 1 else differ, what)
+
+
+def _compare_values(got: list[Tensor], expected: list[Tensor]) -> None:
+    for a, b in zip(got, expected, strict=True):
+        a, b = (a.view(torch.uint8) if a.dtype == torch.float8_e4m3fn else a).flatten(), b.flatten()
+        _demand(a.shape == b.shape, f"there are {len(a)} values, not {len(b)}")
+        _first_difference(a, b, (a != b) & ~(a.isnan() & b.isnan()), "the result differs from the oracle's")

@@ -1,0 +1,18 @@
+"""What runs where, from the declarations alone."""
+
+from typing import Any
+
+from zimage.ops.op import Op
+
+# The oldest card of each column. Everything but an NVIDIA GPU runs the references.
+BACKENDS = {"CPU, ROCm, MPS": 0, "SM75": 75, "SM80, SM86": 80, "SM89, SM100+": 89, "SM90": 90}
+
+
+def support(op: Op[..., Any]) -> dict[str, tuple[str, ...]]:
+    """For each variant, what each backend runs."""
+    return {
+        str(variant): tuple(
+            "kernel" if any(source.runs_on(sm) for source in sources) else "reference" for sm in BACKENDS.values()
+        )
+        for variant, sources in op.sources.items()
+    }

@@ -1,0 +1,62 @@
+"""An op's time on a GPU, beside torch's own op and a plain copy of as many bytes."""
+
+import contextlib
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from zimage import devices, ops
+from zimage.conformance.trials import Trial
+from zimage.formats.tensor import QuantizedTensor
+from zimage.ops.op import Cost
+
+ROUNDS = 7
+SPACER_BYTES = 1 << 30
+
+
+class Timing(NamedTuple):
+    cost: Cost
+    seconds: float
+    torch_seconds: float | None
+    """None where torch has no such op."""
+    copy_seconds: float | None
+    """None for an op that is bound by its arithmetic."""
+
+
+def bulk_rows(device: torch.device) -> int:
+    """A GB of 16-bit values where there is room, so that no call's fixed cost counts."""
+    return 65_536 if devices.capacity(device) > 40 * devices.GIB else 8192
+
+
+def measure(trial: Trial, device: torch.device, rows: int) -> Timing:
+    op, arguments = trial.op, trial.arguments(device, bulk_rows=rows)
+    rivals: dict[str, Callable[[], object]] = {"ours": lambda: op(*arguments)}
+    with torch.no_grad(), ops.policy(demand=True, hopper=trial.hopper):
+        cost = op.cost(op(*arguments), *arguments)
+        if (plain := op.plain) and not any(isinstance(value, QuantizedTensor) for value in arguments):
+            with contextlib.suppress(NotImplementedError):
+                plain(*arguments)
+                rivals["torch"] = lambda: plain(*arguments)
+        if cost.bytes:
+            source, copy = (torch.empty(cost.bytes // 2, dtype=torch.uint8, device=device) for _ in range(2))
+            source[: len(source) // 8 * 8].view(torch.int64).random_()
+            rivals["copy"] = lambda: copy.copy_(source)
+        seconds = _race(device, rivals)
+    return Timing(cost, seconds["ours"], seconds.get("torch"), seconds.get("copy"))
+
+
+def _race(device: torch.device, rivals: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Median times. Before each call a large fill empties L2, and keeps the GPU busy while Python launches."""
+    stream, spacer = torch.cuda.current_stream(device), torch.empty(SPACER_BYTES, dtype=torch.uint8, device=device)
+    marks: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in rivals}
+    for name, rival in list(rivals.items()) * ROUNDS:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        spacer.zero_()
+        start.record(stream)
+        rival()
+        end.record(stream)
+        marks[name].append((start, end))
+    stream.synchronize()
+    return {name: statistics.median(a.elapsed_time(b) for a, b in pairs) / 1000 for name, pairs in marks.items()}

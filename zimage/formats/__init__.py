@@ -1,0 +1,1 @@
+"""Quantised formats: their layouts, and the PyTorch code that defines their bits."""

@@ -1,0 +1,98 @@
+"""The formats again, from packages that we did not write: gguf, ml_dtypes and NumPy. Only checks use this.
+
+Each function raises ImportError if its package is not installed.
+"""
+
+import importlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zimage.formats.tensor import LARGEST_CODES, QuantizedTensor
+
+F32 = np.float32
+
+
+def _gguf(mode: str) -> tuple[Any, Any]:
+    gguf = importlib.import_module("gguf")
+    return gguf, gguf.GGMLQuantizationType[mode.upper()]
+
+
+def _small(name: str) -> Any:
+    return getattr(importlib.import_module("ml_dtypes"), name)
+
+
+def _bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.contiguous().view(torch.uint8).numpy()
+
+
+def _units(x: np.ndarray, scale: np.ndarray, largest: float) -> np.ndarray:
+    return np.divide(x, scale, np.zeros_like(x), where=scale != 0).clip(-largest, largest)
+
+
+def _peaks(x: np.ndarray, axes: Any) -> np.ndarray:
+    return np.abs(x).max(axes, keepdims=True, initial=0)
+
+
+def _e2m1(x: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    return _units(x, scale, 6).astype(_small("float4_e2m1fn")).view(np.uint8)
+
+
+def _encode_blocks(blocks: np.ndarray, mode: str) -> np.ndarray:
+    gguf, kind = _gguf(mode)
+    if mode == "mxfp4":  # gguf's ties are not the format's, and its log2 rounds up just below a power of two.
+        peaks = _peaks(blocks, 1)
+        scale = np.where(peaks > 0, np.frexp(peaks)[1] + 124, 0).clip(0).astype(np.uint8)
+        codes = _e2m1(blocks, scale.view(_small("float8_e8m0fnu")).astype(F32))
+    elif mode == "iq4_nl":  # gguf only reads it: the nearest of its levels, in float64.
+        levels = np.array(gguf.quants.IQ4_NL.kvalues, np.float64)
+        scale = (np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1) / F32(-127)).astype(np.float16)
+        codes = np.abs(_units(blocks, scale.astype(F32), 256)[..., None] - levels).argmin(-1).astype(np.uint8)
+    else:
+        return gguf.quantize(blocks, kind)
+    return np.concatenate([scale.view(np.uint8), codes[:, :16] | codes[:, 16:] << 4], axis=1)
+
+
+def encode(
+    x: Tensor, mode: str, by: str | None = None, axis: int | None = None, group_size: int | None = None
+) -> tuple[Tensor, ...]:
+    """The values of what `codec.encode` returns, with one-byte floats as their bytes, in any shape."""
+    values = x.float().contiguous().numpy()
+    if mode in LARGEST_CODES:
+        values = values.reshape(-1, group_size) if group_size else values
+        others = None if axis is None else tuple(set(range(x.ndim)) - {axis % x.ndim})
+        scale = _peaks(values, others if axis is not None or by == "tensor" else -1) / F32(LARGEST_CODES[mode])
+        units = _units(values, scale, LARGEST_CODES[mode])
+        codes = np.rint(units).astype(np.int8) if mode == "int8" else units.astype(_small("float8_e4m3fn")).view("u1")
+        arrays = [codes, scale]
+    elif mode == "nvfp4":
+        blocks = values.reshape(-1, 16)
+        outer = _peaks(blocks, None) / F32(448 * 6)
+        scale = _units(_peaks(blocks, 1) / F32(6), outer, 448).astype(_small("float8_e4m3fn"))
+        codes = _e2m1(blocks, scale.astype(F32) * outer)
+        arrays = [codes[:, 0::2] << 4 | codes[:, 1::2], scale.view(np.uint8), outer]
+    else:
+        with np.errstate(all="ignore"):
+            arrays = [_encode_blocks(values.reshape(-1, 32), mode) if values.size else np.zeros(0, np.uint8)]
+    return tuple(torch.from_numpy(np.asarray(array)) for array in arrays)
+
+
+def decode(q: QuantizedTensor) -> Tensor:
+    if not q.data.numel():
+        return torch.empty(q.shape, dtype=q.dtype)
+    data = _bytes(q.data)
+    with np.errstate(all="ignore"):
+        if q.scale is None:
+            gguf, kind = _gguf(q.mode)
+            values = gguf.dequantize(data, kind)
+        elif q.tensor_scale is not None:
+            codes = np.stack([data >> 4, data & 15], -1).view(_small("float4_e2m1fn")).astype(F32)
+            scale = _bytes(q.scale).view(_small("float8_e4m3fn")).astype(F32) * q.tensor_scale.numpy()
+            values = codes.reshape(-1, 16) * scale.reshape(-1, 1)
+        else:
+            codes = data.view(np.int8 if q.mode == "int8" else _small("float8_e4m3fn")).astype(F32)
+            values = (codes.reshape(*q.scale.shape[:-1], -1) if q.scale.ndim > data.ndim else codes) * q.scale.numpy()
+    largest = torch.finfo(q.dtype).max
+    return torch.as_tensor(values.clip(-largest, largest)).to(q.dtype).reshape(q.shape)

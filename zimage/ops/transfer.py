@@ -1,0 +1,144 @@
+"""Launches expand.cu and compress.cu: rows from one type or block format to another, perhaps by index."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zimage.cuda.compiler import Source
+from zimage.cuda.launch import kernel
+from zimage.errors import InputError, KernelError
+from zimage.formats import codec
+from zimage.formats.blocks import FORMATS
+from zimage.formats.tensor import WRITTEN_BLOCKS, QuantizedTensor, bytes_shape
+from zimage.ops.launching import address, ceil_div, dense_and_aligned, divisor, has_aligned_rows, new_alarm
+from zimage.ops.op import require
+from zimage.ops.variants import FLOATS, TYPE_NAMES
+
+Stored = Tensor | QuantizedTensor
+THREADS, TURNS = 128, 4
+
+
+class _Indices(ctypes.Structure):
+    _fields_ = [("values", ctypes.c_void_p), ("wide", ctypes.c_int)]
+
+
+class _Rows(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), ("stride", ctypes.c_int64), ("indices", _Indices)]
+
+
+class _Transfer(ctypes.Structure):
+    _fields_ = [
+        ("source", _Rows),
+        ("destination", _Rows),
+        ("rows", ctypes.c_int64),
+        ("width", ctypes.c_int64),
+        ("bounds", _Indices),
+        ("limit", ctypes.c_int64),
+        ("alarm", ctypes.c_void_p),
+    ]
+
+
+def _indices(tensor: Tensor | None) -> _Indices:
+    return _Indices(address(tensor), tensor is not None and tensor.dtype == torch.int64)
+
+
+class Side(NamedTuple):
+    """Floats or blocks as [rows, values or bytes], with dense rows."""
+
+    kind: str
+    data: Tensor
+    indices: Tensor | None = None
+
+    @property
+    def rows(self) -> _Rows:
+        return _Rows(self.data.data_ptr(), self.data.stride(0) * self.data.itemsize, _indices(self.indices))
+
+
+@functools.cache
+def source(kind: str, to: str) -> Source:
+    return Source("quant/compress.cu" if to in FORMATS else "quant/expand.cu", (("ELEMENT", kind), ("RESULT", to)))
+
+
+def data_of(x: Stored) -> Tensor:
+    return x if isinstance(x, Tensor) else x.data
+
+
+def kind_of(x: Stored) -> str:
+    if isinstance(x, Tensor):
+        require(x.dtype in FLOATS, f"there is no kernel for {x.dtype}")
+        return TYPE_NAMES[x.dtype]
+    require(x.mode in FORMATS and x.data.dtype == torch.uint8, "the tensor is not of blocks")
+    require(x.data.shape == bytes_shape(x.shape, x.mode), "the shapes differ")
+    return x.mode
+
+
+def check_bounds(least: int, most: int, rows: int) -> None:
+    if least < 0 or most >= rows:
+        raise InputError(f"index {least if least < 0 else most} is out of range for {rows} rows; nothing was written")
+
+
+def expect_quiet(alarm: Tensor | None, x: Tensor, mode: str) -> None:
+    """Waits for a quantiser. If it refused x, the reference says why."""
+    if alarm is not None and alarm.item():
+        codec.encode(x, mode)
+        raise KernelError(f"the {mode} kernel refused a tensor that its reference takes")
+
+
+def transfer(origin: Side, target: Side) -> None:
+    """At least one side is of floats, and at most one has indices. Floats that come from blocks have aligned rows."""
+    indexed = origin if origin.indices is not None else target if target.indices is not None else None
+    tensors = [origin.data, target.data, *([] if indexed is None or indexed.indices is None else [indexed.indices])]
+    require(all(tensor.device == origin.data.device for tensor in tensors), "the operands' devices differ")
+    require(target.kind in WRITTEN_BLOCKS or target.kind not in FORMATS, f"{target.kind} can only be read")
+    for side in (origin, target):
+        unit = FORMATS[side.kind].alignment if side.kind in FORMATS else 1
+        require(side.data.data_ptr() % unit == side.data.stride(0) % unit == 0, "the blocks are not aligned")
+    if indexed is None and origin.data.is_contiguous() and target.data.is_contiguous():
+        origin, target = (side._replace(data=side.data.view(1, -1)) for side in (origin, target))
+    if target.kind in FORMATS and not has_aligned_rows(origin.data):
+        origin = origin._replace(data=dense_and_aligned(origin.data))
+    rows = len(origin.data if origin.indices is None else origin.indices)
+    width = (origin if target.kind in FORMATS else target).data.shape[1]
+    if not rows:
+        return
+
+    alarm = new_alarm(origin.data) if indexed or target.kind in FORMATS else None
+    bounds = seen = None
+    if indexed and indexed.indices is not None:
+        bounds = indexed.indices.new_empty((2,))
+        torch.aminmax(indexed.indices, out=(bounds[0], bounds[1]))
+        if alarm is not None:
+            # The host learns of the bounds while the kernel runs, and the kernel checks them for itself.
+            seen = bounds.to("cpu", non_blocking=True)
+            arrived = torch.cuda.current_stream(bounds.device).record_event()
+    limit = len(indexed.data) if indexed else 0
+    if width:
+        _launch(
+            origin, target, _Transfer(origin.rows, target.rows, rows, width, _indices(bounds), limit, address(alarm))
+        )
+    if seen is not None:
+        arrived.synchronize()
+        check_bounds(int(seen[0]), int(seen[1]), limit)
+    if target.kind in FORMATS:
+        expect_quiet(alarm, origin.data, target.kind)
+
+
+def _launch(origin: Side, target: Side, work: _Transfer) -> None:
+    variant, device = source(origin.kind, target.kind), origin.data.device
+    if target.kind in FORMATS:
+        row_runs, row_bytes = work.width * origin.data.itemsize // 16, target.data.shape[1]
+        sizes = (divisor(size, work.rows * size - 1) for size in (row_runs, row_bytes))
+        kernel(variant, "compress", device)(ceil_div(work.rows * work.width, 32 * THREADS), THREADS, work, *sizes)
+        return
+    run = 16 // target.data.itemsize
+    if not all(has_aligned_rows(side.data, run) for side in (origin, target) if side.kind not in FORMATS):
+        run = 1
+    block = FORMATS[origin.kind].values if origin.kind in FORMATS else run
+    row_threads = ceil_div(work.width, block * TURNS) * block // run
+    blocks = ceil_div(work.rows * row_threads, THREADS)
+    kernel(variant, "expand_runs" if run > 1 else "expand_values", device)(
+        blocks, THREADS, work, divisor(row_threads, blocks * THREADS)
+    )
