@@ -3,18 +3,25 @@
 //
 // x, branch, x_out, y: [tokens, dim] of T, rows 16-byte aligned; x_out may be null. gate, scale: [dim] FP32.
 // One block a row, which it reads once and keeps in registers: dim <= 8 * FRAGMENTS * blockDim.x.
+// With CODE, y is rounded to T and then takes its eight-bit form: see rotation.cuh.
+#ifdef CODE
+#include "quant/rotation.cuh"
+#define MY_FRAGMENT rotation_fragment()
+#else
 #include "primitives/numbers.cuh"
+#define MY_FRAGMENT threadIdx.x
+#endif
 
 using T = ELEMENT;
 
 constexpr int FRAGMENTS = 2;
 
 #define FOR_EACH_FRAGMENT \
-    UNROLL for (int f = 0, column = 8 * threadIdx.x; f < FRAGMENTS; ++f, column += 8 * blockDim.x) if (column < dim)
+    UNROLL for (int f = 0, column = 8 * MY_FRAGMENT; f < FRAGMENTS; ++f, column += 8 * blockDim.x) if (column < dim)
 
 extern "C" __global__ void __launch_bounds__(1024)
 rms_affine(const T* x, i64 x_stride, const T* branch, i64 branch_stride, const float* gate, const float* scale,
-           T* x_out, T* y, int dim, float eps, float branch_eps, int centre) {
+           T* x_out, void* y, float* y_scales, int dim, float eps, float branch_eps, int centre) {
     __shared__ float partials[3][32];
     const i64 row = blockIdx.x;
     await_previous_kernel();
@@ -50,9 +57,15 @@ rms_affine(const T* x, i64 x_stride, const T* branch, i64 branch_stride, const f
     float squares = 0;
     FOR_EACH_FRAGMENT squares += sum_of_squares(values[f]);
     const float inverse_rms = rsqrtf(block_sum(squares, partials[2]) / dim + eps);
+    Packed<T> normed[FRAGMENTS] = {};
     FOR_EACH_FRAGMENT {
         const Fragment factor = load(scale + column);
         UNROLL for (int i = 0; i < 8; ++i) values[f][i] *= inverse_rms * factor[i];
-        store(y + row * dim + column, values[f]);
+        normed[f] = Packed<T>::of(values[f]);
     }
+#ifdef CODE
+    rotate_and_quantize(normed, static_cast<u8*>(y) + row * dim, y_scales + row, dim);
+#else
+    FOR_EACH_FRAGMENT store(static_cast<T*>(y) + row * dim + column, normed[f]);
+#endif
 }

@@ -10,6 +10,7 @@
 //   apply    the finished fragment
 // The macro EPILOGUE picks one, and ENTRY names the kernel, so that a profile tells them apart.
 // A 32-bit result is the sums themselves, with no staging and no epilogue.
+// Eight-bit operands with a 16-bit result are SCALED: each sum is first multiplied by its token's and its row's scale.
 #pragma once
 #include "primitives/activations.cuh"
 #include "primitives/operands.cuh"
@@ -18,6 +19,7 @@
 
 constexpr int SLAB_ROWS = 64, SLABS = 4;
 constexpr bool RAW_SUMS = sizeof(RESULT) == 4;
+constexpr bool SCALED = sizeof(Operand) == 1 && !RAW_SUMS;
 using Out = Choose<RAW_SUMS, bf16, RESULT>::Type;
 
 struct Problem {
@@ -25,6 +27,7 @@ struct Problem {
         Out* out;
         Sum* sums;
     };
+    const float *token_scales, *row_scales;
     int tokens, features, depth;
     int band;  // Rows of tiles that are finished together, so that their part of x stays in L2.
 
@@ -43,7 +46,13 @@ struct Plain {
 // weight: [2 * features, depth], the gate's rows first.
 struct SwiGlu : Plain {
     static constexpr bool GATED = true;
-    DEVICE static float combine(float gate, float up) { return silu(gate) * up; }
+    DEVICE static float combine(float gate, float up) {
+        if (!SCALED) return silu(gate) * up;
+        // One special function for two, within 2^-11 of the gate: far inside eight bits' own error.
+        float tanh;
+        asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(gate / 2));
+        return fmaf(tanh, gate / 2, gate / 2) * up;
+    }
 };
 
 // As qk_norm_rope.cu, for heads of 128 and neighbouring pairs. A head is one half of a tile, so warps never diverge.
@@ -71,6 +80,15 @@ constexpr int TILE_FEATURES = 2 * HALF_FEATURES;
 
 DEVICE int slab_row(const Problem& problem, int tile_feature, int slab) {
     return tile_feature + slab / 2 * HALF_FEATURES + slab % 2 * (Epilogue::GATED ? problem.features : SLAB_ROWS);
+}
+
+// Past the end, any scale will do.
+DEVICE float token_scale(const Problem& problem, int token) {
+    return SCALED ? problem.token_scales[min(token, problem.tokens - 1)] : 1;
+}
+
+DEVICE float row_scale(const Problem& problem, int row) {
+    return SCALED ? problem.row_scales[min(row, problem.features * (Epilogue::GATED ? 2 : 1) - 1)] : 1;
 }
 
 // Tiles of HEIGHT tokens, numbered down each column of a band, then across the band, then band by band.

@@ -36,21 +36,26 @@ struct Operands {
     }
 };
 
+// A warp's 32 rows of the first slab start at `weight_row`, and those of the second `slab_step` rows later.
 template <typename E>
-DEVICE void stage(const Staging& staging, const Sum (&sums)[4][8][4], int first_token, int first_fragment) {
+DEVICE void stage(const Problem& problem, const Staging& staging, const Sum (&sums)[4][8][4], int first_token,
+                  int first_fragment, int weight_row, int slab_step) {
     const int lane = threadIdx.x % 32;
-    UNROLL for (int eighth = 0; eighth < 8; ++eighth)
+    float row_scales[8][2];
+    UNROLL for (int i = 0; i < 16; ++i)
+        row_scales[i / 2][i % 2] = row_scale(problem, weight_row + i / 8 * slab_step + i / 2 % 4 * 8 + lane % 4 * 2 + i % 2);
+    UNROLL for (int eighth = 0; eighth < 8; ++eighth) {
+        const int row = first_token + 8 * eighth + lane / 4;
+        const float scale = token_scale(problem, staging.token + row);
+        const auto product = [&](int n, int i) { return sums[eighth / 2][n][eighth % 2 * 2 + i] * scale * row_scales[n][i]; };
         UNROLL for (int n = 0; n < (E::GATED ? 4 : 8); ++n) {
-            const Sum* pair = sums[eighth / 2][n] + eighth % 2 * 2;
-            const int row = first_token + 8 * eighth + lane / 4;
-            u32* to = reinterpret_cast<u32*>(staging.at(row, first_fragment + n / 4 * 8 + n % 4));
-            if constexpr (E::GATED) {
-                const Sum* up = sums[eighth / 2][n + 4] + eighth % 2 * 2;
-                to[lane % 4] = Out::pack(E::combine(pair[0], up[0]), E::combine(pair[1], up[1]));
-            } else {
-                to[lane % 4] = Out::pack(pair[0], pair[1]);
-            }
+            u32* to = reinterpret_cast<u32*>(staging.at(row, first_fragment + n / 4 * 8 + n % 4)) + lane % 4;
+            if constexpr (E::GATED)
+                *to = Out::pack(E::combine(product(n, 0), product(n + 4, 0)), E::combine(product(n, 1), product(n + 4, 1)));
+            else
+                *to = Out::pack(product(n, 0), product(n, 1));
         }
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -110,7 +115,8 @@ ENTRY(const Operand* x, i64 x_stride, const Operand* weight, i64 weight_stride, 
 
     const Staging staging = {{shared_memory + half * TOKENS * Staging::ROW_BYTES},
                              tile.x, tile.y + half * HALF_FEATURES, min(TOKENS, problem.tokens - tile.x)};
-    stage<Epilogue>(staging, sums, first_token, 4 * quarter);
+    stage<Epilogue>(problem, staging, sums, first_token, 4 * quarter, slab_row(problem, tile.y, 2 * half) + 32 * quarter,
+                    slab_row(problem, 0, 1));
     __syncthreads();  // Every warp has staged its part.
     staging.write_out<4>(problem, epilogue, 0);
 }

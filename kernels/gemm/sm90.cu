@@ -7,16 +7,20 @@
 // Warpgroup 0 loads. Warpgroups 1 and 2 each multiply two slabs by the tokens, and stage their half of the tile.
 // They write it out during the next tile, a pass at a time, while the tensor cores are busy.
 //
-// Shared memory, 227 KiB: STAGES * (256 + TOKENS) * 128 bytes of ring, and the rest for staging.
+// Shared memory, 227 KiB: STAGES * (256 + TOKENS) * 128 bytes of ring, any scales, and the rest for staging.
 // x and weight have 16-byte aligned rows; features is a multiple of 8.
 #include "gemm/epilogues.cuh"
 #include "primitives/wgmma.cuh"
 
+#ifndef EVERY
+#define EVERY 0
+#endif
 constexpr int BARRIERS = 227 * 1024 - 16 * STAGES;
 constexpr int SLAB_BYTES = SLAB_ROWS * BOX_ROW_BYTES;
 using Stages = Ring<STAGES, SLABS * SLAB_BYTES + TOKENS * BOX_ROW_BYTES, 0, BARRIERS>;
 
-constexpr int ROOM = (BARRIERS - Stages::END) / (2 * Staging::ROW_BYTES) / 8 * 8;
+constexpr int TOKEN_SCALES = BARRIERS - (SCALED ? 2 * TOKENS * sizeof(float) : 0);
+constexpr int ROOM = (TOKEN_SCALES - Stages::END) / (2 * Staging::ROW_BYTES) / 8 * 8;
 constexpr int STAGED_ROWS = ROOM < TOKENS ? ROOM : TOKENS;
 static_assert(STAGED_ROWS >= 8, "the ring leaves no room for staging");
 
@@ -57,11 +61,35 @@ struct Backlog {
     }
 };
 
+// A tile's scales are loaded before its products. The tokens' reach the threads that need them through shared memory.
+struct Scales {
+    float rows[2][2], tokens[2];
+
+    DEVICE static float* shared(int half) { return reinterpret_cast<float*>(shared_memory + TOKEN_SCALES) + half * TOKENS; }
+    DEVICE Scales(const Problem& problem, int2 tile, int half) {
+        UNROLL for (int i = 0; i < 4; ++i)
+            rows[i / 2][i % 2] = row_scale(problem, slab_row(problem, tile.y, 2 * half + i / 2) + accumulator_row() + i % 2 * 8);
+        UNROLL for (int i = 0; i < 2; ++i)
+            tokens[i] = token_scale(problem, tile.x + cluster_rank() * TOKENS + threadIdx.x % WARPGROUP * 2 + i);
+    }
+    DEVICE void share(int half) const {
+        if (SCALED && threadIdx.x % WARPGROUP < TOKENS / 2)
+            reinterpret_cast<float2*>(shared(half))[threadIdx.x % WARPGROUP] = {tokens[0], tokens[1]};
+    }
+    DEVICE static float2 of_tokens(int half, int first) {
+        return SCALED ? reinterpret_cast<const float2*>(shared(half) + first)[threadIdx.x % 4] : float2{1, 1};
+    }
+};
+
 // Eight tokens of both slabs' accumulators become the staged rows from `row` on.
 template <typename E, typename Rows>
-DEVICE void stage(const Rows& staging, int row, const Sum* first, const Sum* second) {
+DEVICE void stage(const Rows& staging, int row, const Sum* first, const Sum* second, const Scales& scales,
+                  float2 tokens) {
     float a[4], b[4];
-    UNROLL for (int i = 0; i < 4; ++i) a[i] = first[i], b[i] = second[i];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        a[i] = first[i] * (i % 2 ? tokens.y : tokens.x) * scales.rows[0][i / 2];
+        b[i] = second[i] * (i % 2 ? tokens.y : tokens.x) * scales.rows[1][i / 2];
+    }
     if constexpr (E::GATED) {
         float joined[4];
         UNROLL for (int i = 0; i < 4; ++i) joined[i] = E::combine(a[i], b[i]);
@@ -78,6 +106,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
     Sum first[TOKENS / 2], second[TOKENS / 2];
 
     for (int index = cluster_index(); index < tiles.count(); index += cluster_count()) {
+        const Scales scales(problem, tiles[index], half);
         Stages previous = ring;
         for (int k = 0; k < problem.depth; k += BOX_COLUMNS) {
             const u64 slabs = describe(ring.buffer() + 2 * half * SLAB_BYTES);
@@ -94,12 +123,13 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
             previous = ring;
             ring.advance();
             // The halves take turns, so that one keeps the tensor cores busy.
-            if (k / BOX_COLUMNS % 2 == half) backlog.work(problem, epilogue);
+            if (EVERY || k / BOX_COLUMNS % 2 == half) backlog.work(problem, epilogue);
         }
         const int2 tile = tiles[index];
         wgmma_await<0>();
         pin(first), pin(second);
         previous.release();
+        scales.share(half);
         if (RAW_SUMS) {
             const int token = tile.x + cluster_rank() * TOKENS + threadIdx.x % 4 * 2;
             const int feature = tile.y + half * HALF_FEATURES + accumulator_row();
@@ -113,10 +143,11 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
         UNROLL for (int end = (TOKENS - 1) % STAGED_ROWS + 1; !RAW_SUMS && end <= TOKENS; end += STAGED_ROWS) {
             const int begin = end > STAGED_ROWS ? end - STAGED_ROWS : 0;
             backlog.finish(problem, epilogue);
-            named_wait(1 + half, WARPGROUP);  // Every warp has read the rows staged before.
+            named_wait(1 + half, WARPGROUP);  // Every warp has read the rows staged before, and shared its scales.
             UNROLL for (int row = 0; row < STAGED_ROWS; row += 8)
                 if (begin + row < end)
-                    stage<Epilogue>(backlog.staging, row, first + (begin + row) / 2, second + (begin + row) / 2);
+                    stage<Epilogue>(backlog.staging, row, first + (begin + row) / 2, second + (begin + row) / 2,
+                                    scales, Scales::of_tokens(half, begin + row));
             named_wait(1 + half, WARPGROUP);  // Every warp has staged its features.
             const int token = tile.x + cluster_rank() * TOKENS + begin;
             backlog.staging = {{backlog.staging.memory}, token, tile.y + half * HALF_FEATURES,

@@ -2,6 +2,10 @@
 #pragma once
 #include "primitives/numbers.cuh"
 
+struct e4m3 {
+    u8 bits;
+};
+
 #ifndef OPERAND
 #define OPERAND bf16
 #endif
@@ -9,6 +13,7 @@
 // The sums' type and register constraint; an instruction's depth and types; mma's addend; wgmma's last operands.
 #define SPELL_bf16(X) X(float, "+f", "k16", ".f32.bf16.bf16", ".f32", ", 1, 1, 0, 0")
 #define SPELL_f16(X) X(float, "+f", "k16", ".f32.f16.f16", ".f32", ", 1, 1, 0, 0")
+#define SPELL_e4m3(X) X(float, "+f", "k32", ".f32.e4m3.e4m3", ".f32", ", 1, 1")
 #define SPELL_i8(X) X(int, "+r", "k32", ".s32.s8.s8", ".s32", "")
 #define SPELL_u8(X) X(int, "+r", "k32", ".s32.u8.u8", ".s32", "")
 

@@ -15,6 +15,7 @@ from zimage import ops
 from zimage.conformance.guards import Guards, storage_bytes
 from zimage.conformance.trials import Trial
 from zimage.errors import InputError, KernelError
+from zimage.formats.tensor import QuantizedTensor
 from zimage.ops.op import tensors_in
 
 # What FP32 arithmetic may lose before the result is rounded: in the mean, and in the worst row or value.
@@ -82,6 +83,9 @@ def _check(trial: Trial, device: torch.device) -> None:
         return
     assert op.plain
     truths = tensors_in(op.plain(*map(_in_float64, trial.arguments(device))))
+    if op.judged_by == "codes":
+        _check_codes(ours[-2:], reference[-2:], truths[-1])
+        ours, reference, truths = ours[:-2], reference[:-2], truths[:-1]
     for own, theirs, truth in zip(ours, reference, truths, strict=True):
         _demand(own.shape == truth.shape, f"the result is {list(own.shape)}, not {list(truth.shape)}")
         if not own.is_floating_point():
@@ -94,6 +98,16 @@ def _check(trial: Trial, device: torch.device) -> None:
             # Twice what PyTorch itself loses in this type. The worst is judged too, so that no bad place hides.
             _bound(errors, 2 * allowed.max() + FP32_WORST, "kernel")
             _bound(errors.mean(), 2 * allowed.mean() + FP32_MEAN, "kernel, in the mean,")
+
+
+def _check_codes(ours: list[Tensor], reference: list[Tensor], truth: Tensor) -> None:
+    """A tie can fall either way, so it is the values that the codes stand for that are compared."""
+    errors, allowed = (_errors(codes.double() * scales, truth, "rows") for codes, scales in (ours, reference))
+    # Half a step: of the row's peak over 127, or of E4M3's three bits.
+    steps = truth.abs().amax(-1) / 127 * truth.shape[-1] ** 0.5 / (truth.norm(dim=-1) + 1e-30)
+    _bound(allowed, steps.max() / 2 if ours[0].dtype == torch.int8 else 2**-4, "reference")
+    _bound(errors, 1.2 * allowed.max(), "kernel")
+    _bound(errors.mean(), 1.1 * allowed.mean(), "kernel, in the mean,")
 
 
 def _run_guarded(trial: Trial, device: torch.device, byte: int) -> list[Tensor]:
@@ -117,6 +131,8 @@ def _run_guarded(trial: Trial, device: torch.device, byte: int) -> list[Tensor]:
 
 
 def _in_float64(value: Any) -> Any:
+    if isinstance(value, QuantizedTensor):
+        return value.data.double() * value.tensors["scale"]
     return value.double() if isinstance(value, Tensor) else value
 
 

@@ -48,16 +48,21 @@ def encode(
         raise InputError(f"{bad} of the tensor's values are NaN or infinite, and only finite ones can be quantised")
     wide = x.detach().float().contiguous()
     if mode in LARGEST_CODES:
-        grouped = in_blocks(wide, group_size)
-        scale = over(_largest(grouped, axes), LARGEST_CODES[mode])
-        units = in_units(grouped, scale).reshape(x.shape)
-        return units.round().clamp(-127, 127).to(torch.int8) if mode == "int8" else to_e4m3(units), scale
+        codes, scale = encode_scaled(in_blocks(wide, group_size), mode, axes)
+        return codes.view(x.shape), scale
     if mode == "nvfp4":
         return _nvfp4(wide)
     layout = FORMATS[mode]
     assert layout.encode
     fields = layout.encode(in_blocks(wide, layout.values).view(-1, layout.values))
     return (torch.cat(fields, dim=1).view(bytes_shape(x.shape, mode)),)
+
+
+def encode_scaled(x: Tensor, mode: str, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """x is FP32, and its `axes` share a scale."""
+    scale = over(_largest(x, axes), LARGEST_CODES[mode])
+    units = in_units(x, scale)
+    return units.round().clamp(-127, 127).to(torch.int8) if mode == "int8" else to_e4m3(units), scale
 
 
 def decode(q: QuantizedTensor) -> Tensor:

@@ -3,6 +3,7 @@
 from zimage.ops.attention import attention
 from zimage.ops.binary import add, div, geglu, mul, reglu, sub, swiglu
 from zimage.ops.conv import conv
+from zimage.ops.eight_bits import rms_affine_8bit, rotate_quantize
 from zimage.ops.gemm import gemm
 from zimage.ops.group_norm import group_norm
 from zimage.ops.linear import activation_dtype, linear
@@ -75,6 +76,8 @@ __all__ = [
     "reglu",
     "relu",
     "rms_affine",
+    "rms_affine_8bit",
+    "rotate_quantize",
     "round",
     "scale",
     "set_rows",

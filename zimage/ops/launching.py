@@ -10,6 +10,8 @@ from zimage.cuda.compiler import Source
 from zimage.ops.op import current_policy, require
 from zimage.ops.variants import FLOATS, TYPE_NAMES, Variant
 
+EIGHT_BIT_SM = {"int8": 80, "fp8": 89}
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

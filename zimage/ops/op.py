@@ -107,7 +107,8 @@ class Op(Generic[Arguments, Result]):
     """The same in torch's own ops, where it has them: the rival in benchmarks and, in float64, the truth."""
     oracle: Callable[..., Any] | None = None
     """For an op whose kernel gives the very bits of its reference: the same values from other people's code."""
-    judged_by: Literal["rows", "values"] = "rows"
+    judged_by: Literal["rows", "values", "codes"] = "rows"
+    """Whose error counts. "codes" is rows, where the last two results are eight-bit codes and their scales."""
     roundings: int = 1
     """How many times the reference may lose half a unit in the last place of its type."""
     cost: Callable[..., Cost] = each_once

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from zimage.ops import main_loops
 from zimage.ops.cases import Case, Draw
-from zimage.ops.launching import bf16_sources
-from zimage.ops.linear import linear, product_cost
-from zimage.ops.op import Op, require
+from zimage.ops.linear import linear, product_cost, product_operands
+from zimage.ops.main_loops import Operand
+from zimage.ops.op import Op, require, tensors_in
 from zimage.ops.qk_norm_rope import Heads, plain, qk_norm_rope, require_tables
 
 
@@ -23,15 +23,15 @@ class QkNormRope(main_loops.Epilogue):
     op = "qkv_gemm"
 
 
-def reference(x: Tensor, weight: Tensor, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+def reference(x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
     """x: [tokens, depth]. weight: [heads.width, depth]. The rest is as in `qk_norm_rope`."""
     return qk_norm_rope(linear(x, weight), norm_weights, turns, heads)
 
 
-def launch(x: Tensor, weight: Tensor, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+def launch(x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
     require(heads.dim == 128 and not heads.half_split, "the epilogue is for heads of 128 that turn neighbours")
-    require(len(weight) == heads.width, "the shapes differ")
-    require_tables(x, norm_weights, turns, heads)
+    require(weight.shape[0] == heads.width, "the shapes differ")
+    require_tables(tensors_in(x)[0], norm_weights, turns, heads)
     widths = heads.queries * heads.dim, heads.keys * heads.dim
     epilogue = QkNormRope(norm_weights.data_ptr(), turns.data_ptr(), *widths, heads.eps)
     return main_loops.multiply(x, weight, epilogue, lambda: reference(x, weight, norm_weights, turns, heads))
@@ -41,8 +41,7 @@ def _case(name: str, tokens: int, depth: int, queries: int, keys: int, eps: floa
     def arguments(draw: Draw) -> tuple[object, ...]:
         heads = Heads(queries, keys, 128, eps)
         return (
-            draw.rows(tokens, depth),
-            draw.weight(heads.width, depth),
+            *product_operands(draw, tokens, depth, heads.width),
             draw.factors(256),
             draw.turns(tokens, 128),
             heads,
@@ -56,7 +55,7 @@ qkv_gemm = Op(
     "the q, k and v projections, with QK-norm and RoPE",
     reference,
     launch,
-    bf16_sources(*main_loops.sources(QkNormRope)),
+    main_loops.projection_sources(QkNormRope),
     cases=(
         _case("512x512", 1056, 3840, 30, 30),
         _case("1024x1024", 4128, 3840, 30, 30),

@@ -13,7 +13,7 @@ from zimage.formats.tensor import LARGEST_CODES, MODES, WRITTEN_BLOCKS, Quantize
 from zimage.ops import scaled, transfer
 from zimage.ops.cases import HUGE, Case, Draw, beyond_fp16, only_bf16
 from zimage.ops.launching import dense_and_aligned, new_alarm
-from zimage.ops.op import Cost, Op, each_once, require
+from zimage.ops.op import Cost, Op, each_once
 from zimage.ops.rows import launch_cpy
 from zimage.ops.variants import FLOATS, TYPE_NAMES, Variant
 
@@ -40,14 +40,7 @@ def _launch_quantize(
 
 
 def _launch_dequantize(q: QuantizedTensor) -> Tensor:
-    require(all(tensor.device == q.device for tensor in q.tensors.values()), "the operands' devices differ")
-    if not q.shape.numel():
-        return q.data.new_empty(q.shape, dtype=q.dtype)
-    if q.scale is None:
-        return transfer.data_of(launch_cpy(q, q.data.new_empty(q.shape, dtype=q.dtype)))
-    return (
-        scaled.dequantize(q, q.scale) if q.tensor_scale is None else scaled.dequantize_nvfp4(q, q.scale, q.tensor_scale)
-    )
+    return transfer.data_of(launch_cpy(q, q.data.new_empty(q.shape, dtype=q.dtype)))
 
 
 def _quantize_cost(result: tuple[Tensor, ...], x: Tensor, mode: str, *_: object) -> Cost:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
 from zimage.ops.cases import Case, Draw, beyond_fp16
 from zimage.ops.launching import ceil_div, float_sources, require_rows
@@ -49,25 +50,38 @@ def launch(
     centred_eps: float | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    require(x.ndim == 2, "x is not a matrix")
+    require_rows(x, *out or (), dense=True)
+    require(all(tensor.shape == x.shape for tensor in out or ()), "the shapes differ")
+    x_out, y = out or (None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape))
+    launch_rows(SOURCES[Variant(x.dtype)][0], x, scale, eps, branch, gate, centred_eps, x_out, y, None)
+    return x if x_out is None else x_out, y
+
+
+def launch_rows(
+    source: Source,
+    x: Tensor,
+    scale: Tensor,
+    eps: float,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    centred_eps: float | None,
+    *outputs: Tensor | None,
+) -> None:
+    require(x.ndim == 2 and (branch is None or branch.shape == x.shape), "the shapes differ")
     tokens, dim = x.shape
     require(dim <= 32 * VALUES_A_WARP, "a row does not fit in one block's registers")
     require_rows(x, x, branch)
     require_rows(x, scale, gate, dtype=torch.float32)
-    require_rows(x, *out or (), dense=True)
-    require(all(t is None or t.shape == x.shape for t in (branch, *(out or ()))), "the shapes differ")
     require(all(t is None or t.shape == (dim,) for t in (scale, gate)), "scale and gate are not of one row")
-    x_out, y = out or (None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape))
-    kernel(SOURCES[Variant(x.dtype)][0], "rms_affine", x.device)(
+    kernel(source, "rms_affine", x.device)(
         tokens,
         32 * ceil_div(dim, VALUES_A_WARP),
-        *(x, x.stride(0), branch, 0 if branch is None else branch.stride(0), gate, scale, x_out, y, dim),
+        *(x, x.stride(0), branch, 0 if branch is None else branch.stride(0), gate, scale, *outputs, dim),
         *(float(eps if centred_eps is None else centred_eps), float(eps), centred_eps is not None),
     )
-    return x if x_out is None else x_out, y
 
 
-def _plain(
+def plain(
     x: Tensor,
     scale: Tensor,
     eps: float,
@@ -107,6 +121,6 @@ rms_affine = Op(
         Case("no gate", lambda draw: (draw.rows(9, 2560), draw.factors(2560), 1e-6, draw.rows(9, 2560))),
         Case("centred", lambda draw: (draw.rows(9, 192) + 3, draw.factors(192), 1e-5, None, None, 0.5)),
     ),
-    plain=_plain,
+    plain=plain,
     roundings=2,
 )

@@ -1,5 +1,6 @@
 """get_rows, set_rows and cpy, between float types and block formats."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +14,7 @@ from zimage.formats import codec, oracles
 from zimage.formats.blocks import FORMATS
 from zimage.formats.numbers import has_values
 from zimage.formats.tensor import WRITTEN_BLOCKS, QuantizedTensor
-from zimage.ops import pointwise
+from zimage.ops import pointwise, scaled
 from zimage.ops.cases import HUGE, Case, Draw, only_bf16
 from zimage.ops.launching import has_aligned_rows
 from zimage.ops.op import Cost, Op, require
@@ -23,14 +24,13 @@ from zimage.ops.variants import FLOATS, TYPE_NAMES, TYPES, Variant
 FLOAT_NAMES = tuple(TYPE_NAMES[dtype] for dtype in FLOATS)
 
 
-def _check_formats(*operands: Stored) -> None:
-    for x in operands:
-        if isinstance(x, QuantizedTensor) and x.mode not in FORMATS:
-            raise InputError(f"{x.mode} is not a block format; use quantize_tensor and dequantize_tensor for it")
+def _check_format(x: Stored) -> None:
+    if isinstance(x, QuantizedTensor) and x.mode not in FORMATS:
+        raise InputError(f"{x.mode} is not a block format; use quantize_tensor and dequantize_tensor for it")
 
 
 def _check_table(table: Stored, indices: Tensor) -> None:
-    _check_formats(table)
+    _check_format(table)
     if indices.dtype not in (torch.int32, torch.int64):
         raise InputError(f"the indices are {indices.dtype}; convert them to torch.int32 or torch.int64")
     if len(table.shape) < 1 + isinstance(table, QuantizedTensor):
@@ -128,7 +128,7 @@ def _launch_set_rows(destination: Stored, indices: Tensor, source: Tensor) -> St
 
 
 def _cpy(source: Stored, destination: Stored) -> Stored:
-    _check_formats(source, destination)
+    _check_format(destination)
     _check_shape(source, destination.shape)
     return _copied(source, destination, codec)
 
@@ -140,10 +140,15 @@ def _copied(source: Stored, destination: Stored, formats: Any = oracles) -> Stor
 
 
 def launch_cpy(source: Stored, destination: Stored) -> Stored:
-    _check_formats(source, destination)
+    _check_format(destination)
     _check_shape(source, destination.shape)
-    kind, to, data = kind_of(source), kind_of(destination), data_of(destination)
+    to, data = kind_of(destination), data_of(destination)
     _require_distinct(data)
+    if isinstance(source, QuantizedTensor) and source.scale is not None:
+        if to not in FORMATS and data.is_contiguous() and data.data_ptr() % 16 == 0:
+            return scaled.dequantize(source, data)
+        return _by_way_of_floats(source, destination)
+    kind = kind_of(source)
     if kind not in FORMATS and to not in FORMATS:
         return pointwise.apply("x", _apart(data_of(source), data), out=data)
     if kind == to:
@@ -151,12 +156,16 @@ def launch_cpy(source: Stored, destination: Stored) -> Stored:
     rows = _matrix(data, -1)
     direct = _shares_memory(rows, data)
     if kind in FORMATS and (to in FORMATS or not direct or not has_aligned_rows(rows)) and data.numel():
-        between = data.new_empty(source.shape, dtype=torch.float32 if to in FORMATS else data.dtype)
-        return launch_cpy(launch_cpy(source, between), destination)
+        return _by_way_of_floats(source, destination)
     transfer(Side(kind, _matrix(data_of(source), -1)), Side(to, rows))
     if not direct:
         data.copy_(rows.view(data.shape))
     return destination
+
+
+def _by_way_of_floats(source: Stored, destination: Stored) -> Stored:
+    dtype = destination.dtype if isinstance(destination, Tensor) else torch.float32
+    return launch_cpy(launch_cpy(source, data_of(source).new_empty(source.shape, dtype=dtype)), destination)
 
 
 def _writable(variant: Variant) -> bool:
@@ -269,9 +278,9 @@ def _overlapping(draw: Draw) -> tuple[Tensor, Tensor]:
     return x[:-8], x[8:]
 
 
-def _between_formats(draw: Draw) -> tuple[Stored, Stored]:
+def _from_mode(mode: str, draw: Draw) -> tuple[Stored, Stored]:
     x = draw.noise(3, 64)
-    return QuantizedTensor("q8_0", x.shape, x.dtype, *codec.encode(x, "q8_0")), draw.stored(3, 64, margin=1)
+    return QuantizedTensor(mode, x.shape, x.dtype, *codec.encode(x, mode)), draw.stored(3, 64, margin=1)
 
 
 def _not_finite(draw: Draw) -> tuple[Stored, Stored]:
@@ -294,7 +303,7 @@ cpy = Op(
         Case("from, transposed", lambda d: (d.stored(5, 256), d.noise(256, 5).T)),
         Case("with a tail", lambda d: (d.noise(1003, size=3e4), d.stored(1003)), only=_floats),
         Case("overlapping", _overlapping, only=lambda variant: variant.other == TYPE_NAMES[variant.dtype]),
-        Case("between formats", _between_formats, only=_blocks),
+        *(Case(f"from {mode}", functools.partial(_from_mode, mode), only=_writable) for mode in ("q8_0", "nvfp4")),
         Case("empty", lambda d: (d.stored(0, 256), d.noise(0, 256))),
         Case("NaN", _not_finite, only=_blocks, raises="NaN or infinite"),
         Case("bulk, to", lambda d: (d.noise(*d.bulk), d.stored(*d.bulk)), large=True, only=_writable),

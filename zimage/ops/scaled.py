@@ -92,14 +92,21 @@ def quantize(x: Tensor, mode: str, scale_shape: Sequence[int], alarm: Tensor | N
     return codes, scales
 
 
-def dequantize(q: QuantizedTensor, scale: Tensor) -> Tensor:
+def dequantize(q: QuantizedTensor, x: Tensor) -> Tensor:
+    """Into x, which is dense and aligned."""
+    require(all(tensor.device == x.device for tensor in q.tensors.values()), "the operands' devices differ")
+    if x.numel():
+        (_dequantize_bytes if q.tensor_scale is None else _dequantize_nvfp4)(q, x, *list(q.tensors.values())[1:])
+    return x
+
+
+def _dequantize_bytes(q: QuantizedTensor, x: Tensor, scale: Tensor) -> None:
     require(q.data.dtype == CODE_TYPES.get(q.mode) and scale.dtype == torch.float32, "the operands' types differ")
     require(q.data.shape == q.shape and scale.ndim <= q.data.ndim + 1, "the shapes differ")
-    channels, x = channels_of(as_scaled(q.data, scale).shape, scale.shape), q.data.new_empty(q.shape, dtype=q.dtype)
-    kernel(source(q.dtype, q.mode, channels.spread), "dequantize", q.device)(
+    channels = channels_of(as_scaled(q.data, scale).shape, scale.shape)
+    kernel(source(x.dtype, q.mode, channels.spread), "dequantize", q.device)(
         channels.blocks(16 // x.itemsize), THREADS, dense_and_aligned(q.data), dense_and_aligned(scale), x, channels
     )
-    return x
 
 
 def quantize_nvfp4(x: Tensor, alarm: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,15 +120,13 @@ def quantize_nvfp4(x: Tensor, alarm: Tensor | None) -> tuple[Tensor, Tensor, Ten
     return codes, scales, tensor_scale
 
 
-def dequantize_nvfp4(q: QuantizedTensor, scale: Tensor, tensor_scale: Tensor) -> Tensor:
+def _dequantize_nvfp4(q: QuantizedTensor, x: Tensor, scale: Tensor, tensor_scale: Tensor) -> None:
     types = q.data.dtype, scale.dtype, tensor_scale.dtype
     require(types == (torch.uint8, torch.float8_e4m3fn, torch.float32), "the operands' types differ")
     sizes = 2 * q.data.numel(), NVFP4_BLOCK * scale.numel(), tensor_scale.numel()
     require(sizes == (q.shape.numel(), q.shape.numel(), 1), "the shapes differ")
-    x = q.data.new_empty(q.shape, dtype=q.dtype)
-    kernel(source(q.dtype, "nvfp4"), "dequantize", q.device)(
+    kernel(source(x.dtype, "nvfp4"), "dequantize", q.device)(
         ceil_div(x.nbytes, 16 * THREADS * TURNS),
         THREADS,
         *(dense_and_aligned(q.data), scale.contiguous(), tensor_scale, x, x.numel()),
     )
-    return x

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from zimage.ops import main_loops
 from zimage.ops.binary import swiglu
-from zimage.ops.launching import bf16_sources
 from zimage.ops.linear import AWKWARD_PRODUCTS, linear, product_case, product_cost
+from zimage.ops.main_loops import Operand
 from zimage.ops.op import Op
 
 
@@ -18,12 +18,12 @@ class SwiGlu(main_loops.Epilogue):
     gated = True
 
 
-def reference(x: Tensor, weight: Tensor) -> Tensor:
+def reference(x: Operand, weight: Operand) -> Tensor:
     """x: [tokens, depth]. weight: [2 * features, depth], the gate's rows first. The kernel rounds only once."""
     return swiglu(linear(x, weight))
 
 
-def launch(x: Tensor, weight: Tensor) -> Tensor:
+def launch(x: Operand, weight: Operand) -> Tensor:
     return main_loops.multiply(x, weight, SwiGlu(), lambda: reference(x, weight))
 
 
@@ -37,7 +37,7 @@ swiglu_gemm = Op(
     "the gate and up projections, with SwiGLU",
     reference,
     launch,
-    bf16_sources(*main_loops.sources(SwiGlu)),
+    main_loops.projection_sources(SwiGlu),
     cases=(product_case("512x512", 1056, 3840, 20480), product_case("1024x1024", 4128, 3840, 20480), *AWKWARD_PRODUCTS),
     plain=_plain,
     roundings=5,

@@ -1,0 +1,23 @@
+"""The block Hadamard rotation that spreads outliers before eight bits are taken. It is ComfyUI's `convrot`."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+GROUPS = (256, 64, 16, 4, 1)
+
+
+def largest_group(depth: int) -> int:
+    return next(group for group in GROUPS if depth % group == 0)
+
+
+def hadamard(group: int, like: Tensor) -> Tensor:
+    """Symmetric, and its own inverse. It is not Sylvester's: each factor has its -1 on the anti-diagonal."""
+    factor = 0.5 - torch.eye(4, dtype=like.dtype, device=like.device).flip(0)
+    return functools.reduce(torch.kron, [factor] * (group.bit_length() // 2), like.new_ones(1, 1))
+
+
+def rotate(x: Tensor, group: int) -> Tensor:
+    """Each `group` of neighbours in a row times the matrix."""
+    return (x.unflatten(-1, (x.shape[-1] // group, group)) @ hadamard(group, x)).flatten(-2)
