@@ -28,8 +28,8 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _pipeline() -> ZImagePipeline:
-    pipe = ZImagePipeline(random_checkpoint(), torch.bfloat16).to("cuda")
+def full_size(quant: str | None = None) -> ZImagePipeline:
+    pipe = ZImagePipeline(random_checkpoint(), torch.bfloat16, quant).to("cuda")
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
@@ -61,7 +61,7 @@ def _at_size(pipe: ZImagePipeline, size: int) -> dict:
 
 
 def measure(_: object) -> dict:
-    pipe = _pipeline()
+    pipe = full_size()
     result: dict = {str(size): _at_size(pipe, size) for size in (1024, 512)}
     engine, latent = pipe.load(), torch.randn(16, 128, 128, device="cuda")
     result["vae"] = statistics.median(seconds(lambda: engine.decode(latent)) for _ in range(9))
@@ -77,7 +77,7 @@ def _draw_anew(pipe: ZImagePipeline, prompts: list[str], width: int, height: int
 
 
 def measure_growth(_: object) -> dict:
-    pipe, rows = _pipeline(), []
+    pipe, rows = full_size(), []
     pipe.draw(Request("a first picture", 640, 640))
     for width, height, tokens, count in [
         (512, 512, 11, 1),
@@ -104,7 +104,7 @@ def measure_growth(_: object) -> dict:
         flop = 8 * count * step_flop(padded(width * height // 256) + padded(tokens))
         rows.append(row | {"flop": flop, "peak_memory_bytes": torch.cuda.max_memory_reserved()})
     del pipe, draw
-    return {"rows": rows, "mixed": _mixed_pictures(_pipeline())}
+    return {"rows": rows, "mixed": _mixed_pictures(full_size())}
 
 
 def _mixed_pictures(pipe: ZImagePipeline) -> list[dict]:

@@ -4,7 +4,7 @@
     python benchmarks/run.py FOLDER -o benchmarks/results.json
     python scripts/performance_doc.py
 
-Sections can be named with --only. Only `peers` and `startup` read FOLDER.
+Sections can be named with --only. `engine`, `growth` and `eight_bits` need no FOLDER.
 """
 
 import argparse
@@ -18,6 +18,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import engine
 import peers
+import quantized
+import small_cards
 import startup
 import torch
 
@@ -27,6 +29,9 @@ SECTIONS = {
     "startup": startup.measure,
     "engine": engine.measure,
     "growth": engine.measure_growth,
+    "eight_bits": quantized.measure_eight_bits,
+    "files": quantized.measure_files,
+    "small_cards": small_cards.measure,
     "peers": peers.measure,
 }
 
@@ -37,8 +42,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("-o", "--output", type=Path, required=True)
     args = parser.parse_args()
-    if args.folder is None and {"peers", "startup"} & set(args.only):
-        parser.error("`peers` and `startup` need the folder that scripts/random_checkpoint.py wrote")
+    if args.folder is None and set(args.only) - {"engine", "growth", "eight_bits"}:
+        parser.error("these sections need the folder that scripts/random_checkpoint.py wrote")
 
     results = {
         "date": datetime.date.today().isoformat(),

@@ -6,6 +6,7 @@ FOLDER/hub is the hub's layout, and the three single files beside it hold the sa
 from diffusers and transformers, not from zimage. The tests use the same code at a tiny size.
 """
 
+import functools
 import itertools
 import json
 import math
@@ -21,6 +22,13 @@ from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, ZImageTran
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3Model
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from zimage.checkpoint import gguf_file
+from zimage.checkpoint.stored import FLOAT_TYPES
+from zimage.formats.blocks import FORMATS
+from zimage.quant import dequantize_tensor, from_blocks
 
 TEXT_ENCODER = {
     "vocab_size": 151_936,
@@ -44,6 +52,12 @@ VAE = {
     "shift_factor": 0.1159,
     "use_quant_conv": False,
     "use_post_quant_conv": False,
+}
+MATRICES = ("qkv.weight", "out.weight", "w1.weight", "w2.weight", "w3.weight", "adaLN_modulation.0.weight")
+GGUF_FILES = {
+    "z_image_turbo-Q8_0.gguf": dict.fromkeys(MATRICES, "Q8_0"),
+    # As many of each type as the published Q4_K_M has.
+    "z_image_turbo-Q4_K.gguf": dict.fromkeys(MATRICES, "Q4_K") | {"qkv.weight": "Q5_K", "w2.weight": "Q6_K"},
 }
 PUBLISHED_BYTES = {"z_image_turbo_bf16.safetensors": 12_309_866_400, "qwen_3_4b.safetensors": 8_044_982_048}
 DIT_RENAMES = {
@@ -131,6 +145,36 @@ def write_file(path: Path, joined: dict[str, list[str]], shapes: dict[str, torch
         )
 
 
+def write_gguf(path: Path, joined: dict[str, list[str]], shapes: dict[str, torch.Size], kinds: dict[str, str]) -> None:
+    """For timing. A matrix of the main layers is of the type that `kinds` gives its ending, and repeats random blocks."""
+    entries, device = {}, "cuda" if torch.cuda.is_available() else "cpu"
+    for name, parts in joined.items():
+        shape = tuple(single_file_shape(name, [shapes[part] for part in parts]))
+        kind = next((kinds[ending] for ending in kinds if name.startswith("layers.") and name.endswith(ending)), None)
+        entries[name] = kind or ("F32" if len(shape) == 1 else "BF16"), shape
+    with path.open("wb") as file:
+        file.write(gguf_file.header_bytes(entries, {"general.architecture": "lumina2"}))
+        for name, (kind, shape) in entries.items():
+            if kind in FLOAT_TYPES:
+                values = torch.cat([random_values(part, shapes[part], device) for part in joined[name]])
+                file.write(values.to(FLOAT_TYPES[kind]).flatten().view(torch.uint8).cpu().numpy())
+            else:
+                file.writelines([_random_blocks(kind.lower(), shape[1])] * (shape[0] // 256))
+
+
+@functools.cache
+def _random_blocks(mode: str, depth: int) -> bytes:
+    """256 rows of any codes, with each block's FP16 scales set to give the usual size of weights."""
+    layout, generator = FORMATS[mode], torch.Generator().manual_seed(depth)
+    data = torch.randint(256, (256 * depth // layout.values, layout.bytes), dtype=torch.uint8, generator=generator)
+    halves, size = [field.view(torch.float16) for field in data.split(layout.fields, 1) if field.shape[1] == 2], 1.0
+    for _ in range(2):
+        for half, factor in zip(halves, (1, 15.5 if mode == "q5_k" else 7.5), strict=False):
+            half.fill_(size * factor)
+        size /= dequantize_tensor(from_blocks(data, mode, (256, depth))).std().item() * depth**0.5
+    return data.numpy().tobytes()
+
+
 def write_checkpoint(folder: Path) -> None:
     hub = folder / "hub"
     with torch.device("meta"):
@@ -166,8 +210,9 @@ def write_checkpoint(folder: Path) -> None:
             jobs.append((path, {name: [name] for name in names}, shapes, dtype))
         if shards > 1:
             (hub / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
-    with ThreadPoolExecutor(len(jobs)) as pool:
+    with ThreadPoolExecutor(len(jobs) + len(GGUF_FILES)) as pool:
         written = [pool.submit(write_file, *job) for job in jobs]
+        written += [pool.submit(write_gguf, folder / name, *jobs[0][1:3], kinds) for name, kinds in GGUF_FILES.items()]
         make_tokenizer(151_669).save_pretrained(hub / "tokenizer")
         for job in written:
             job.result()

@@ -56,7 +56,7 @@ def test_a_loaded_text_encoder_outlives_its_file_but_notices_writes(files, pipe,
         path.unlink()
         assert np.array_equal(paint(loaded), paint(pipe))
         file.truncate(100)
-    with pytest.raises(CheckpointError, match=r"llm: it has been written to"):
+    with pytest.raises(CheckpointError, match=r"llm has changed since"):
         paint(loaded, "another prompt")
 
 
@@ -90,7 +90,8 @@ def test_a_tokenizer_saved_with_truncation_cuts_nothing(files, pipe, tmp_path):
         (lambda data: b"", "cut short"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "Git LFS pointer"),
         (lambda data: b"<!DOCTYPE html><html></html>", "web page"),
-        (lambda data: b"GGUF\x03\0\0\0" + data, "GGUF"),
+        (lambda data: b"GGUF\x03\0\0\0" + data, "damaged header"),
+        (lambda data: b"GGUF\x01\0\0\0" + data, "GGUF version 1"),
         (lambda data: b"PK\x03\x04\0\0\x08\x08" + data, "pickle"),
         (lambda data: b"just some text, in a file", "not a safetensors file"),
         (lambda data: data[:20] + b"\xff" + data[21:], "damaged header"),
@@ -110,7 +111,7 @@ def test_any_damage_to_a_header_is_explained(tmp_path):
         at = rng.randrange(len(good) - 40)
         path.write_bytes(good[:at] + bytes([rng.choice(b'0159-.,:"[]{}\0')]) + good[at + 1 :])
         try:
-            assert sorted(tensor.count for tensor in read_header(path).values()) == [4, 6]
+            assert sorted(tensor.count for tensor in read_header(path).tensors.values()) == [4, 6]
         except CheckpointError:
             refused += 1
     assert refused > 200
@@ -149,7 +150,7 @@ def test_any_missing_tensor_is_named(files, tensors, tmp_path, slot):
         ("layers.1.feed_forward.w2.weight", torch.ones(1024, 384), r"w2.weight is \[1024, 384\]"),
         ("layers.1.ffn_norm2.weight", torch.ones(383), r"layers.1.ffn_norm2.weight \[383\]"),
         ("layers.0.attention.qkv.scale_weight", torch.ones(1), "no place for .*scale_weight"),
-        ("layers.0.attention.out.weight", torch.ones(384, 384).to(torch.float8_e4m3fn), "out.weight is F8_E4M3"),
+        ("layers.0.attention.out.weight", torch.ones(384, 384).to(torch.int8), "out.weight is I8"),
         ("layers.0.attention.q_norm.weight", torch.ones(64), "heads of 64.*config.json"),
     ],
 )

@@ -99,7 +99,8 @@ def test_cuda_without_a_gpu(generate, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("room", "message"), [(1 << 20, "the model in .* needs"), (1 << 30, "4096x4096 picture needs")]
+    ("room", "message"),
+    [(1 << 20, "the model in .* needs"), (1 << 30, "16 megapixels needs"), (3 << 30, "decoding 16 megapixels")],
 )
 def test_too_little_memory(generate, monkeypatch, room, message):
     monkeypatch.setattr(devices, "capacity", lambda _: room)

@@ -57,7 +57,7 @@ def test_kernel(trial, compiled):
 def test_every_tile(trial, compiled, monkeypatch):
     if card(GPU).sm != 90:
         pytest.skip("needs a Hopper card")
-    for tile in tiles_for(trial.variant.dtype.itemsize):
+    for tile in tiles_for(1 if trial.variant.other in ("int8", "fp8") else trial.variant.dtype.itemsize):
         monkeypatch.setattr(main_loops, "choose_tile", lambda *_, tile=tile: tile)
         expect_a_pass(trial, GPU)
 

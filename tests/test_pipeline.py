@@ -99,8 +99,8 @@ def test_running_out_of_memory_leaves_the_pipeline_usable(pipe, monkeypatch):
 
 def test_a_cpu_takes_float32_only_where_it_fits(monkeypatch):
     monkeypatch.setattr(devices, "capacity", lambda _: 32 << 30)
-    assert devices.default_dtype(torch.device("cpu"), 1 << 30) == torch.float32
-    assert devices.default_dtype(torch.device("cpu"), 38 << 30) == torch.bfloat16
+    assert devices.default_dtype(torch.device("cpu"), lambda: 1 << 30) == torch.float32
+    assert devices.default_dtype(torch.device("cpu"), lambda: 38 << 30) == torch.bfloat16
 
 
 def test_patches_round_trip():

@@ -120,10 +120,10 @@ def test_running_out_of_memory_leaves_the_pipeline_usable(gpu):
     before = paint(gpu)
     gc.collect()
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2e8) / torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 5e7) / torch.cuda.mem_get_info()[1])
     try:
         with pytest.raises(NotEnoughMemoryError, match="smaller size"):
-            paint(gpu, width=2048, height=2048)
+            paint(gpu, width=4096, height=4096)
         assert np.array_equal(paint(gpu), before)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -44,10 +44,15 @@ def to_pil(picture: Tensor) -> Image.Image:
     return Image.fromarray(picture.mul(255).round_().to(torch.uint8).cpu().numpy())
 
 
-def gather(pictures: Iterable[Tensor], output_type: str) -> Any:
+def check_output_type(output_type: str) -> None:
+    if output_type not in OUTPUT_TYPES:
+        raise InputError(f"output_type {output_type!r} is not known; try one of {', '.join(OUTPUT_TYPES)}")
+
+
+def gather(pictures: Iterable[Tensor], output_type: str, device: torch.device) -> Any:
     if output_type == "pil":
         return [to_pil(picture) for picture in pictures]
     if output_type == "np":
         return torch.stack([picture.cpu() for picture in pictures]).numpy()
-    stacked = torch.stack(list(pictures))
+    stacked = torch.stack([picture.to(device) for picture in pictures])
     return stacked.permute(0, 3, 1, 2) if output_type == "pt" else stacked

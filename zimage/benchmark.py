@@ -63,6 +63,8 @@ def measure(pipe: ZImagePipeline, request: Request) -> dict[str, Any]:
         "device": str(device),
         "card": devices.device_name(device),
         "dtype": devices.dtype_name(pipe.dtype),
+        "quant": pipe.residence.quant,
+        "plan": str(pipe.plan),
         "fused": any(reason is None for _, reason in calls),
         "step_seconds": steps,
         "it_per_s": 1 / mean_step(steps),

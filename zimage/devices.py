@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -13,6 +13,8 @@ from zimage.errors import InputError, NotEnoughMemoryError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 GIB = 1 << 30
+# What cuBLAS, cuDNN and loaded kernels take outside torch's allocator.
+LIBRARY_BYTES = 256 << 20
 
 
 def choose_device(name: str | int | torch.device | None = None) -> torch.device:
@@ -48,10 +50,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def default_dtype(device: torch.device, float32_bytes: int) -> torch.dtype:
+def default_dtype(device: torch.device, float32_bytes: Callable[[], int]) -> torch.dtype:
     if device.type == "cpu":
         # Most CPUs only emulate 16-bit arithmetic, so it is for models that would not fit otherwise.
-        return torch.float32 if float32_bytes < 0.8 * capacity(device) else torch.bfloat16
+        return torch.float32 if float32_bytes() < 0.8 * capacity(device) else torch.bfloat16
     if is_nvidia(device):
         return torch.bfloat16 if card(device).sm >= 80 else torch.float16
     if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(14, 0):
@@ -73,8 +75,9 @@ def synchronize(device: torch.device) -> None:
 def capacity(device: torch.device) -> float:
     """The bytes that this process could still get on a GPU; in main memory, all there are."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        cap = torch.cuda.get_per_process_memory_fraction(device) * total
+        return min(free - LIBRARY_BYTES + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
     if device.type not in ("cpu", "mps") or not hasattr(os, "sysconf"):
         return math.inf
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
@@ -83,11 +86,16 @@ def capacity(device: torch.device) -> float:
     return min(limits)
 
 
-def require_memory(device: torch.device, needed: float, what: str, way_out: str) -> None:
-    if needed > (room := capacity(device)):
-        raise NotEnoughMemoryError(
-            f"{what} needs {needed / GIB:.1f} GiB, but {device} has {room / GIB:.1f} GiB; {way_out}"
-        )
+def cap_memory(device: torch.device, gibibytes: float) -> None:
+    if device.type == "cuda":
+        share = gibibytes * GIB / torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA's allocator has an error class of its own."""
+    signs = "out of memory", "allocate memory"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
 
 
 @contextlib.contextmanager
@@ -99,9 +107,6 @@ def working(device: torch.device, what: str, way_out: str) -> Iterator[None]:
     except NotEnoughMemoryError:
         raise
     except (MemoryError, RuntimeError) as error:
-        # Only CUDA's allocator has an error class of its own.
-        if isinstance(error, RuntimeError) and not any(
-            sign in str(error) for sign in ("out of memory", "allocate memory")
-        ):
+        if not is_out_of_memory(error):
             raise
         raise NotEnoughMemoryError(f"{device} ran out of memory while {what}; {way_out}") from None

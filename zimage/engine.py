@@ -6,22 +6,24 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from zimage import ops, sampling
+from zimage import devices, ops, sampling
 from zimage.cuda.card import why_no_kernels
 from zimage.cuda.graphs import GraphCache
-from zimage.errors import NotFiniteError
-from zimage.loading import Networks
+from zimage.errors import NotEnoughMemoryError, NotFiniteError
+from zimage.loading.networks import Networks
+from zimage.loading.planning import Plan
 from zimage.model.positions import PATCH, padded, patchify, unpatchify
+from zimage.model.vae import Decoder
 
 RECENT_PROMPTS = 16
 STEPS_MODULATED_AT_ONCE = 8
 # A step of fewer tokens times width squared is quicker to run than to launch, so it is worth a graph.
-LAUNCH_BOUND_WORK = 640 * 3840**2
+LAUNCH_BOUND_WORK = 1600 * 3840**2
 
 
 class Engine:
-    def __init__(self, networks: Networks, device: torch.device, dtype: torch.dtype) -> None:
-        self.networks, self.device, self.dtype = networks, device, dtype
+    def __init__(self, networks: Networks, plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
+        self.networks, self.plan, self.device, self.dtype = networks, plan, device, dtype
         self.graphs = GraphCache(device) if why_no_kernels(device) is None else None
         self.recent_captions: dict[object, Tensor] = {}
         self.largest_latent = 0
@@ -30,7 +32,8 @@ class Engine:
         """The text encoder's output, [tokens, text_dim]."""
         # Attention is causal, so filling up to one of a few graph lengths changes no real token.
         filled = ids + ids[-1:] * (padded(len(ids)) - len(ids) if self.graphs else 0)
-        text = self._graphed(self.networks.text_encoder, self.networks.text_encoder.embed(filled))
+        encoder = self.networks.text_encoder
+        text = (encoder if self.plan.away[0] else functools.partial(self._graphed, encoder))(encoder.embed(filled))
         return self._finite(text[: len(ids)], "text encoder")
 
     def caption(self, text: list[int] | Tensor) -> Tensor:
@@ -62,7 +65,7 @@ class Engine:
         rows, columns = noise.shape[1] // PATCH, noise.shape[2] // PATCH
         texts = [(text, dit.rope(len(text), rows, columns)) for text in (caption, negative) if text is not None]
         launch_bound = (rows * columns + len(caption)) * dit.config.dim**2 < LAUNCH_BOUND_WORK
-        forward = functools.partial(self._graphed, dit) if launch_bound else dit
+        forward = functools.partial(self._graphed, dit) if launch_bound and not self.plan.away[1] else dit
 
         def predict(affines: Tensor, final_scale: Tensor, patches: Tensor) -> Tensor:
             outputs = [forward(patches, text, turns, affines, final_scale) for text, turns in texts]
@@ -81,13 +84,30 @@ class Engine:
             on_step()
         return self._finite(unpatchify(patches, rows, columns), "diffusion transformer")
 
-    def decode(self, latent: Tensor) -> Tensor:
-        """The picture, [height, width, 3] in FP32 from 0 to 1."""
-        return ops.scale(self._finite(self.networks.vae(latent).float(), "VAE"), 0.5, 0.5).clamp_(0, 1)
+    def decode(self, latent: Tensor, at_once: bool = True, on_cpu: Callable[[], Decoder] | None = None) -> Tensor:
+        """The picture, [height, width, 3] in FP32 from 0 to 1. Each way is tried if the one before lacks memory."""
+        vae, spare = self.networks.vae, self.plan.spare_bytes
+        ways = [lambda: vae(latent)] * at_once + [lambda: vae(latent, spare), lambda: vae(latent, spare / 8)]
+        if on_cpu and self.device.type != "cpu":
+            ways.append(lambda: on_cpu()(latent.cpu(), devices.GIB))
+        for way in ways:
+            try:
+                return ops.scale(self._finite(way().float(), "VAE"), 0.5, 0.5).clamp_(0, 1)
+            except (MemoryError, RuntimeError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+        failure = NotEnoughMemoryError(
+            f"{self.device} ran out of memory while decoding; free some and give this error's `latents` to "
+            "`pipe.decode`, or try a smaller size"
+        )
+        failure.latents = latent.cpu()[None]
+        raise failure
 
     def rehearse(self) -> None:
         """Runs each network once on a small input, so that the libraries start up before the first picture."""
         dit, new = self.networks.transformer, functools.partial(torch.zeros, device=self.device)
+        if any(self.plan.away):
+            return  # That would read the layers that are away, for nothing.
         caption = dit.refine_caption(self.networks.text_encoder(self.networks.text_encoder.embed([0] * padded(1))))
         affines, final_scales = dit.modulate(new(STEPS_MODULATED_AT_ONCE))
         latent = new(dit.config.latent_channels, 8, 8)

@@ -1,5 +1,7 @@
 """Errors that a user can mend. Each message gives the value, the rule and the way out."""
 
+from typing import Any
+
 
 class ZImageError(Exception):
     """The base of every error that zimage raises on purpose."""
@@ -15,6 +17,9 @@ class CheckpointError(ZImageError, OSError):
 
 class NotEnoughMemoryError(ZImageError, MemoryError):
     """The model or the picture does not fit on the device."""
+
+    latents: Any = None
+    """The finished latents, if it was their decoding that failed."""
 
 
 class NotFiniteError(ZImageError, ArithmeticError):

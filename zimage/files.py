@@ -3,7 +3,7 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -18,12 +18,12 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def draft(folder: Path, data: bytes) -> Iterator[Path]:
+def draft(folder: Path, data: bytes | Iterable[bytes]) -> Iterator[Path]:
     """A hidden, complete file in `folder`, for the caller to rename. Otherwise it is removed."""
     path = folder / f".zimage-{uuid.uuid4().hex}.tmp"
     try:
         with path.open("xb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
         yield path
@@ -31,7 +31,7 @@ def draft(folder: Path, data: bytes) -> Iterator[Path]:
         path.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
     """Readers, and other writers, see the old file or the new one, never a part."""
     with draft(path.parent, data) as complete:
         complete.replace(path)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,22 +13,26 @@ from zimage import batch, devices, sampling
 from zimage.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from zimage.engine import Engine
 from zimage.errors import CheckpointError, InputError
-from zimage.loading import Networks, load_networks
+from zimage.loading.planning import Plan
 from zimage.progress import StepBar
-from zimage.request import DEFAULT_MODEL, DEFAULT_STEPS, Request, check_prompt, check_range
+from zimage.request import DEFAULT_MODEL, DEFAULT_STEPS, Request, check_memory_options, check_prompt, check_range
+from zimage.residence import LIGHTER, Residence
 
 SMALLER = "try a smaller size"
-LIGHTER = "free some memory, or try a 16-bit --dtype or another --device"
 
 
 class ZImagePipeline:
     """Files are checked at once. Weights are read by `to`, or else for the first picture, onto the best device."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | str | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype | str | None = None,
+        quant: str | None = None,
+        max_vram: float | None = None,
+    ) -> None:
         self.checkpoint = checkpoint
-        self._dtype = devices.parse_dtype(dtype)
-        self._device: torch.device | None = None
-        self._engine: Engine | None = None
+        self.residence = Residence(checkpoint, devices.parse_dtype(dtype), quant, max_vram)
         self._bar_options: dict[str, Any] = {}
 
     @classmethod
@@ -44,11 +47,15 @@ class ZImagePipeline:
         token: str | bool | None = None,
         local_files_only: bool = False,
         low_cpu_mem_usage: bool = True,
+        quant: str | None = None,
+        max_vram: float | None = None,
     ) -> Self:
         """From a hub id, a folder in diffusers' layout, or "demo". `low_cpu_mem_usage` is always on."""
         precision = devices.parse_dtype(dtype or torch_dtype)
+        check_memory_options(quant, max_vram)
         hub: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir, "token": token}
-        return cls(open_checkpoint(pretrained_model_name_or_path, local_files_only=local_files_only, **hub), precision)
+        checkpoint = open_checkpoint(pretrained_model_name_or_path, local_files_only=local_files_only, **hub)
+        return cls(checkpoint, precision, quant, max_vram)
 
     @classmethod
     def from_files(
@@ -61,27 +68,32 @@ class ZImagePipeline:
         model: str | Path = DEFAULT_MODEL,
         torch_dtype: torch.dtype | str | None = None,
         dtype: torch.dtype | str | None = None,
+        quant: str | None = None,
+        max_vram: float | None = None,
     ) -> Self:
-        """From single safetensors files. A part that is not named, and the tokenizer, come from `model`."""
+        """From single files. A part that is not named, and the tokenizer, come from `model`."""
         precision = devices.parse_dtype(dtype or torch_dtype)
-        return cls(open_checkpoint(model, diffusion_model, llm, vae, tokenizer), precision)
+        check_memory_options(quant, max_vram)
+        return cls(open_checkpoint(model, diffusion_model, llm, vae, tokenizer), precision, quant, max_vram)
 
     @property
     def device(self) -> torch.device:
-        return self._device or devices.choose_device()
+        return self.residence.device
 
     @property
     def dtype(self) -> torch.dtype:
-        if self._engine:
-            return self._engine.dtype
-        return self._dtype or devices.default_dtype(self.device, self.checkpoint.weight_bytes(torch.float32))
+        return self.residence.dtype
+
+    @property
+    def plan(self) -> Plan:
+        """Which weights stay on the device. Print it to read it."""
+        return self.residence.plan()
 
     def place(self, device: str | int | torch.device | None = None, dtype: torch.dtype | str | None = None) -> Self:
         """Chooses where the model will run, without reading it yet."""
-        chosen, precision = self.device if device is None else devices.choose_device(device), devices.parse_dtype(dtype)
-        if self._engine and (chosen, precision or self.dtype) != (self.device, self.dtype):
-            self._engine = None
-        self._device, self._dtype = chosen, precision or self._dtype
+        self.residence.move(
+            self.device if device is None else devices.choose_device(device), devices.parse_dtype(dtype)
+        )
         return self
 
     def to(
@@ -94,23 +106,8 @@ class ZImagePipeline:
         return self
 
     def load(self, *prompts: str) -> Engine:
-        """The loaded model. The tokenizer is read, and `prompts` are checked, while the weights are on their way."""
-        if self._engine is None:
-            device, dtype = self.device, self.dtype
-            self._require_memory()
-
-            def meanwhile(networks: Networks) -> None:
-                if device.type == "cuda":
-                    Engine(networks, device, dtype).rehearse()
-                preparing.result()
-                for prompt in prompts or [""]:
-                    self.tokenize(prompt)
-
-            with ThreadPoolExecutor(1) as helper, devices.working(device, "loading the model", LIGHTER):
-                preparing = helper.submit(self.checkpoint.tokenizer.prepare, prompts)
-                self._engine = Engine(load_networks(self.checkpoint, device, dtype, meanwhile), device, dtype)
-            self._device = device
-        return self._engine
+        """The loaded model. `prompts` are checked while the weights are on their way."""
+        return self.residence.load(prompts, self.tokenize)
 
     def set_progress_bar_config(self, **options: Any) -> None:
         """Options for tqdm, such as `disable=True`."""
@@ -148,7 +145,7 @@ class ZImagePipeline:
         default = self.checkpoint.default_size
         width, height = request.width or default, request.height or default
         self.checkpoint.latent_shape(width, height)
-        self._require_memory((width, height))
+        self.residence.plan(width * height)
         return width, height
 
     def draw(self, request: Request, on_step: Callable[[], None] | None = None) -> Image.Image:
@@ -179,8 +176,7 @@ class ZImagePipeline:
         """Pictures are drawn one after another, so each is exactly what it would be alone."""
         unwanted = next(filter(None, batch.texts(negative_prompt)), "")
         request = Request("", width, height, num_inference_steps, guidance=guidance_scale, negative_prompt=unwanted)
-        if output_type not in batch.OUTPUT_TYPES:
-            raise InputError(f"output_type {output_type!r} is not known; try one of {', '.join(batch.OUTPUT_TYPES)}")
+        batch.check_output_type(output_type)
         check_range("num_images_per_prompt", num_images_per_prompt, 1, 10_000, "call the pipeline in a loop for more")
         positives, negatives = batch.texts(prompt, prompt_embeds), batch.texts(negative_prompt, negative_prompt_embeds)
         pairs = [
@@ -196,8 +192,19 @@ class ZImagePipeline:
             self._paint(request, noise.to(self.device, torch.float32), *pair, decode=output_type != "latent")
             for noise, pair in zip(latents, pairs, strict=True)
         )
-        images = batch.gather(painted, output_type)
+        images = batch.gather(painted, output_type, self.device)
         return batch.Output(images) if return_dict else (images,)
+
+    def decode(self, latents: Tensor, output_type: str = "pil") -> Any:
+        """The pictures of what `output_type="latent"` gave."""
+        channels = self.checkpoint.vae.config.latent_channels
+        if latents.ndim != 4 or latents.shape[1] != channels or not latents.numel():
+            raise InputError(f"latents are {list(latents.shape)}, but must be [pictures, {channels}, height, width]")
+        batch.check_output_type(output_type)
+        self.load()
+        with devices.working(self.device, "decoding", SMALLER):
+            pictures = (self.residence.decode(latent.to(self.device, torch.float32)) for latent in latents)
+            return latents if output_type == "latent" else batch.gather(pictures, output_type, self.device)
 
     def _paint(
         self,
@@ -217,7 +224,7 @@ class ZImagePipeline:
                 else StepBar(engine.device, request.steps, self._bar_options) as step
             ):
                 latent = engine.sample(noise, sigmas, caption, against, request.guidance, step)
-            return engine.decode(latent) if decode else latent
+            return self.residence.decode(latent) if decode else latent
 
     def _ids(self, text: batch.Text) -> list[int] | Tensor:
         """A prompt's tokens, or checked embeddings."""
@@ -230,13 +237,3 @@ class ZImagePipeline:
             )
         self.checkpoint.check_caption_length(len(text))
         return text
-
-    def _require_memory(self, size: tuple[int, int] | None = None) -> None:
-        device, dtype = self.device, self.dtype
-        if self._engine and device.type == "cuda":
-            return  # A GPU's allocator raises an error by itself; in main memory the process would be killed.
-        needed = self.checkpoint.weight_bytes(dtype)
-        devices.require_memory(device, needed, f"the model in {devices.dtype_name(dtype)}", LIGHTER)
-        if size:
-            needed += self.checkpoint.picture_bytes(*size, dtype)
-            devices.require_memory(device, needed, f"the model with a {size[0]}x{size[1]} picture", SMALLER)

@@ -11,6 +11,7 @@ DEFAULT_SIZE = 1024
 DEFAULT_STEPS = 8
 SIZE_MULTIPLE = 16
 LARGEST_SIZE = 8192  # Where the published model's positions end.
+QUANT_MODES = ("int8", "fp8", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 MOST_STEPS = 1000
 BENCH_STEPS, BENCH_WARM_UP_STEPS = 40, 5
 LARGEST_SEED = 2**63
@@ -59,6 +60,13 @@ def _whole(name: str, value: int) -> int:
 def check_range(name: str, value: int, least: int, most: int, way_out: str) -> None:
     if not least <= _whole(name, value) <= most:
         raise InputError(f"{name} {value} is not from {least} to {most}; {way_out}")
+
+
+def check_memory_options(quant: str | None, max_vram: float | None) -> None:
+    if quant not in (None, *QUANT_MODES):
+        raise InputError(f"quant {quant!r} is not known; try one of {', '.join(QUANT_MODES)}")
+    if max_vram is not None and not (isinstance(max_vram, int | float) and 0 < max_vram < math.inf):
+        raise InputError(f"max_vram {max_vram!r} is not a number of GiB above 0; leave it out to use what is free")
 
 
 def check_prompt(prompt: str) -> None:

@@ -1,15 +1,17 @@
 """Where a picture goes, and writing it there. It needs no torch, so a bad destination is refused at once."""
 
+import contextlib
 import errno
 import io
 import itertools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zimage import files
-from zimage.errors import InputError
+from zimage.errors import InputError, ZImageError
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -38,14 +40,12 @@ class Destination:
 
     def save(self, picture: "Image.Image", seed: int) -> Path:
         data = encode(picture, self.path.suffix)
-        try:
+        with unwritable(self.path):
             if self.exact:
                 files.write_atomically(self.path.resolve(), data)
                 return self.path
             with files.draft(self.path.parent, data) as complete:
                 return complete.replace(self._claim(seed))
-        except OSError as error:
-            raise _unwritable(self.path, error) from error
 
     def _claim(self, seed: int) -> Path:
         """A free name. Creating it is the test, so two processes cannot take the same one."""
@@ -59,23 +59,34 @@ class Destination:
         return path
 
 
-def choose_destination(output: str | None, count: int) -> Destination:
+def choose_destination(output: str | None, count: int, stem: str = "zimage") -> Destination:
     """`output` is a file, a folder, or None for the current folder. It is tried now, before any picture is at stake."""
     path = Path(output or ".").expanduser()
-    try:
+    with unwritable(path):
         in_folder = path.is_dir() or (output or "").endswith(("/", os.sep))
-        destination = Destination(path / "zimage.png", False) if in_folder else Destination(path, count == 1)
-        if destination.path.suffix.lower() not in FORMATS:
-            raise InputError(f"the output {path} is no folder and has no known ending; end it in {', '.join(FORMATS)}")
-        target = destination.path.resolve() if destination.exact else destination.path
-        if destination.exact and target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+    destination = Destination(path / f"{stem}.png", False) if in_folder else Destination(path, count == 1)
+    if destination.path.suffix.lower() not in FORMATS:
+        raise InputError(f"the output {path} is no folder and has no known ending; end it in {', '.join(FORMATS)}")
+    try_writing(destination.path, destination.exact, path)
+    return destination
+
+
+def try_writing(path: Path, exact: bool, named: Path | None = None) -> None:
+    """To this very file, or else to its folder."""
+    with unwritable(named or path):
+        target = path.resolve() if exact else path
+        if exact and target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
             raise PermissionError(errno.EACCES, "it is read-only or not a plain file")
         with files.draft(target.parent, b""):
-            return destination
+            pass
+
+
+@contextlib.contextmanager
+def unwritable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ZImageError:
+        raise
     except OSError as error:
-        raise _unwritable(path, error) from error
-
-
-def _unwritable(path: Path, error: OSError) -> InputError:
-    cause = "the folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
-    return InputError(f"cannot write to {path}: {cause}; name a writable place with -o")
+        cause = "the folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+        raise InputError(f"cannot write to {path}: {cause}; name a writable place with -o") from error

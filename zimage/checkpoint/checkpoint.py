@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from zimage.checkpoint import llama_cpp
 from zimage.checkpoint.kinds import KINDS, TEXT_ENCODER, TRANSFORMER, VAE
 from zimage.checkpoint.part import Part, list_folder, list_named
 from zimage.checkpoint.sources import Folder, Source, open_source, read_json
@@ -15,7 +14,6 @@ from zimage.model.dit import DiTConfig
 from zimage.model.positions import PATCH
 from zimage.model.qwen import QwenConfig
 from zimage.model.vae import VaeConfig
-from zimage.ops import activation_dtype
 from zimage.request import DEFAULT_MODEL, DEFAULT_SIZE
 
 TURBO_SHIFT = 3.0
@@ -56,14 +54,6 @@ class Checkpoint:
     def parts(self) -> tuple[Part, Part, Part]:
         return self.text_encoder, self.transformer, self.vae
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        return sum(size for part in self.parts for size in part.sizes(dtype))
-
-    def picture_bytes(self, width: int, height: int, dtype: torch.dtype) -> int:
-        """The least that decoding holds at once: the last level's input, that normalised, and its first product."""
-        widths = self.vae.config.widths
-        return width * height * (2 * widths[-2:][0] + widths[-1]) * activation_dtype(dtype).itemsize
-
     def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
         dit, zoom = self.transformer.config, self.vae.config.zoom
         patch = PATCH * zoom
@@ -92,24 +82,30 @@ def open_checkpoint(
     # What is local comes first: a fault in it should not wait for a download.
     named = zip(KINDS, (llm, diffusion_model, vae), strict=True)
     parts = {kind: list_named(kind, Path(path).expanduser()).open() for kind, path in named if path is not None}
-    vocabulary = _named_tokenizer(Path(tokenizer).expanduser()) if tokenizer is not None else None
+    vocabulary = None if tokenizer is None else Tokenizer(_named_tokenizer(Path(tokenizer).expanduser()))
+    if not vocabulary and (encoder := parts.get(TEXT_ENCODER)) and llama_cpp.has_tokenizer(encoder.metadata):
+        vocabulary = Tokenizer(Path(encoder.origin), encoder.metadata)
     listings = [list_folder(kind, source, kind.folder) for kind in KINDS if kind not in parts]
-    vocabulary = vocabulary or find_tokenizer(source, "tokenizer")
+    vocabulary = vocabulary or Tokenizer(find_tokenizer(source, "tokenizer"))
     shift = TURBO_SHIFT if diffusion_model is not None and model == DEFAULT_MODEL else _shift(source)
     source.all([name for listing in listings for name in listing.files])
     parts |= {listing.kind: listing.open() for listing in listings}
-    index = (
-        read_json(source.first("model_index.json")) if isinstance(source, Folder) and diffusion_model is None else {}
-    )
+    index = read_json(source.first("model_index.json")) if isinstance(source, Folder) else {}
     return Checkpoint(
         str(model if diffusion_model is None else diffusion_model),
-        Tokenizer(vocabulary),
+        vocabulary,
         parts[TEXT_ENCODER],
         parts[TRANSFORMER],
         parts[VAE],
         shift,
         index.get("_default_size", DEFAULT_SIZE),
     )
+
+
+def open_transformer(model: str | Path, diffusion_model: Path | None) -> Part:
+    if diffusion_model is not None:
+        return list_named(TRANSFORMER, diffusion_model.expanduser()).open()
+    return list_folder(TRANSFORMER, open_source(model), TRANSFORMER.folder).open()
 
 
 def random_checkpoint() -> Checkpoint:

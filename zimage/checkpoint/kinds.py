@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zimage.checkpoint import names
-from zimage.checkpoint.headers import Stored
+from zimage.checkpoint.stored import Stored
 from zimage.errors import CheckpointError
 from zimage.model.dit import DiT, DiTConfig
 from zimage.model.positions import PATCH

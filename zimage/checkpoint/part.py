@@ -1,20 +1,24 @@
 """One network's weights: found, and checked against the network, before any is read."""
 
-import functools
+import json
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from zimage.checkpoint.headers import Stored, read_header
-from zimage.checkpoint.kinds import KINDS, Kind, Settings, Tensors
-from zimage.checkpoint.reader import DTYPES
+from zimage.checkpoint import comfy, llama_cpp
+from zimage.checkpoint.headers import Header, read_header
+from zimage.checkpoint.kinds import KINDS, TEXT_ENCODER, Kind, Settings, Tensors
 from zimage.checkpoint.sources import Folder, Source, read_json
+from zimage.checkpoint.stored import FLOAT_TYPES, Stored
 from zimage.errors import CheckpointError
-from zimage.model.weights import Table, Weights
+from zimage.model.weights import Provider, Weights
+
+# Where a converted file keeps the keys of config.json that its shapes cannot tell.
+SETTINGS_KEY = "zimage.config"
 
 
 @dataclass(frozen=True)
@@ -24,31 +28,26 @@ class Part:
     origin: str
     stored: dict[str, list[Stored]] | None = None
     """What each of the network's tensors is joined from. None stands for random weights."""
+    tensors: Tensors = field(default_factory=Tensors)
+    """The same, and any that go unused, by their names in the file."""
+    metadata: dict[str, Any] = field(default_factory=dict)
 
-    def sizes(self, dtype: torch.dtype) -> list[int]:
-        """The bytes of each tensor that is loaded."""
-        return _wanted(self.kind, self.config, dtype).sizes
+    @property
+    def modes(self) -> set[str]:
+        return {tensor.packing.mode for tensor in self.tensors.values() if tensor.packing}
 
 
-class _Wanted:
+class _Shapes(dict[str, tuple[int, ...]]):
     """What a network asks for, found by building it from tensors with no memory behind them."""
 
-    def __init__(self, kind: Kind, config: Any, dtype: torch.dtype) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.sizes: list[int] = []
-        kind.network(config, Weights(self, torch.device("meta"), dtype))
-
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        self.shapes[name] = shape
-        self.sizes.append(math.prod(shape) * dtype.itemsize)
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        self[name] = shape
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table:
-        self.shapes[name] = shape
-        return torch.tensor
+    projection = table = tensor
 
-
-_wanted = functools.lru_cache(maxsize=12)(_Wanted)
+    def layer(self, name: str, build: Callable[[Provider], Any]) -> Any:
+        return build(self)
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,34 @@ class Listing:
     def open(self) -> Part:
         paths = [path.absolute() for path in self.source.all(self.files)]
         origin = str(paths[0] if len(paths) == 1 else paths[0].parent)
-        stored = {name: tensor for path in paths for name, tensor in read_header(path).items()}
+        headers = [read_header(path) for path in paths]
+        header = replace(headers[0], tensors={name: each for one in headers for name, each in one.tensors.items()})
         try:
-            return _checked(self.kind, _select(self.kind, stored), self.settings, origin)
+            stored, settings = contents(header)
+            prefix, mine = _select(self.kind, stored)
+            tensors = Tensors(comfy.resolved(header, mine, prefix) if header.container == "safetensors" else mine)
+            return replace(_checked(self.kind, tensors, settings | self.settings, origin), metadata=header.metadata)
         except CheckpointError as error:
             raise CheckpointError(f"{origin}: {error}") from None
         except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-            raise CheckpointError(f"{origin}: its config.json has a bad value ({error}); download it again") from error
+            raise CheckpointError(f"{origin}: its settings have a bad value ({error}); download it again") from error
+
+
+def contents(header: Header) -> tuple[dict[str, Stored], Settings]:
+    """The tensors under names that the tables know, and what the file itself says of the network."""
+    if llama_cpp.is_llama_cpp(header):
+        return llama_cpp.translated(header)
+    return header.tensors, json.loads(header.metadata.get(SETTINGS_KEY, "{}"))
+
+
+def open_all(path: Path) -> tuple[Header, list[Part]]:
+    """Every part that one file holds."""
+    header = read_header(path)
+    names = [TEXT_ENCODER.markers[0]] if llama_cpp.is_llama_cpp(header) else header.tensors
+    if not (kinds := [kind for kind in KINDS if kind.prefix_in(names) is not None]):
+        some = f", such as {next(iter(names))}" if names else ""
+        raise CheckpointError(f"{path} is {header.container} with {len(names)} tensors{some}, but no part of Z-Image")
+    return header, [list_named(kind, path).open() for kind in kinds]
 
 
 def list_named(kind: Kind, path: Path) -> Listing:
@@ -105,7 +125,7 @@ def list_folder(kind: Kind, source: Source, folder: str) -> Listing:
         raise CheckpointError(f"{index} is not an index of shards ({error!r}); download it again") from error
 
 
-def _select(kind: Kind, stored: dict[str, Stored]) -> Tensors:
+def _select(kind: Kind, stored: dict[str, Stored]) -> tuple[str, dict[str, Stored]]:
     prefixes = {other: prefix for other in KINDS if (prefix := other.prefix_in(stored)) is not None}
     if kind not in prefixes:
         for other in prefixes:
@@ -119,17 +139,19 @@ def _select(kind: Kind, stored: dict[str, Stored]) -> Tensors:
     # In an all-in-one file, a tensor belongs to the part with the longest prefix that fits.
     foreign = tuple(prefix for prefix in prefixes.values() if len(prefix) > len(own))
     mine = (name for name in stored if name.startswith(own) and not name.startswith(foreign))
-    return Tensors({name.removeprefix(own): stored[name] for name in mine})
+    return own, {name.removeprefix(own): stored[name] for name in mine}
 
 
 def _checked(kind: Kind, tensors: Tensors, settings: Settings, origin: str) -> Part:
     for name, tensor in tensors.items():
-        if tensor.dtype not in DTYPES and not kind.is_unused(name):
+        if tensor.dtype not in FLOAT_TYPES and not tensor.packing and not kind.is_unused(name):
             raise CheckpointError(
-                f"the tensor {name} is {tensor.dtype}, and quantised files are not read; use BF16, F16 or F32"
+                f"the tensor {name} is {tensor.dtype}, which is not read, or not without its layer's settings; "
+                "models/README.md lists the formats"
             )
     config = kind.config(tensors, settings)
-    table, wanted = kind.names(tensors, config), _wanted(kind, config, torch.float32).shapes
+    table, wanted = kind.names(tensors, config), _Shapes()
+    kind.network(config, Weights(wanted, torch.device("meta"), torch.float32))
     needed = [name for own in wanted for name in table[own]]
     if missing := [name for name in needed if name not in tensors]:
         raise CheckpointError(f"it lacks {_listed(missing)}; the weights are incomplete, so download them again")
@@ -138,7 +160,7 @@ def _checked(kind: Kind, tensors: Tensors, settings: Settings, origin: str) -> P
     layers = getattr(config, "layers", -1)
     if extra := [name for name in sorted(tensors.keys() - set(needed)) if not kind.is_unused(name, layers)]:
         raise CheckpointError(f"Z-Image's {kind.title} has no place for {_listed(extra)}; use a plain checkpoint of it")
-    return Part(kind, config, origin, {own: [tensors[name] for name in table[own]] for own in wanted})
+    return Part(kind, config, origin, {own: [tensors[name] for name in table[own]] for own in wanted}, tensors)
 
 
 def _check_shapes(shapes: dict[str, tuple[int, ...]], wanted: tuple[int, ...]) -> None:

@@ -1,66 +1,70 @@
 """Reads tensors on several threads, straight into their joined and converted layout on the device."""
 
-import contextlib
-import io
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from zimage.checkpoint.headers import Stored
-from zimage.errors import CheckpointError
+from zimage.checkpoint.stored import FLOAT_TYPES, OpenFile, Stored, dense_rows
+from zimage.quant.matrices import Piece
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+# A run that is converted on its way is this small, since every thread holds a few copies of one on the device.
+CONVERTED_VALUES = 4 << 20
+# So many rows are whole blocks in any format.
+BLOCK_ROWS = 256
+Take = Callable[[slice, Piece | Tensor], object]
 
 
 class _Lane:
     """One thread's buffer, stream and open file. Every call that it saves is one wait fewer for Python's lock."""
 
-    def __init__(self, device: torch.device, size: int) -> None:
-        on_gpu = device.type == "cuda"
-        self.stream = torch.cuda.Stream(device) if on_gpu else None
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         if self.stream is not None:
             torch.cuda.set_stream(self.stream)
-        buffer = torch.empty(size + -size % 8, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
-        self.bytes = buffer.numpy().data
-        self.typed = {name: buffer.view(dtype) for name, dtype in DTYPES.items()}
-        self.file: io.BufferedReader | None = None
+        self.file: OpenFile | None = None
+        self._make_buffer(BUFFER_BYTES)
 
-    def fill(self, rows: Tensor, part: Stored, start: int, size: int) -> None:
-        as_stored = rows.is_cpu and rows.dtype == DTYPES[part.dtype] and rows.is_contiguous()
-        target = rows.view(-1).view(torch.uint8).numpy().data if as_stored else self.bytes[:size]
-        with reading(part.path):
-            if self.file is None or self.file.name != str(part.path):
-                self.close()
-                self.file = part.path.open("rb")
-            self.file.seek(start)
-            if self.file.readinto(target) != size:
-                raise OSError("it was cut short while being read")
-        if as_stored:
+    def _make_buffer(self, size: int) -> None:
+        self.buffer = torch.empty(size + -size % 8, dtype=torch.uint8, device="cpu", pin_memory=bool(self.stream))
+        self.bytes = self.buffer.numpy().data
+        self.typed = {name: self.buffer.view(dtype) for name, dtype in FLOAT_TYPES.items()}
+
+    def _open(self, part: Stored) -> OpenFile:
+        if self.file is None or self.file.file != part.file:
+            self.file = OpenFile(part.file)
+        return self.file
+
+    def _read(self, part: Stored, first: int, count: int) -> int:
+        start, size = part.span(first, count)
+        if size > len(self.bytes):
+            self._make_buffer(size)
+        self._open(part).read_into(self.bytes[:size], start)
+        return size
+
+    def fill(self, rows: Tensor, part: Stored, first: int) -> None:
+        if rows.is_cpu and rows.dtype == FLOAT_TYPES[part.dtype] and rows.is_contiguous():
+            self._open(part).read_into(rows.view(-1).view(torch.uint8).numpy().data, part.span(first, 0)[0])
             return
+        self._read(part, first, rows.numel())
         # Only a copy that does not block converts the type on the GPU.
         rows.copy_(self.typed[part.dtype][: rows.numel()].view(rows.shape), non_blocking=self.stream is not None)
-        if self.stream is not None:
-            self.stream.synchronize()
 
-    def close(self) -> None:
-        if self.file:
-            self.file.close()
+    def hand_over(self, take: Take, part: Stored, rows: slice, width: int) -> None:
+        shape = rows.stop - rows.start, width
+        size = self._read(part, rows.start * width, shape[0] * width)
+        raw = self.buffer[:size].to(self.device, non_blocking=self.stream is not None)
+        if part.packing:
+            take(rows, self._open(part).piece(part, raw, rows.start, shape))
+        else:
+            take(rows, raw.view(FLOAT_TYPES[part.dtype]).view(shape))
 
 
 class Reader:
@@ -87,28 +91,44 @@ class Reader:
                 job.result()
         finally:
             self.pool.shutdown(cancel_futures=True)
-            for lane in self.lanes.values():
-                lane.close()
+            self.lanes.clear()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # What the lanes' streams cached is of no use to any other.
 
     def read(self, parts: list[Stored], tensor: Tensor) -> Tensor:
+        """Fills the tensor with the parts' values, one after another."""
         as_stored = tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor  # Filters are stored channels-first.
         row_values = tensor.numel() // len(tensor)
         for part, rows in zip(parts, as_stored.split([part.count // row_values for part in parts]), strict=True):
-            row_bytes, start = row_values * DTYPES[part.dtype].itemsize, part.start
-            for run in rows.split(max(1, BUFFER_BYTES // row_bytes)):
-                size = len(run) * row_bytes
-                self.jobs.append(self.pool.submit(self._fill, run, part, start, size))
-                start += size
-                if self.device.type not in ("cpu", "cuda"):  # MPS takes work from one thread at a time.
-                    self.jobs.pop().result()
+            if part.packing:
+                self._expand(part, rows)
+                continue
+            step = max(1, BUFFER_BYTES // (row_values * FLOAT_TYPES[part.dtype].itemsize))
+            for index, run in enumerate(rows.split(step)):
+                self._submit(_Lane.fill, run, part, index * step * row_values)
         return tensor
 
-    def _fill(self, rows: Tensor, part: Stored, start: int, size: int) -> None:
-        lane = self.lanes.get(threading.get_ident())
-        if lane is None or len(lane.bytes) < size:
-            if lane:
-                lane.close()
-            lane = self.lanes[threading.get_ident()] = _Lane(self.device, max(size, BUFFER_BYTES))
-        lane.fill(rows, part, start, size)
+    def each_run(self, part: Stored, width: int, take: Take) -> None:
+        """Calls `take` in the background with each run of rows, as stored, on the device."""
+        height, step = part.count // width, max(1, CONVERTED_VALUES // (width * BLOCK_ROWS)) * BLOCK_ROWS
+        for first in range(0, height, step):
+            self._submit(_Lane.hand_over, take, part, slice(first, min(first + step, height)), width)
+
+    def _expand(self, part: Stored, dense: Tensor) -> None:
+        def take(rows: slice, run: Piece | Tensor) -> None:
+            dense[rows] = dense_rows(run, dense[rows].shape, dense.dtype)
+
+        self.each_run(part, dense[0].numel(), take)
+
+    def _submit(self, job: Callable[..., None], *arguments: object) -> None:
+        self.jobs.append(self.pool.submit(self._run, job, *arguments))
+        if self.device.type not in ("cpu", "cuda"):  # MPS takes work from one thread at a time.
+            self.jobs.pop().result()
+
+    def _run(self, job: Callable[..., None], *arguments: object) -> None:
+        if threading.get_ident() not in self.lanes:
+            self.lanes[threading.get_ident()] = _Lane(self.device)
+        lane = self.lanes[threading.get_ident()]
+        job(lane, *arguments)
+        if lane.stream is not None:
+            lane.stream.synchronize()

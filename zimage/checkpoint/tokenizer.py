@@ -7,8 +7,9 @@ import sys
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from zimage.checkpoint import tokenizer_file
+from zimage.checkpoint import llama_cpp, tokenizer_file
 from zimage.checkpoint.sources import Source
 from zimage.errors import CheckpointError
 
@@ -17,8 +18,8 @@ SLOW_FILE_BYTES = 1 << 20
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, gguf_metadata: dict[str, Any] | None = None) -> None:
+        self.path, self.gguf_metadata = path, gguf_metadata
         self.prepared: dict[str, list[int]] = {}
 
     def __call__(self, prompt: str) -> list[int]:
@@ -26,7 +27,8 @@ class Tokenizer:
 
     def prepare(self, prompts: Sequence[str]) -> None:
         """Tokenizes in another process, since reading Qwen's file stalls every Python thread for 0.6 s."""
-        if prompts and "_tokenize" not in vars(self) and self.path.stat().st_size > SLOW_FILE_BYTES:
+        unread = not self.gguf_metadata and "_tokenize" not in vars(self)
+        if prompts and unread and self.path.stat().st_size > SLOW_FILE_BYTES:
             command = [sys.executable, "-P", tokenizer_file.__file__, str(self.path)]
             result = subprocess.run(command, input=json.dumps(prompts).encode(), capture_output=True, check=False)
             if result.returncode == 0:  # Otherwise the first call meets the fault again, and explains it.
@@ -35,6 +37,8 @@ class Tokenizer:
     @functools.cached_property
     def _tokenize(self) -> Callable[[str], list[int]]:
         try:
+            if self.gguf_metadata:
+                return tokenizer_file.in_chat(llama_cpp.make_tokenizer(self.gguf_metadata))
             return tokenizer_file.read_tokenizer(self.path)
         except Exception as error:  # tokenizers raises the base class.
             raise CheckpointError(

@@ -22,6 +22,10 @@ def read_tokenizer(path: Path) -> Callable[[str], list[int]]:
         tokenizer = Qwen2Tokenizer.from_pretrained(path.parent, local_files_only=True).backend_tokenizer
     else:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    return in_chat(tokenizer)
+
+
+def in_chat(tokenizer: tokenizers.Tokenizer) -> Callable[[str], list[int]]:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return lambda prompt: tokenizer.encode(CHAT.format(prompt)).ids

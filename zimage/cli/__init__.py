@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from zimage import __version__
-from zimage.cli import bench, generate, info, ops
+from zimage.cli import bench, convert, generate, info, inspect, ops
 from zimage.cli.terminal import tell
 from zimage.errors import ZImageError
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(bench.bench)
+app.command()(convert.convert)
+app.command()(inspect.inspect)
 app.command()(info.info)
 app.add_typer(ops.app, name="ops")
 

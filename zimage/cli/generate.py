@@ -38,6 +38,8 @@ def generate(
     tokenizer: options.Tokenizer = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    quant: options.Quant = None,
+    max_vram: options.MaxVram = None,
 ) -> None:
     """Draw a picture, 1024x1024 by default, and print its file's name."""
     request = Request(prompt, width, height, steps, random.getrandbits(32) if seed is None else seed)
@@ -45,11 +47,14 @@ def generate(
     check_range("the last seed", request.seed + batch_count - 1, 0, LARGEST_SEED, "start from a smaller one")
     destination = choose_destination(output, batch_count)
 
-    pipe = options.open_pipeline(model, diffusion_model, llm, vae, tokenizer, device, dtype)
+    pipe = options.open_pipeline(model, diffusion_model, llm, vae, tokenizer, device, dtype, quant, max_vram)
     from zimage.devices import dtype_name
 
     width, height = pipe.size(request)
-    tell(f"{width}x{height}, {steps} steps, seed {request.seed}, {dtype_name(pipe.dtype)} on {pipe.device}")
+    precision = dtype_name(pipe.dtype) + f" with {quant}" * bool(quant)
+    tell(f"{width}x{height}, {steps} steps, seed {request.seed}, {precision} on {pipe.device}")
+    if not any((plan := pipe.plan).away):  # Any other plan is told as it is carried out.
+        tell(str(plan))
 
     # A picture is encoded and written while the next is drawn. Leaving the block waits for it, after Ctrl-C too.
     with ThreadPoolExecutor(1) as writer:

@@ -15,7 +15,7 @@ def info(device: options.Device = None, dtype: options.Dtype = None) -> None:
     from zimage.pipeline import ZImagePipeline
 
     pipe = ZImagePipeline(random_checkpoint(), dtype).place(device)
-    needed = pipe.checkpoint.weight_bytes(pipe.dtype) / devices.GIB
+    needed = pipe.residence.weight_bytes(pipe.dtype) / devices.GIB
     room = devices.capacity(pipe.device) / devices.GIB
     print("versions  " + ", ".join(f"{name} {version}" for name, version in benchmark.versions(pipe.device).items()))
     print(f"device    {pipe.device}: {devices.device_name(pipe.device)}, {room:.1f} GiB")

@@ -7,3 +7,4 @@ PICTURE_OPS = (
     *(ops.rms_affine, ops.qkv_gemm, ops.attention, ops.linear, ops.swiglu_gemm, ops.conv, ops.group_norm),
     *(ops.qk_norm_rope, ops.swiglu, ops.silu, ops.add, ops.scale),
 )
+EIGHT_BIT_OPS = ops.rms_affine_8bit, ops.rotate_quantize

@@ -1,6 +1,8 @@
 """Z-Image's single-stream diffusion transformer."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +14,8 @@ from zimage import ops
 from zimage.errors import CheckpointError
 from zimage.model.positions import PATCH, TOKEN_MULTIPLE, Rope, padded
 from zimage.model.weights import Weights
+from zimage.ops.main_loops import Operand
+from zimage.quant.matrices import Matrix
 
 SINUSOIDS = 256
 QK_EPS = 1e-5
@@ -58,6 +62,9 @@ class Stream(NamedTuple):
     def norm(self, scale: Tensor, eps: float, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         return ops.rms_affine(self.x, scale, eps, self.branch, self.gate, out=out)
 
+    def norm_for(self, reader: Matrix, scale: Tensor, eps: float) -> tuple[Tensor, Operand]:
+        return reader.norm(self.x, scale, eps, self.branch, self.gate)
+
 
 class Joined(NamedTuple):
     """Image, then caption. Their norms write side by side, so nothing is concatenated."""
@@ -65,7 +72,7 @@ class Joined(NamedTuple):
     image: Stream
     caption: Stream
 
-    def norm(self, scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def norm_for(self, reader: Matrix, scale: Tensor, eps: float) -> tuple[Tensor, Operand]:
         split, dim = self.image.x.shape
         x, y = (self.image.x.new_empty((split + len(self.caption.x), dim)) for _ in range(2))
         self.image.norm(scale, eps, out=(x[:split], y[:split]))
@@ -76,21 +83,22 @@ class Joined(NamedTuple):
 class Block:
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
         count = config.dim // config.head_dim
-        self.heads, self.eps = ops.Heads(count, count, config.head_dim, QK_EPS), config.eps
-        self.qkv = weights.matrix("qkv", 3 * config.dim, config.dim)
+        self.heads, self.eps, self.dtype = ops.Heads(count, count, config.head_dim, QK_EPS), config.eps, weights.dtype
+        self.qkv = weights.projection("qkv", 3 * config.dim, config.dim)
         self.qk_norm = weights.fp32("qk_norm", 2 * config.head_dim)
-        self.out = weights.matrix("out", config.dim, config.dim)
-        self.gate_up = weights.matrix("gate_up", 2 * config.ffn_dim, config.dim)
-        self.down = weights.matrix("down", config.dim, config.ffn_dim)
+        self.out = weights.projection("out", config.dim, config.dim)
+        self.gate_up = weights.projection("gate_up", 2 * config.ffn_dim, config.dim)
+        self.down = weights.projection("down", config.dim, config.ffn_dim)
 
     def __call__(self, stream: Stream | Joined, turns: Tensor, affine: Tensor) -> Stream:
         """affine: [4, dim], the weights of the block's four norms with any modulation folded in."""
         attention_scale, attention_gate, ffn_scale, ffn_gate = affine.unbind()
-        x, y = stream.norm(attention_scale, self.eps)
-        y = ops.qkv_gemm(y, self.qkv, self.qk_norm, turns, self.heads)
-        y = ops.linear(ops.attention(*self.heads.split(y), dtype=self.qkv.dtype), self.out)
-        x, y = Stream(x, y, attention_gate).norm(ffn_scale, self.eps)
-        return Stream(x, ops.linear(ops.swiglu_gemm(y, self.gate_up), self.down), ffn_gate)
+        x, y = stream.norm_for(self.qkv, attention_scale, self.eps)
+        y = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, turns, self.heads)
+        y = ops.linear(*self.out.operands(ops.attention(*self.heads.split(y), dtype=self.dtype)))
+        x, y = self.gate_up.norm(x, ffn_scale, self.eps, y, attention_gate)
+        y = ops.swiglu_gemm(*self.gate_up.operands(y))
+        return Stream(x, ops.linear(*self.down.operands(y)), ffn_gate)
 
 
 class DiT:
@@ -103,8 +111,8 @@ class DiT:
             take = weights.fp32 if fp32 else weights.activation
             return take(f"{name}.weight", features, depth), take(f"{name}.bias", features)
 
-        def blocks(name: str, count: int) -> list[Block]:
-            return [Block(config, weights / f"{name}.{index}") for index in range(count)]
+        def blocks(name: str, count: int) -> list[Callable[[Stream | Joined, Tensor, Tensor], Stream]]:
+            return [weights.layer(f"{name}.{index}", functools.partial(Block, config)) for index in range(count)]
 
         self.rope = Rope(config.rope_axes, config.rope_lengths, config.rope_theta, weights.device)
         self.time_in = dense("time_in", config.time_hidden_dim, SINUSOIDS, fp32=True)

@@ -1,5 +1,6 @@
 """Qwen3, as far as Z-Image reads it: the last layer and the final norm never run."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -26,29 +27,31 @@ class QwenConfig:
 class Layer:
     def __init__(self, config: QwenConfig, weights: Weights) -> None:
         self.heads = ops.Heads(config.query_heads, config.key_heads, config.head_dim, config.eps, half_split=True)
-        self.eps = config.eps
+        self.eps, self.dtype = config.eps, weights.dtype
         self.attention_norm = weights.fp32("attention_norm", config.dim)
-        self.qkv = weights.matrix("qkv", self.heads.width, config.dim)
+        self.qkv = weights.projection("qkv", self.heads.width, config.dim)
         self.qk_norm = weights.fp32("qk_norm", 2 * config.head_dim)
-        self.out = weights.matrix("out", config.dim, config.query_heads * config.head_dim)
+        self.out = weights.projection("out", config.dim, config.query_heads * config.head_dim)
         self.ffn_norm = weights.fp32("ffn_norm", config.dim)
-        self.gate_up = weights.matrix("gate_up", 2 * config.ffn_dim, config.dim)
-        self.down = weights.matrix("down", config.dim, config.ffn_dim)
+        self.gate_up = weights.projection("gate_up", 2 * config.ffn_dim, config.dim)
+        self.down = weights.projection("down", config.dim, config.ffn_dim)
 
     def __call__(self, x: Tensor, branch: Tensor | None, turns: Tensor) -> tuple[Tensor, Tensor]:
         """The last branch is returned unadded, so that the next norm adds it in the same pass."""
-        x, y = ops.rms_affine(x, self.attention_norm, self.eps, branch)
-        qkv = ops.qkv_gemm(y, self.qkv, self.qk_norm, turns, self.heads)
-        branch = ops.linear(ops.attention(*self.heads.split(qkv), causal=True, dtype=self.qkv.dtype), self.out)
-        x, y = ops.rms_affine(x, self.ffn_norm, self.eps, branch)
-        return x, ops.linear(ops.swiglu_gemm(y, self.gate_up), self.down)
+        x, y = self.qkv.norm(x, self.attention_norm, self.eps, branch)
+        qkv = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, turns, self.heads)
+        branch = ops.linear(*self.out.operands(ops.attention(*self.heads.split(qkv), causal=True, dtype=self.dtype)))
+        x, y = self.gate_up.norm(x, self.ffn_norm, self.eps, branch)
+        return x, ops.linear(*self.down.operands(ops.swiglu_gemm(*self.gate_up.operands(y))))
 
 
 class Qwen:
     def __init__(self, config: QwenConfig, weights: Weights) -> None:
         self.config = config
         self.embedding = weights.table("embedding", config.vocabulary, config.dim)
-        self.layers = [Layer(config, weights / f"layers.{index}") for index in range(config.layers)]
+        self.layers = [
+            weights.layer(f"layers.{index}", functools.partial(Layer, config)) for index in range(config.layers)
+        ]
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu") / config.head_dim
         self.frequencies = (1 / config.rope_theta**exponents).to(weights.device)
 

@@ -1,14 +1,17 @@
 """The decoder of FLUX.1's autoencoder. Pictures are channels-last throughout: [height, width, channels]."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from zimage import ops
 from zimage.errors import CheckpointError
+from zimage.model.strips import Strips
 from zimage.model.weights import Weights
 
 EPS = 1e-6
+Picture = Tensor | Strips
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Conv:
         self.weight = weights.activation("weight", features, taps, taps, channels)
         self.bias = weights.fp32("bias", features)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, enlarge: bool = False) -> Tensor:
+    def __call__(self, x: Picture, residual: Any = None, enlarge: bool = False) -> Any:
+        if isinstance(x, Strips):
+            return x.conv(self.weight, self.bias, residual, enlarge)
         return ops.conv(x, self.weight, self.bias, residual, enlarge)
 
 
@@ -52,7 +57,9 @@ class Norm:
             config.groups,
         )
 
-    def __call__(self, x: Tensor, activate: bool = True) -> Tensor:
+    def __call__(self, x: Picture, activate: bool = True) -> Any:
+        if isinstance(x, Strips):
+            return x.group_norm(self.weight, self.bias, self.groups, EPS)
         return ops.group_norm(x, self.weight, self.bias, self.groups, EPS, activate)
 
 
@@ -62,7 +69,7 @@ class Resnet:
         self.norm2, self.conv2 = Norm(config, weights / "norm2", features), Conv(weights / "conv2", features, features)
         self.shortcut = Conv(weights / "shortcut", channels, features, taps=1) if channels != features else None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Picture) -> Picture:
         y = self.norm2(self.conv1(self.norm1(x)))
         return self.conv2(y, residual=self.shortcut(x) if self.shortcut else x)
 
@@ -99,9 +106,12 @@ class Decoder:
             width = features
         self.norm_out, self.conv_out = Norm(config, weights / "norm_out", width), Conv(weights / "conv_out", width, 3)
 
-    def __call__(self, latent: Tensor) -> Tensor:
-        """latent: [channels, height, width]. Returns [zoom * height, zoom * width, 3], from about -1 to 1."""
-        x = (
+    def __call__(self, latent: Tensor, spare_bytes: float | None = None) -> Tensor:
+        """latent: [channels, height, width]. Returns [zoom * height, zoom * width, 3], from about -1 to 1.
+
+        With `spare_bytes`, it works in strips to stay within them, and the result may be in main memory.
+        """
+        x: Any = (
             ops.scale(latent, 1 / self.config.scale, self.config.shift)
             .permute(1, 2, 0)
             .to(self.conv_in.weight.dtype)
@@ -110,9 +120,11 @@ class Decoder:
         x = self.conv_in(self.post_quant(x) if self.post_quant else x)
         for block in self.middle:
             x = block(x)
+        x = x if spare_bytes is None else Strips.of(x, spare_bytes)
         for blocks, enlarge in self.levels:
             for block in blocks:
                 x = block(x)
             if enlarge:
                 x = enlarge(x, enlarge=True)
-        return self.conv_out(self.norm_out(x))
+        x = self.conv_out(self.norm_out(x))
+        return x.data if isinstance(x, Strips) else x

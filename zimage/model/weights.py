@@ -2,20 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from zimage.ops import activation_dtype
+from zimage.quant.matrices import Matrix
 
 Table = Callable[[list[int]], Tensor]
+Inputs = ParamSpec("Inputs")
+Output = TypeVar("Output")
 
 
 class Provider(Protocol):
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
+    def projection(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Matrix: ...
+
     def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table: ...
+
+    def layer(self, name: str, build: Callable[["Provider"], Callable[Inputs, Output]]) -> Callable[Inputs, Output]: ...
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,10 @@ class Weights:
         """In the model's precision."""
         return self.provider.tensor(self.prefix + name, shape, self.dtype)
 
+    def projection(self, name: str, features: int, depth: int) -> Matrix:
+        """In the model's precision, or quantised."""
+        return self.provider.projection(self.prefix + name, (features, depth), self.dtype)
+
     def activation(self, name: str, *shape: int) -> Tensor:
         """In the type of the values that it meets."""
         return self.provider.tensor(self.prefix + name, shape, activation_dtype(self.dtype))
@@ -44,3 +55,7 @@ class Weights:
     def table(self, name: str, *shape: int) -> Table:
         """Gives rows in main memory, for a matrix of which only a few are ever read."""
         return self.provider.table(self.prefix + name, shape, self.dtype)
+
+    def layer(self, name: str, build: Callable[["Weights"], Callable[Inputs, Output]]) -> Callable[Inputs, Output]:
+        """A layer that can only be called, so that on a small card its weights may come and go."""
+        return self.provider.layer(self.prefix + name, lambda provider: build(replace(self / name, provider=provider)))

@@ -1,0 +1,179 @@
+"""Plans, streamed layers and decoding in strips."""
+
+import gc
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from tiny import paint, psnr
+
+from zimage import ZImagePipeline, ops
+from zimage.checkpoint.checkpoint import random_checkpoint
+from zimage.errors import CheckpointError, NotEnoughMemoryError
+from zimage.loading import planning
+from zimage.model.vae import Decoder
+from zimage.request import Request
+
+GIB = 1 << 30
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def full_size(room, quant=None, side=1024, device="cuda", host=64):
+    return planning.make_plan(
+        random_checkpoint(), torch.bfloat16, quant, side**2, torch.device(device), room * GIB, host * GIB
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ((23,), "everything is resident"),
+        ((23, None, 2048), "for each new prompt"),
+        ((79, None, 8192, "cuda", 128), "everything is resident"),
+        ((15,), "for each new prompt"),
+        ((7.2, "int8"), "for each new prompt"),
+        ((7.2,), "of 34 blocks are streamed from main memory"),
+        ((2.5,), "34 of 34 blocks are streamed from main memory"),
+        ((3.3, None, 1024, "cuda", 8), "streamed from their file"),
+        ((100, None, 1024, "cpu"), "for each new prompt"),
+    ],
+)
+def test_plans_for_the_published_model(arguments, says):
+    assert str(full_size(*arguments)).endswith(says)
+
+
+def test_a_plan_fits_and_more_room_never_streams_more():
+    rng, checkpoint = random.Random(0), random_checkpoint()
+    for quant, side in [(None, 512), ("int8", 1024), ("q4_0", 2048)]:
+        plans = [full_size(room, quant, side) for room in sorted(rng.uniform(3.6, 26) for _ in range(12))]
+        assert all(plan.spare_bytes >= planning.sampling_bytes(checkpoint, side**2, torch.bfloat16) for plan in plans)
+        streamed = [len(plan.away[1]) for plan in plans]
+        assert streamed == sorted(streamed, reverse=True)
+
+
+def test_too_little_for_any_plan():
+    with pytest.raises(NotEnoughMemoryError, match=r"needs 1\.\d+ GiB, but cuda has 1\.00 GiB"):
+        full_size(1)
+
+
+def squeezed(folder, device, blocks, pixels=48 * 80, **options):
+    """With room for no text encoder, and for that many of the transformer's blocks."""
+    pipe = ZImagePipeline.from_pretrained(folder, **options).place(device)
+    plan, dtype = pipe.plan, pipe.dtype
+    working = max(
+        planning.sampling_bytes(pipe.checkpoint, pixels, dtype), planning.decoding_bytes(pipe.checkpoint, pixels, dtype)
+    )
+    room = plan.transformer.fixed + plan.vae.total + (2.01 + blocks) * plan.transformer.largest_layer + working
+    return ZImagePipeline.from_pretrained(folder, max_vram=room / GIB, **options).place(device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("blocks", "quant"), [(0, None), (1, None), (3, "int8"), (0, "q4_0")])
+def test_streaming_gives_the_same_latents(folder, device, blocks, quant, capsys):
+    pipe, roomy = (
+        squeezed(folder, device, blocks, quant=quant),
+        ZImagePipeline.from_pretrained(folder, quant=quant).place(device),
+    )
+    for prompt in ("a cat", "a dog", "a dog"):
+        settings = {"output_type": "latent", "guidance_scale": float(prompt == "a dog")}
+        assert torch.equal(paint(pipe, prompt, **settings), paint(roomy, prompt, **settings))
+    assert f"{6 - blocks} of 6 blocks are streamed" in capsys.readouterr().err
+    assert pipe.plan.pinned == (device == "cuda")
+
+
+def test_a_larger_picture_gets_a_new_plan(folder):
+    pipe = squeezed(folder, "cpu", 3)
+    paint(pipe)
+    first, engine = pipe.plan, pipe.load()
+    paint(pipe, width=32)
+    assert pipe.load() is engine
+    pipe.size(Request("", 256, 256))
+    assert len(pipe.plan.away[1]) > len(first.away[1])
+    assert pipe.load() is not engine
+
+
+def test_a_streamed_file_that_changes_is_an_error(folder, tmp_path):
+    pipe = squeezed(shutil.copytree(folder, tmp_path / "copy"), "cpu", 0)
+    paint(pipe)
+    for path in (tmp_path / "copy/transformer").glob("*.safetensors"):
+        path.write_bytes(path.read_bytes()[::-1])
+    with pytest.raises(CheckpointError, match="has changed"):
+        paint(pipe)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("spare", [1, 3 << 20, 1 << 30])
+def test_strips_leave_no_seam(folder, device, spare, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    vae = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).load().networks.vae
+    latent = torch.randn(16, 9, 16, generator=torch.Generator().manual_seed(0)).to(device)
+    latent += torch.linspace(-3, 3, 9, device=device)[:, None]  # A strip's own statistics would be far off.
+    torch.testing.assert_close(vae(latent, spare).cpu(), vae(latent).cpu(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.gpu
+def test_strips_in_bf16_are_as_exact_as_the_whole(folder):
+    vae, exact = (
+        ZImagePipeline.from_pretrained(folder, dtype=t).to(d).load().networks.vae
+        for t, d in [(torch.bfloat16, "cuda"), (torch.float32, "cpu")]
+    )
+    latent = torch.randn(16, 72, 128, generator=torch.Generator().manual_seed(0))
+    whole, strips = ((vae(latent.cuda(), spare).cpu() - exact(latent)).norm(dim=(1, 2)) for spare in (None, 64 << 20))
+    assert strips.mean() < 1.1 * whole.mean()
+    assert strips.max() < 1.2 * whole.max()
+
+
+def run_out(*_):
+    return torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def test_decoding_that_runs_out_goes_on_in_strips(pipe, monkeypatch):
+    before, decode = paint(pipe), Decoder.__call__
+    monkeypatch.setattr(Decoder, "__call__", lambda vae, x, spare=None: decode(vae, x, spare) if spare else run_out())
+    assert psnr(paint(pipe), before) > 90
+
+
+def test_a_finished_latent_is_never_lost(pipe, monkeypatch):
+    before = paint(pipe)
+    with monkeypatch.context() as patch, pytest.raises(NotEnoughMemoryError, match=r"pipe\.decode") as failure:
+        patch.setattr(ops, "conv", run_out)
+        paint(pipe)
+    assert np.array_equal(pipe.decode(failure.value.latents, "np"), before)
+
+
+@pytest.mark.gpu
+def test_a_card_with_no_memory_left_decodes_on_the_cpu(folder, monkeypatch):
+    pipe = ZImagePipeline.from_pretrained(folder).to("cuda")
+    before, conv = paint(pipe), ops.conv
+    monkeypatch.setattr(ops, "conv", lambda x, *rest: conv(x, *rest) if x.is_cpu else run_out())
+    assert psnr(paint(pipe), before) > 35
+
+
+def test_generate_says_what_it_chose(zimage):
+    generate = ["generate", "--model", "demo", "-p", "a red circle", "--device", "cpu", "--steps", 1]
+    assert "everything is resident" in zimage(*generate).err
+    assert "blocks are streamed" in zimage(*generate, "--max-vram", 0.023).err
+    assert "needs" in zimage(*generate, "--max-vram", 0.001).err
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_the_full_size_model_under_real_caps():
+    def draw(cap, quant=None):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap * GIB / torch.cuda.mem_get_info()[1]))
+        pipe = ZImagePipeline(random_checkpoint(), torch.bfloat16, quant).to("cuda")
+        latents = paint(pipe, width=1024, height=1024, output_type="latent")
+        assert pipe.decode(latents)[0].size == (1024, 1024)
+        return latents.cpu(), pipe.plan
+
+    try:
+        uncapped, _ = draw(1000)
+        for cap in (16, 8, 4):
+            assert torch.equal(draw(cap)[0], uncapped)
+        assert not draw(8, "int8")[1].away[1]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

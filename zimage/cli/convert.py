@@ -1,0 +1,49 @@
+"""`zimage convert`"""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from zimage import files
+from zimage.cli import options
+from zimage.cli.terminal import printable
+from zimage.errors import InputError
+from zimage.request import DEFAULT_MODEL, QUANT_MODES
+from zimage.saving import try_writing, unwritable
+
+SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")
+Format = enum.StrEnum("Format", list(dict.fromkeys(SAFETENSORS_MODES + QUANT_MODES)))  # type: ignore[misc]
+
+
+def convert(
+    quant: Annotated[Format, Option(help="int8, fp8 and nvfp4 make ComfyUI's safetensors, and the others GGUF.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .safetensors or .gguf file.")],
+    model: options.Model = DEFAULT_MODEL,
+    diffusion_model: options.DiffusionModel = None,
+    device: options.Device = None,
+) -> None:
+    """Write the transformer as a quantised file."""
+    output, endings = output.expanduser(), (".safetensors", ".sft") if quant in SAFETENSORS_MODES else (".gguf",)
+    if output.suffix.lower() not in endings:
+        raise InputError(f"{quant} is written as a {endings[0]} file, but the output is {output}; end it so")
+    try_writing(output, exact=True)
+
+    from tqdm import tqdm
+
+    from zimage import devices
+    from zimage.checkpoint.checkpoint import open_transformer
+    from zimage.converting import converted
+
+    where, part = devices.choose_device(device), open_transformer(model, diffusion_model)
+    if output.exists() and any(output.samefile(tensor.file.path) for tensor in part.tensors.values()):
+        raise InputError(f"the output {output} is the file that is read, which would be lost; name another with -o")
+
+    def count(total: int) -> None:
+        bar.total = total
+        bar.update()
+
+    with tqdm(unit=" tensors") as bar, devices.working(where, "converting", "try --device cpu"), unwritable(output):
+        files.write_atomically(output.resolve(), converted(part, str(quant), where, count))
+    print(printable(str(output)))

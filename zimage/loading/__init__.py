@@ -1,0 +1,1 @@
+"""Puts a checkpoint's networks on a device: in which formats, and which layers stay there."""

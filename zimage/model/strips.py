@@ -1,0 +1,67 @@
+"""A picture that is too large to decode at once, worked on a strip of rows at a time.
+
+Each layer finishes the whole picture before the next begins. So a strip sees its true neighbours, GroupNorm sees the
+whole picture's statistics, and there are no seams. What does not fit on the device waits in main memory.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from zimage import ops
+
+# Of the device's spare bytes, what one picture may keep, and what one strip may take in FP32.
+PICTURE_SHARE, STRIP_SHARE = 1 / 8, 1 / 16
+MOST_STRIP_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Strips:
+    data: Tensor
+    """[height, width, channels], on the device or in main memory."""
+    device: torch.device
+    spare_bytes: float
+    moments: Tensor
+    """[2, channels] in float64: each channel's mean, and its mean square."""
+    pending: Callable[[Tensor], Tensor] = lambda x: x
+    """A norm, applied to each strip as it is read."""
+
+    @staticmethod
+    def of(x: Tensor, spare_bytes: float) -> "Strips":
+        return Strips(x, x.device, spare_bytes, _moments(x))
+
+    def rows(self, start: int, end: int) -> Tensor:
+        return self.pending(self.data[start:end].to(self.device))
+
+    def group_norm(self, weight: Tensor, bias: Tensor, groups: int, eps: float) -> "Strips":
+        """With SiLU."""
+        mean, square = self.moments.view(2, groups, -1).mean(-1).repeat_interleave(len(weight) // groups, 1)
+        factor = weight * (square - mean**2 + eps).rsqrt().float().to(self.device)
+        shift = bias - mean.float().to(self.device) * factor
+        return replace(self, pending=lambda x: ops.silu(torch.addcmul(shift, x, factor)).to(x.dtype))
+
+    def conv(self, weight: Tensor, bias: Tensor, residual: "Strips | None", enlarge: bool) -> "Strips":
+        (height, width, _), (features, taps) = self.data.shape, weight.shape[:2]
+        zoom = 1 + enlarge
+        shape = torch.Size([zoom * height, zoom * width, features])
+        fits = shape.numel() * self.data.itemsize <= PICTURE_SHARE * self.spare_bytes
+        out = torch.empty(shape, dtype=self.data.dtype, device=self.device if fits else "cpu")
+        moments = torch.zeros(2, features, dtype=torch.float64, device="cpu")
+        for start, end in self._strips(max(self.data[0].numel(), zoom * out[0].numel())):
+            top, bottom = max(0, start - taps // 2), min(height, end + taps // 2)
+            y = ops.conv(self.rows(top, bottom), weight, bias, None, enlarge)[zoom * (start - top) : zoom * (end - top)]
+            y = ops.add(y, residual.rows(start, end)) if residual else y
+            moments += _moments(y) * (end - start) / height
+            out[zoom * start : zoom * end] = y
+        return Strips(out, self.device, self.spare_bytes, moments)
+
+    def _strips(self, row_values: int) -> Iterator[tuple[int, int]]:
+        step = max(1, int(min(STRIP_SHARE * self.spare_bytes, MOST_STRIP_BYTES)) // (4 * row_values))
+        return ((start, min(start + step, len(self.data))) for start in range(0, len(self.data), step))
+
+
+def _moments(x: Tensor) -> Tensor:
+    variance, mean = torch.stack(torch.var_mean(x.float(), (0, 1), correction=0)).cpu().double()
+    return torch.stack([mean, variance + mean**2])
