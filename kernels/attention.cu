@@ -13,7 +13,7 @@ constexpr int HEAD_DIM = 128, CONSUMERS = 3, QUERIES = 64 * CONSUMERS;
 constexpr int KEYS = 96;  // Divides 1056 and 4128. At 4128 on an H100: 394 us, against 424 for 80 or 128.
 constexpr int QUERY_BOX_BYTES = QUERIES * BOX_ROW_BYTES, KEY_BOX_BYTES = KEYS * BOX_ROW_BYTES;
 constexpr int WARP_STAGING_BYTES = 16 * BOX_ROW_BYTES;
-constexpr float LOG2_SCALE = 1.4426950408889634f / 11.313708498984761f;  // log2(e) / sqrt(HEAD_DIM)
+constexpr float LOG2_SCALE = LOG2_E / 11.313708498984761f;  // sqrt(HEAD_DIM)
 constexpr int BARRIERS = 216 * 1024;
 using QueryRing = Ring<1, 2 * QUERY_BOX_BYTES, 0, BARRIERS>;
 // A slot holds what one turn needs: a run of keys, then the values of the run before it.
@@ -47,11 +47,6 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
             if (values) broadcast_box(to + 2 * KEY_BOX_BYTES, v, key - KEYS, my_column, ring.filled());
         }
     }
-}
-
-DEVICE float exp2_approx(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
 }
 
 // A thread's share of 64 queries: two rows, each spread over four lanes.

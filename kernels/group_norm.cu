@@ -1,12 +1,13 @@
 // GroupNorm, with or without SiLU, of one channels-last picture, in three launches with a fixed order of summation.
 //
-// x, y: [pixels, channels] of T, dense, with channels a multiple of 8 up to 8 * THREADS.
-// weight, bias: [channels] FP32. A thread keeps to the same 8 channels, and a block takes runs of pixels.
+// x, y: [pixels, channels] of T, dense, with channels a multiple of 8 up to N * THREADS.
+// weight, bias: [channels] FP32. A thread keeps to the same N channels, and a block takes runs of pixels.
 #include "primitives/activations.cuh"
 
 using T = ELEMENT;
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, N = 16 / sizeof(T);
+using Run = Values<N>;
 constexpr int IN_FLIGHT = 4;  // Loads that a thread starts before it uses the first.
 
 struct Walk {
@@ -14,21 +15,21 @@ struct Walk {
     i64 first, step, end;
 
     DEVICE Walk(i64 pixels, int channels) {
-        const int lanes = channels / 8, row = threadIdx.x / lanes;
-        channel = threadIdx.x % lanes * 8;
+        const int lanes = channels / N, row = threadIdx.x / lanes;
+        channel = threadIdx.x % lanes * N;
         rows = THREADS / lanes;
         end = pixels * channels;
         step = i64(rows) * channels;
         first = row < rows ? blockIdx.x * step * IN_FLIGHT + row * channels + channel : end;
     }
 
-    // Calls visit(index, fragment) for each of this thread's fragments.
+    // Calls visit(index, run) for each of this thread's runs.
     template <typename Visit>
     DEVICE void over(const T* x, Visit visit) const {
         for (i64 at = first; at < end; at += gridDim.x * step * IN_FLIGHT) {
-            Packed<T> values[IN_FLIGHT];
+            Packed<T, N> values[IN_FLIGHT];
             UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
-                if (at + i * step < end) values[i] = load_packed(x + at + i * step);
+                if (at + i * step < end) values[i] = load_packed<N>(x + at + i * step);
             UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
                 if (at + i * step < end) visit(at + i * step, values[i].unpack());
         }
@@ -38,15 +39,15 @@ struct Walk {
 // partials: [groups, blocks], each a sum and a sum of squares.
 extern "C" __global__ void __launch_bounds__(THREADS)
 group_sums(const T* x, double2* partials, i64 pixels, int channels, int groups) {
-    __shared__ float2 moments[THREADS * 8];
+    __shared__ float2 moments[THREADS * N];
     const Walk walk(pixels, channels);
     await_previous_kernel();
 
-    Fragment sums = {}, squares = {};
-    walk.over(x, [&](i64, const Fragment& value) {
-        UNROLL for (int i = 0; i < 8; ++i) sums[i] += value[i], squares[i] += value[i] * value[i];
+    Run sums = {}, squares = {};
+    walk.over(x, [&](i64, const Run& value) {
+        UNROLL for (int i = 0; i < N; ++i) sums[i] += value[i], squares[i] += value[i] * value[i];
     });
-    UNROLL for (int i = 0; i < 8; ++i) moments[8 * threadIdx.x + i] = {sums[i], squares[i]};
+    UNROLL for (int i = 0; i < N; ++i) moments[N * threadIdx.x + i] = {sums[i], squares[i]};
     __syncthreads();  // `moments` is now [rows, channels].
 
     const int width = channels / groups;
@@ -81,12 +82,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 group_apply(const T* x, const float* affine, T* y, i64 pixels, int channels, int activate) {
     const Walk walk(pixels, channels);
     await_previous_kernel();
-    const Fragment factor = load(affine + walk.channel), shift = load(affine + channels + walk.channel);
-    walk.over(x, [&](i64 at, Fragment value) {
-        UNROLL for (int i = 0; i < 8; ++i) {
+    const Run factor = load_packed<N>(affine + walk.channel).unpack();
+    const Run shift = load_packed<N>(affine + channels + walk.channel).unpack();
+    walk.over(x, [&](i64 at, Run value) {
+        UNROLL for (int i = 0; i < N; ++i) {
             value[i] = value[i] * factor[i] + shift[i];
             if (activate) value[i] = silu(value[i]);
         }
-        store(y + at, value);
+        store_global(y + at, Packed<T, N>::of(value));
     });
 }

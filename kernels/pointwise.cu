@@ -1,9 +1,9 @@
 // out = FORMULA, an expression in FP32 of x, of y if there are two OPERANDS, and of the numbers a, b, c and d.
 //
 // x and y are of ELEMENT and out of RESULT, all of one shape, with any strides: 0 broadcasts. Each row has the same
-// number of threads, which cross it in turns, side by side. So a thread finds its row once, and has all its loads in
-// flight together. `pointwise_runs` takes 16 bytes of out a turn, from aligned rows of whole runs with a stride of 1,
-// or of 0 for y. `pointwise_values` takes one value a turn, from any rows.
+// number of threads, which cross it in turns, side by side. `pointwise_runs` takes one turn of 16 bytes of out, from
+// aligned rows of whole runs with a stride of 1, or of 0 for y; on an H200 two and four turns were 0.5% and 2% slower.
+// `pointwise_values` takes eight turns of one value, from any rows.
 #include "primitives/activations.cuh"
 #include "primitives/indexing.cuh"
 
@@ -16,6 +16,20 @@ struct Layout {
     i64 strides[1 + OUTER_AXES][3];  // From the inside, of out, x and y.
     float a, b, c, d;
 };
+
+// The library's would not keep up with memory for 16-bit results, which get these, far inside their own rounding.
+DEVICE float expm1_of(float x) {
+    return sizeof(RESULT) == 4 ? expm1f(x) : fabsf(x) < 0x1p-7f ? x + x * x / 2 : exp2_approx(x * LOG2_E) - 1;
+}
+
+DEVICE float gelu_erf(float x) {
+    if (sizeof(RESULT) == 4) return x * fmaf(erff(x * 0.70710678f), 0.5f, 0.5f);
+    // Abramowitz and Stegun, 26.2.17.
+    const float t = inverse_approx(1 + 0.2316419f * fabsf(x));
+    const float series = 0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)));
+    const float tail = t * series * exp2_approx(x * x * -0.72134752f);
+    return x * (x < 0 ? tail : 1 - tail);
+}
 
 DEVICE float formula(float x, float y, float a, float b, float c, float d) { return FORMULA; }
 
@@ -52,7 +66,7 @@ DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Lay
 
 extern "C" __global__ void pointwise_runs(RESULT* out, const ELEMENT* x, const ELEMENT* y,
                                           const __grid_constant__ Layout layout) {
-    pointwise<16 / sizeof(RESULT), RUN_TURNS>(out, x, y, layout);
+    pointwise<16 / sizeof(RESULT), 1>(out, x, y, layout);
 }
 
 extern "C" __global__ void pointwise_values(RESULT* out, const ELEMENT* x, const ELEMENT* y,

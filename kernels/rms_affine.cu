@@ -2,7 +2,7 @@
 // y     = rms(x_out) * scale        with the row's mean taken out first if `centre`
 //
 // x, branch, x_out, y: [tokens, dim] of T, rows 16-byte aligned; x_out may be null. gate, scale: [dim] FP32.
-// One block a row, which it reads once and keeps in registers: dim <= 8 * FRAGMENTS * blockDim.x.
+// One block a row, which it reads once and keeps in registers: dim <= 16 * blockDim.x.
 // With CODE, y is rounded to T and then takes its eight-bit form: see rotation.cuh.
 #ifdef CODE
 #include "quant/rotation.cuh"
@@ -14,10 +14,11 @@
 
 using T = ELEMENT;
 
-constexpr int FRAGMENTS = 2;
+constexpr int N = 16 / sizeof(T), FRAGMENTS = 16 / N;
+using Run = Values<N>;
 
 #define FOR_EACH_FRAGMENT \
-    UNROLL for (int f = 0, column = 8 * MY_FRAGMENT; f < FRAGMENTS; ++f, column += 8 * blockDim.x) if (column < dim)
+    UNROLL for (int f = 0, column = N * MY_FRAGMENT; f < FRAGMENTS; ++f, column += N * blockDim.x) if (column < dim)
 
 extern "C" __global__ void __launch_bounds__(1024)
 rms_affine(const T* x, i64 x_stride, const T* branch, i64 branch_stride, const float* gate, const float* scale,
@@ -26,10 +27,10 @@ rms_affine(const T* x, i64 x_stride, const T* branch, i64 branch_stride, const f
     const i64 row = blockIdx.x;
     await_previous_kernel();
 
-    Packed<T> stream[FRAGMENTS], added[FRAGMENTS];
-    FOR_EACH_FRAGMENT stream[f] = load_packed(x + row * x_stride + column);
+    Packed<T, N> stream[FRAGMENTS], added[FRAGMENTS];
+    FOR_EACH_FRAGMENT stream[f] = load_packed<N>(x + row * x_stride + column);
     if (branch) {
-        FOR_EACH_FRAGMENT added[f] = load_packed(branch + row * branch_stride + column);
+        FOR_EACH_FRAGMENT added[f] = load_packed<N>(branch + row * branch_stride + column);
         float inverse_rms = 1;
         if (gate) {
             float squares = 0;
@@ -37,31 +38,31 @@ rms_affine(const T* x, i64 x_stride, const T* branch, i64 branch_stride, const f
             inverse_rms = rsqrtf(block_sum(squares, partials[0]) / dim + branch_eps);
         }
         FOR_EACH_FRAGMENT {
-            Fragment sum = stream[f].unpack();
-            const Fragment term = added[f].unpack();
-            const Fragment factor = gate ? load(gate + column) : Fragment{1, 1, 1, 1, 1, 1, 1, 1};
-            UNROLL for (int i = 0; i < 8; ++i) sum[i] += term[i] * inverse_rms * factor[i];
-            stream[f] = Packed<T>::of(sum);
+            Run sum = stream[f].unpack();
+            const Run term = added[f].unpack();
+            const Run factor = gate ? load_packed<N>(gate + column).unpack() : Run{};
+            UNROLL for (int i = 0; i < N; ++i) sum[i] += term[i] * inverse_rms * (gate ? factor[i] : 1);
+            stream[f] = Packed<T, N>::of(sum);
         }
     }
     if (x_out) FOR_EACH_FRAGMENT store(x_out + row * dim + column, stream[f]);
 
-    Fragment values[FRAGMENTS];
+    Run values[FRAGMENTS];
     FOR_EACH_FRAGMENT values[f] = stream[f].unpack();
     if (centre) {
         float sum = 0;
-        FOR_EACH_FRAGMENT UNROLL for (int i = 0; i < 8; ++i) sum += values[f][i];
+        FOR_EACH_FRAGMENT UNROLL for (int i = 0; i < N; ++i) sum += values[f][i];
         const float mean = block_sum(sum, partials[1]) / dim;
-        FOR_EACH_FRAGMENT UNROLL for (int i = 0; i < 8; ++i) values[f][i] -= mean;
+        FOR_EACH_FRAGMENT UNROLL for (int i = 0; i < N; ++i) values[f][i] -= mean;
     }
     float squares = 0;
     FOR_EACH_FRAGMENT squares += sum_of_squares(values[f]);
     const float inverse_rms = rsqrtf(block_sum(squares, partials[2]) / dim + eps);
-    Packed<T> normed[FRAGMENTS] = {};
+    Packed<T, N> normed[FRAGMENTS] = {};
     FOR_EACH_FRAGMENT {
-        const Fragment factor = load(scale + column);
-        UNROLL for (int i = 0; i < 8; ++i) values[f][i] *= inverse_rms * factor[i];
-        normed[f] = Packed<T>::of(values[f]);
+        const Run factor = load_packed<N>(scale + column).unpack();
+        UNROLL for (int i = 0; i < N; ++i) values[f][i] *= inverse_rms * factor[i];
+        normed[f] = Packed<T, N>::of(values[f]);
     }
 #ifdef CODE
     rotate_and_quantize(normed, static_cast<u8*>(y) + row * dim, y_scales + row, dim);

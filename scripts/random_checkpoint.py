@@ -1,9 +1,10 @@
-"""Write Z-Image's published files, in name, shape and type, with random values: 53 GB.
+"""Write Z-Image's published files, in name, shape and type, with random values: 65 GB.
 
     python scripts/random_checkpoint.py FOLDER
 
-FOLDER/hub is the hub's layout, and the three single files beside it hold the same weights. The names and shapes come
-from diffusers and transformers, not from zimage. The tests use the same code at a tiny size.
+FOLDER/hub is the hub's layout, and the three single files beside it hold the same weights. Two GGUF
+transformers hold others. The names and shapes come from diffusers and transformers, not from zimage.
+The tests use the same code at a tiny size.
 """
 
 import functools
@@ -146,7 +147,7 @@ def write_file(path: Path, joined: dict[str, list[str]], shapes: dict[str, torch
 
 
 def write_gguf(path: Path, joined: dict[str, list[str]], shapes: dict[str, torch.Size], kinds: dict[str, str]) -> None:
-    """For timing. A matrix of the main layers is of the type that `kinds` gives its ending, and repeats random blocks."""
+    """For timing. A matrix of the main layers has the type that `kinds` gives its ending, in repeated blocks."""
     entries, device = {}, "cuda" if torch.cuda.is_available() else "cpu"
     for name, parts in joined.items():
         shape = tuple(single_file_shape(name, [shapes[part] for part in parts]))

@@ -12,9 +12,6 @@
 #include "gemm/epilogues.cuh"
 #include "primitives/wgmma.cuh"
 
-#ifndef EVERY
-#define EVERY 0
-#endif
 constexpr int BARRIERS = 227 * 1024 - 16 * STAGES;
 constexpr int SLAB_BYTES = SLAB_ROWS * BOX_ROW_BYTES;
 using Stages = Ring<STAGES, SLABS * SLAB_BYTES + TOKENS * BOX_ROW_BYTES, 0, BARRIERS>;
@@ -123,7 +120,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
             previous = ring;
             ring.advance();
             // The halves take turns, so that one keeps the tensor cores busy.
-            if (EVERY || k / BOX_COLUMNS % 2 == half) backlog.work(problem, epilogue);
+            if (k / BOX_COLUMNS % 2 == half) backlog.work(problem, epilogue);
         }
         const int2 tile = tiles[index];
         wgmma_await<0>();

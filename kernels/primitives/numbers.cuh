@@ -142,10 +142,32 @@ DEVICE void operator+=(Fragment& x, const Fragment& y) {
     UNROLL for (int i = 0; i < 8; ++i) x[i] += y[i];
 }
 
-DEVICE float sum_of_squares(const Fragment& x) {
+template <int N>
+DEVICE float sum_of_squares(const Values<N>& x) {
     float sum = 0;
-    UNROLL for (int i = 0; i < 8; ++i) sum += x[i] * x[i];
+    UNROLL for (int i = 0; i < N; ++i) sum += x[i] * x[i];
     return sum;
+}
+
+// As __expf and __fdividef, without their care for numbers below 2^-126, which become 0.
+constexpr float LOG2_E = 1.4426950408889634f;
+
+DEVICE float exp2_approx(float x) {
+#ifdef __CUDA_ARCH__
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return exp2f(x);
+#endif
+}
+
+DEVICE float inverse_approx(float x) {
+#ifdef __CUDA_ARCH__
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return 1 / x;
+#endif
 }
 
 // The value of lane `lane ^ mask`. The whole warp must call it.

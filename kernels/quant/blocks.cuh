@@ -76,12 +76,6 @@ DEVICE u32 truncated(float x) { return __float_as_uint(__fadd_rz(fminf(x, (1 << 
 // ggml multiplies by this rather than dividing, and the ties depend on it.
 DEVICE float inverse_of(float scale) { return fabsf(scale) <= 0x1p-128f ? 0 : __frcp_rn(scale); }
 
-DEVICE float largest_size(const Block& x) {
-    float size = 0;
-    UNROLL for (int i = 0; i < 32; ++i) size = fmaxf(size, fabsf(x[i]));
-    return size;
-}
-
 // The first value of the largest size, with its sign.
 DEVICE float signed_peak(const Block& x) {
     float peak = x[0];
@@ -152,22 +146,35 @@ struct Iq4 {
     }
 };
 
+// Half units from -256 to 255 fall into 32 buckets of 16, each with at most one edge between levels. A lane holds its
+// bucket's bias, such that the code is (half units + 256 + bias) / 16.
+struct Iq4Buckets {
+    int biases[32] = {};
+
+    DEVICE constexpr Iq4Buckets() {
+        for (int bucket = 0; bucket < 32; ++bucket) {
+            biases[bucket] = -16 * bucket;
+            for (int code = 0; code < 15; ++code) {
+                const int past_edge = 16 * bucket + 16 - (Iq4::level(code) + Iq4::level(code + 1) + 257);
+                biases[bucket] += past_edge < 0 ? 0 : past_edge > 16 ? 16 : past_edge;
+            }
+        }
+    }
+};
+__device__ constexpr Iq4Buckets IQ4_BUCKETS;
+
 struct iq4_nl : Format<32, 18> {
     DEVICE static Quad decode(const u8* block, u32 i) {
         return scaled(Iq4::levels(codes<4>(block, i)), 128, half(block));
     }
-    // Half units from -256 to 255 fall into 32 buckets of 16, each with at most one edge between levels. A lane holds
-    // its bucket's bias, such that the code is (half units + bias) / 16.
     DEVICE static bool encode(const Block& x, u8* block) {
-        const int lane = threadIdx.x % 32;
-        int bias = -16 * lane;
-        UNROLL for (int code = 0; code < 15; ++code)
-            bias += min(max(16 * lane + 16 - (Iq4::level(code) + Iq4::level(code + 1) + 257), 0), 16);
+        const int bias = IQ4_BUCKETS.biases[threadIdx.x % 32];
         const bool fits = write_half(block, signed_peak(x) / Iq4::level(0));
-        const Units halves(half(block) * 0.5f);
+        const float to_halves = 2 * inverse_of(half(block));
         auto codes = to_bytes(x, [&](float value) {
-            const u32 place = __float_as_uint(__fadd_ru(fminf(fmaxf(halves.of(value), -256), 255), 0x1p23f + 256));
-            return place + __shfl_sync(0xffffffff, bias, place >> 4);
+            const float place = __fadd_ru(fminf(fmaxf(value * to_halves, -256), 255), 0x1p23f + 256);
+            const float bucket = __fmaf_rz(place, 0x1p-4f, 0x1p23f);  // A shift, but not on the busy integer units.
+            return __float_as_uint(place) + __shfl_sync(0xffffffff, bias, __float_as_uint(bucket));
         });
         UNROLL for (u32& quad : codes.words) quad = quad >> 4 & 0x0f0f0f0f;
         write_codes<4>(block, codes);

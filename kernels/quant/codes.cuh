@@ -7,11 +7,29 @@
 DEVICE u32 size_bits(float x) { return __float_as_uint(x) & 0x7fffffff; }
 constexpr u32 INFINITY_BITS = 0x7f800000;
 
-template <int N>
-DEVICE u32 peak_bits(const Values<N>& x) {
+// The bits of the largest size. Two 16-bit values are compared at once.
+template <typename T, int N>
+DEVICE u32 peak_bits(const Packed<T, N>& x) {
     u32 peak = 0;
-    UNROLL for (int i = 0; i < N; ++i) peak = max(peak, size_bits(x[i]));
-    return peak;
+#if __CUDA_ARCH__ >= 900
+    if constexpr (sizeof(T) == 2 && N > 1) {
+        UNROLL for (u32 pair : x.words) asm("max.u16x2 %0, %0, %1;" : "+r"(peak) : "r"(pair & 0x7fff7fff));
+        return __float_as_uint(T::unpack(max(peak, peak << 16), true));
+    } else
+#endif
+    {
+        const Values<N> values = x.unpack();
+        UNROLL for (int i = 0; i < N; ++i) peak = max(peak, size_bits(values[i]));
+        return peak;
+    }
+}
+
+// NaN is passed over.
+template <int N>
+DEVICE float largest_size(const Values<N>& x) {
+    float size = 0;
+    UNROLL for (int i = 0; i < N; ++i) size = fmaxf(size, fabsf(x[i]));
+    return size;
 }
 
 // The lowest byte of each value's `code_of`.
@@ -27,6 +45,12 @@ DEVICE Packed<u8, N> to_bytes(const Values<N>& x, CodeOf code_of) {
 // Four bytes, less `centre`. A byte under the exponent of 2^23 is that float plus the byte.
 DEVICE Quad from_bytes(u32 codes, float centre) {
     Quad x;
+#ifdef I2F
+    if (centre == 128) codes ^= 0x80808080;
+    else if (centre) codes = codes + 0x01010101 * u32(128 - centre) ^ 0x80808080;
+    UNROLL for (int i = 0; i < 4; ++i) { short b = codes >> 8 * i; asm("cvt.rn.f32.s8 %0, %1;" : "=f"(x[i]) : "h"(b)); }
+    return x;
+#endif
     UNROLL for (int i = 0; i < 4; ++i)
         x[i] = __uint_as_float(__byte_perm(codes, 0x4b000000, 0x7440 + i)) - (0x1p23f + centre);
     return x;
@@ -40,7 +64,8 @@ struct int8 {
     static constexpr float LARGEST = 127;
 
     DEVICE static u32 encode(const Quad& x) {
-        return to_bytes(x, [](float unit) { return __float_as_uint(fmaxf(fminf(unit, 127), -127) + ROUNDER); }).words[0];
+        const auto rounded = [](float unit) { return __float_as_uint(fmaxf(fminf(unit, 127), -127) + ROUNDER); };
+        return to_bytes(x, rounded).words[0];
     }
     DEVICE static Quad decode(u32 codes) { return from_bytes(codes ^ 0x80808080, 128); }
 };
@@ -48,11 +73,11 @@ struct int8 {
 struct e2m1 {
     static constexpr float LARGEST = 6;
 
-    // As a function of the size, the code is three straight lines, each flatter than the last.
+    // As a function of the size, the code is three ramps, one after another. Saturation costs no instruction.
     DEVICE static u32 encode(const Quad& x) {
         const auto sizes = to_bytes(x, [](float unit) {
-            const float size = fminf(fabsf(unit), LARGEST), steep = fmaf(size, 2, ROUNDER);
-            return __float_as_uint(fminf(fminf(steep, size + (ROUNDER + 2)), fmaf(size, 0.5f, ROUNDER + 4)));
+            const auto ramp = [&](float start) { return __saturatef(fmaf(fabsf(unit), 0.5f, -start / 2)); };
+            return __float_as_uint(ramp(4) + fmaf(ramp(2), 2, fmaf(ramp(0), 4, ROUNDER)));
         });
         const auto tops = [&](int i) { return __byte_perm(__float_as_uint(x[i]), __float_as_uint(x[i + 1]), 0x73); };
         return sizes.words[0] | __byte_perm(tops(0), tops(2), 0x5410) >> 4 & 0x08080808;

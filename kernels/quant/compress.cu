@@ -3,7 +3,7 @@
 // A lane encodes a whole block, so a block's scale is worked out once. A warp's 32 blocks pass through its own part
 // of shared memory on the way in and on the way out, so that global memory sees only runs of 16 bytes side by side.
 // If a block is not finite or does not fit the format, the alarm is raised and its warp writes nothing.
-// The floats' rows are 16-byte aligned.
+// The floats are dense and 16-byte aligned.
 #include "quant/rows.cuh"
 
 constexpr int WARPS = 4, N = 16 / sizeof(ELEMENT), BLOCK_RUNS = 32 / N;
@@ -14,23 +14,22 @@ using Unit = RESULT::Unit;
 DEVICE int swizzled(int run) { return run ^ run / 8 % BLOCK_RUNS; }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-compress(const Transfer transfer, Divisor row_runs, Divisor row_bytes) {
+compress(const Transfer transfer, Divisor row_bytes) {
     __shared__ Run staged_runs[WARPS][32 * BLOCK_RUNS];
     __shared__ __align__(16) u8 staged_bytes[WARPS][32 * RESULT::BYTES];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const i64 first = 32 * (i64(blockIdx.x) * WARPS + warp);
-    const i64 all_runs = transfer.rows * row_runs.divisor;
-    const int blocks = min(all_runs / BLOCK_RUNS - first, i64(32));
+    const int blocks = min(i64(u64(transfer.rows * transfer.width) / 32) - first, i64(32));
+    const ELEMENT* from = reinterpret_cast<const ELEMENT*>(transfer.from.data) + 32 * first + N * lane;
     await_previous_kernel();
 
-    Run runs[BLOCK_RUNS];
-    UNROLL for (int i = 0; i < BLOCK_RUNS; ++i) {
-        i64 row = min(first * BLOCK_RUNS + 32 * i + lane, all_runs - 1);
-        const i64 column = N * row_runs.take_remainder(row);
-        const u8* from = transfer.from.data + row * transfer.from.stride;
-        runs[i] = load_packed<N>(reinterpret_cast<const ELEMENT*>(from) + column);
-    }
-    if (!transfer.in_range()) return;
+    Run runs[BLOCK_RUNS] = {};
+    UNROLL for (int i = 0; i < BLOCK_RUNS; ++i)
+        if (32 * i + lane < blocks * BLOCK_RUNS) runs[i] = load_packed<N>(from + 32 * N * i);
+    i64 first_row = first * RESULT::BYTES;
+    const i64 start = row_bytes.take_remainder(first_row);
+    if (blocks <= 0) return;
+    u8* const first_to = transfer.to[first_row] + start;
     UNROLL for (int i = 0; i < BLOCK_RUNS; ++i) staged_runs[warp][swizzled(32 * i + lane)] = runs[i];
     __syncwarp();  // The values have been staged.
 
@@ -42,15 +41,20 @@ compress(const Transfer transfer, Divisor row_runs, Divisor row_bytes) {
         UNROLL for (int j = 0; j < N; ++j) x[N * i + j] = values[j], zero = fmaf(values[j], 0, zero);
     }
     const bool good = RESULT::encode(x, staged_bytes[warp] + lane * RESULT::BYTES) && zero == 0;
-    if (__any_sync(0xffffffff, !good && lane < blocks)) return transfer.alarm.raise();
+    if (__any_sync(0xffffffff, !good | !transfer.in_range())) return transfer.alarm.raise();
     __syncwarp();  // The blocks have been staged.
 
     const int end = blocks * RESULT::BYTES;
+    if (blocks == 32 && start + end <= row_bytes.divisor && reinterpret_cast<u64>(first_to) % 16 == 0) {
+        UNROLL for (int at = 16 * lane, i = 0; i < ceil_div(RESULT::BYTES, 16); ++i, at += 16 * 32)
+            if (at < 32 * RESULT::BYTES) store_global(first_to + at, load_packed<16>(staged_bytes[warp] + at));
+        return;
+    }
     for (int at = 16 * lane; at < end; at += 16 * 32) {
         i64 row = first * RESULT::BYTES + at, within = row_bytes.take_remainder(row);
         u8* to = transfer.to[row] + within;
         if (within + 16 <= row_bytes.divisor && reinterpret_cast<u64>(to) % 16 == 0) {
-            *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(staged_bytes[warp] + at);
+            store_global(to, load_packed<16>(staged_bytes[warp] + at));
             continue;
         }
         _Pragma("unroll 1") for (int i = at; i < min(at + 16, end); i += sizeof(Unit), within += sizeof(Unit)) {

@@ -6,9 +6,13 @@
 // value, and reads only floats. Blocks are aligned to the largest power of two, up to 4, that divides their size.
 #include "quant/rows.cuh"
 
-#ifndef TURNS
-#define TURNS 4
+#ifndef AHEAD
+#define AHEAD 262144
 #endif
+#ifndef XTURNS
+#define XTURNS 4
+#endif
+constexpr int TURNS = XTURNS;
 
 template <typename From>
 constexpr bool IS_FLOAT = sizeof(From) > 1;  // A format is an empty struct.
@@ -23,6 +27,25 @@ DEVICE Values<N> read(const u8* row, u64 column, u32 within) {
     }
 }
 
+// Behind a stream of writes, a read from memory takes microseconds, and a thread of a block format has few bytes in
+// flight. So each block asks L2 for the bytes of a later one.
+template <int N, typename From>
+DEVICE void prefetch(const Transfer& transfer, Divisor row_threads) {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (!IS_FLOAT<From> && AHEAD) {
+        i64 row = item() - threadIdx.x + AHEAD;
+        const u64 column = N * (row_threads.take_remainder(row) + threadIdx.x * row_threads.divisor);
+        if (threadIdx.x >= TURNS || row >= transfer.rows) return;
+        const auto at = [&](u64 value) {
+            const u8* byte = transfer.source(row) + min(value, u64(transfer.width)) / From::VALUES * From::BYTES;
+            return reinterpret_cast<u64>(byte);
+        };
+        const u64 start = at(column) + 15 & ~15ull, end = at(column + N * blockDim.x) & ~15ull;
+        if (start < end) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(u32(end - start)));
+    }
+#endif
+}
+
 template <int N>
 DEVICE void expand(const Transfer& transfer, Divisor row_threads) {
     i64 row = item();
@@ -30,9 +53,9 @@ DEVICE void expand(const Transfer& transfer, Divisor row_threads) {
     const auto column = [&](int turn) { return first + turn * N * row_threads.divisor; };
     await_previous_kernel();
     if (row >= transfer.rows) return;
-    const u8* from = transfer.from[row];
+    const u8* from = transfer.source(row);
     RESULT* to = reinterpret_cast<RESULT*>(transfer.to[row]);
-    if (!transfer.in_range()) return;
+    const bool in_range = transfer.in_range();
 
     // A turn past the end repeats the first, so that no branch keeps the loads apart.
     Values<N> values[TURNS];
@@ -40,8 +63,10 @@ DEVICE void expand(const Transfer& transfer, Divisor row_threads) {
         values[turn] = read<N, ELEMENT>(from, column(turn) < transfer.width ? column(turn) : first, first);
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
         const auto packed = IS_FLOAT<ELEMENT> ? Packed<RESULT, N>::of(values[turn]) : pack_finite<RESULT>(values[turn]);
-        store_global(to + (column(turn) < transfer.width ? column(turn) : first), packed);
+        if (in_range) store_global(to + (column(turn) < transfer.width ? column(turn) : first), packed);
     }
+    if (!in_range) transfer.alarm.raise();
+    if (threadIdx.x < 32) prefetch<N, ELEMENT>(transfer, row_threads);
 }
 
 extern "C" __global__ void expand_runs(const Transfer transfer, Divisor row_threads) {

@@ -4,25 +4,27 @@
 
 constexpr int TURNS = 4;
 
-extern "C" __global__ void quantize(const ELEMENT* x, const float* tensor_scale, u32* codes, u8* scales, i64 values) {
+// A thread takes whole blocks, so that a scale is worked out once.
+extern "C" __global__ void quantize(const ELEMENT* x, const float* tensor_scale, u8* codes, u8* scales, i64 values) {
+    constexpr int BLOCKS = TURNS / 2;
     await_previous_kernel();
-    Packed<ELEMENT> runs[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn)
-        runs[turn] = load_packed(x + min(8 * item<TURNS>(turn), values - 8));
+    Packed<ELEMENT, 16> blocks[BLOCKS];
+    UNROLL for (int turn = 0; turn < BLOCKS; ++turn)
+        blocks[turn] = load_packed<16>(x + min(16 * item<BLOCKS>(turn), values - 16));
     const float outer = *tensor_scale;
     const Units outer_units(outer);
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        const Fragment run = runs[turn].unpack();
-        const float peak = __uint_as_float(lane_max(peak_bits(run), 2));
-        const u32 code = fp8::encode_one(outer_units.of(peak / e2m1::LARGEST));
+    UNROLL for (int turn = 0; turn < BLOCKS; ++turn) {
+        const Values<16> block = blocks[turn].unpack();
+        const u32 code = fp8::encode_one(outer_units.of(largest_size(block) / e2m1::LARGEST));
         const Units units(fp8::decode_one(code) * outer);
-        const auto bytes = encode_all<e2m1>(run, [&](float value) { return units.of(value); });
-        const u32 nibbles = __byte_perm(bytes.words[0], bytes.words[1], 0x6420) * 16 +
-                            __byte_perm(bytes.words[0], bytes.words[1], 0x7531);
-        const i64 index = item<TURNS>(turn);
-        if (8 * index >= values) continue;
-        codes[index] = units.scale == 0 ? 0 : nibbles;
-        if (index % 2 == 0) scales[index / 2] = code;
+        const auto bytes = encode_all<e2m1>(block, [&](float value) { return units.of(value); });
+        const auto nibbles = [&](int i) -> u32 {
+            const u32 a = bytes.words[i], b = bytes.words[i + 1];
+            return units.scale == 0 ? 0 : __byte_perm(a, b, 0x6420) * 16 + __byte_perm(a, b, 0x7531);
+        };
+        const i64 index = item<BLOCKS>(turn);
+        const Packed<u8> packed = {nibbles(0), nibbles(2)};
+        if (16 * index < values) store(codes + 8 * index, packed), scales[index] = code;
     }
 }
 

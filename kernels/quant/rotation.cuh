@@ -50,6 +50,11 @@ DEVICE void rotate_and_quantize(const Packed<bf16> (&x)[FRAGMENTS], u8* codes, f
     const float peak = __uint_as_float(block_max(size_bits(size + zero), partials));
     const float inverse = fminf(CODE::LARGEST / peak, LARGEST_FINITE<float>);
     if (threadIdx.x == 0) *scale = peak / CODE::LARGEST;
-    UNROLL for (int f = 0, column = 8 * rotation_fragment(); f < FRAGMENTS; ++f, column += 8 * blockDim.x)
-        if (column < dim) store(codes + column, encode_all<CODE>(rotated[f], [&](float v) { return v * inverse; }));
+    UNROLL for (int f = 0, column = 8 * rotation_fragment(); f < FRAGMENTS; ++f, column += 8 * blockDim.x) {
+        // No value passes the peak, so INT8 needs no clamp.
+        const auto run = CODE::LARGEST == int8::LARGEST
+                             ? to_bytes(rotated[f], [&](float v) { return __float_as_uint(fmaf(v, inverse, ROUNDER)); })
+                             : encode_all<CODE>(rotated[f], [&](float v) { return v * inverse; });
+        if (column < dim) store(codes + column, run);
+    }
 }

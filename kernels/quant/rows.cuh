@@ -26,10 +26,10 @@ struct Transfer {
     i64 limit;
     Alarm alarm;
 
-    // One index out of range stops the whole transfer.
-    DEVICE bool in_range() const {
-        if (!bounds.values || (bounds[0] >= 0 & bounds[1] < limit)) return true;
-        alarm.raise();
-        return false;
+    // One index out of range stops the whole transfer before any write.
+    DEVICE bool in_range() const { return !bounds.values || (bounds[0] >= 0 & bounds[1] < limit); }
+    // Reading need not wait for that: such an index reads the last row.
+    DEVICE const u8* source(i64 row) const {
+        return from.data + (from.indices.values ? min(u64(from.indices[row]), u64(limit - 1)) : row) * from.stride;
     }
 };

@@ -47,7 +47,7 @@ DEVICE void quantize(const ELEMENT* x, u8* codes, float* scales, i64 values, int
     Packed<ELEMENT> runs[TURNS];
     u32 peaks[TURNS];
     UNROLL for (int turn = 0; turn < TURNS; ++turn) runs[turn] = load_packed(x + first + min(place(turn), count - 8));
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) peaks[turn] = peak_bits(runs[turn].unpack());
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) peaks[turn] = peak_bits(runs[turn]);
     if (BY_BLOCK) {
         const u32 peak = block_max(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])), warp_peaks);
         UNROLL for (u32& each : peaks) each = peak;
@@ -90,7 +90,8 @@ extern "C" __global__ void find_peaks(const ELEMENT* x, u32* peaks, const Channe
             if (at + i * step < channels.values) runs[i] = load_packed<N>(x + at + i * step);
         UNROLL for (const auto& run : runs) {
             const Values<N> values = run.unpack();
-            UNROLL for (int i = 0; i < N; ++i) mine[i] = max(mine[i], size_bits(values[i]));
+            if (SPREAD != COLUMNS) mine[0] = max(mine[0], peak_bits(run));
+            else UNROLL for (int i = 0; i < N; ++i) mine[i] = max(mine[i], size_bits(values[i]));
         }
     }
     UNROLL for (u32 each : mine) peak = max(peak, each);
@@ -107,21 +108,30 @@ extern "C" __global__ void find_peaks(const ELEMENT* x, u32* peaks, const Channe
     }
 }
 
+// With COLUMNS, a thread takes the same run of TURNS rows, so that it inverts each scale once.
 extern "C" __global__ void apply_scales(const ELEMENT* x, const float* scales, u8* codes, const Channels channels) {
     constexpr int N = READ_RUN;
+    i64 rows = N * item();
+    const i64 column = channels.count.take_remainder(rows);
+    const auto place = [&](int turn) {
+        return SPREAD == COLUMNS ? (rows * TURNS + turn) * channels.count.divisor + column : N * item<TURNS>(turn);
+    };
     await_previous_kernel();
     Packed<ELEMENT, N> runs[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) runs[turn] = load_packed<N>(x + channels.place<N>(turn));
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        const i64 at = channels.place<N>(turn);
-        Values<N> values = runs[turn].unpack();
-        if (SPREAD == COLUMNS) {
-            const Values<N> mine = load_packed<N>(scales + channels.of(at)).unpack();
-            UNROLL for (int i = 0; i < N; ++i) values[i] = mine[i] == 0 ? 0 : values[i] / mine[i];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) runs[turn] = load_packed<N>(x + min(place(turn), channels.values - N));
+    Values<N> values[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) values[turn] = runs[turn].unpack();
+    if (SPREAD == COLUMNS) {
+        const Values<N> mine = load_packed<N>(scales + column).unpack();
+        UNROLL for (int i = 0; i < N; ++i) {
+            const Units units(mine[i]);
+            UNROLL for (int turn = 0; turn < TURNS; ++turn) values[turn][i] = mine[i] == 0 ? 0 : units.of(values[turn][i]);
         }
-        const auto run = SPREAD == COLUMNS ? encode_all<CODE>(values, [](float unit) { return unit; })
-                                           : encode(values, scales[channels.of(at)]);
-        if (N * item<TURNS>(turn) == at) store(codes + at, run);
+    }
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+        const auto run = SPREAD == COLUMNS ? encode_all<CODE>(values[turn], [](float unit) { return unit; })
+                                           : encode(values[turn], scales[channels.of(place(turn))]);
+        if (place(turn) < channels.values) store(codes + place(turn), run);
     }
 }
 

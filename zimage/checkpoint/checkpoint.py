@@ -28,7 +28,7 @@ OTHER_SCHEDULES = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     name: str
     tokenizer: Tokenizer | WordTokenizer

@@ -9,6 +9,7 @@ import torch
 
 from zimage import devices, ops
 from zimage.conformance.trials import Trial
+from zimage.cuda.graphs import capturing
 from zimage.formats.tensor import QuantizedTensor
 from zimage.ops.op import Cost
 
@@ -39,12 +40,22 @@ def measure(trial: Trial, device: torch.device, rows: int) -> Timing:
             with contextlib.suppress(NotImplementedError):
                 plain(*arguments)
                 rivals["torch"] = lambda: plain(*arguments)
-        if cost.bytes:
+        rivals = {name: _graphed(device, rival) for name, rival in rivals.items()}
+        if cost.bytes:  # Not in a graph, which at some sizes copies a third slower.
             source, copy = (torch.empty(cost.bytes // 2, dtype=torch.uint8, device=device) for _ in range(2))
             source[: len(source) // 8 * 8].view(torch.int64).random_()
             rivals["copy"] = lambda: copy.copy_(source)
         seconds = _race(device, rivals)
+    rivals.clear()
+    torch.cuda.empty_cache()  # The graphs' memory serves nobody else.
     return Timing(cost, seconds["ours"], seconds.get("torch"), seconds.get("copy"))
+
+
+def _graphed(device: torch.device, call: Callable[[], object]) -> Callable[[], object]:
+    """So that neither Python nor a quantiser's wait for its verdict counts."""
+    with torch.cuda.stream(torch.cuda.Stream(device)), capturing(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph.replay
 
 
 def _race(device: torch.device, rivals: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -52,11 +63,9 @@ def _race(device: torch.device, rivals: dict[str, Callable[[], object]]) -> dict
     stream, spacer = torch.cuda.current_stream(device), torch.empty(SPACER_BYTES, dtype=torch.uint8, device=device)
     marks: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in rivals}
     for name, rival in list(rivals.items()) * ROUNDS:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         spacer.zero_()
-        start.record(stream)
+        start = stream.record_event(torch.cuda.Event(enable_timing=True))
         rival()
-        end.record(stream)
-        marks[name].append((start, end))
+        marks[name].append((start, stream.record_event(torch.cuda.Event(enable_timing=True))))
     stream.synchronize()
     return {name: statistics.median(a.elapsed_time(b) for a, b in pairs) / 1000 for name, pairs in marks.items()}

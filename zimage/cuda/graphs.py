@@ -1,12 +1,23 @@
 """CUDA graphs for work that is quicker to run than to launch."""
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+@contextlib.contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
+    """torch.cuda.graph would also collect garbage and empty the allocator's cache, which costs more than a capture."""
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        graph.capture_end()
 
 
 @dataclass(frozen=True)
@@ -51,12 +62,7 @@ class GraphCache:
             entries.popitem(last=False)
 
     def _capture(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> _Graph:
-        # torch.cuda.graph would also collect garbage and empty the allocator's cache, which costs more than a capture.
         graph, fixed = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
-        with torch.cuda.stream(self.stream):
-            graph.capture_begin(self.pool, capture_error_mode="thread_local")
-            try:
-                output = function(*fixed)
-            finally:
-                graph.capture_end()
+        with torch.cuda.stream(self.stream), capturing(graph, self.pool):
+            output = function(*fixed)
         return _Graph(graph, fixed, output)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zimage.errors import InputError
-from zimage.formats.numbers import from_e2m1, has_values, in_units, look_up, midpoints, over, pack, to_e2m1, unpack
+from zimage.formats.numbers import from_e2m1, has_values, look_up, midpoints, over, pack, to_e2m1, unpack
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -94,7 +94,7 @@ def _decode_ranged(scale: Tensor, least: Tensor, *codes: Tensor) -> Tensor:
 
 def _encode_iq4_nl(x: Tensor) -> list[Tensor]:
     scale = _write_half(over(_peak(x), IQ4_LEVELS[0]))
-    codes = torch.bucketize(in_units(x, _read_half(scale)), midpoints(IQ4_LEVELS, x.device), out_int32=True)
+    codes = torch.bucketize(x * _inverse(_read_half(scale)), midpoints(IQ4_LEVELS, x.device), out_int32=True)
     return [scale, pack(codes.to(torch.uint8), 4, 16)]
 
 

@@ -49,7 +49,11 @@ def _encode_blocks(blocks: np.ndarray, mode: str) -> np.ndarray:
     elif mode == "iq4_nl":  # gguf only reads it: the nearest of its levels, in float64.
         levels = np.array(gguf.quants.IQ4_NL.kvalues, np.float64)
         scale = (np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1) / F32(-127)).astype(np.float16)
-        codes = np.abs(_units(blocks, scale.astype(F32), 256)[..., None] - levels).argmin(-1).astype(np.uint8)
+        codes = (
+            np.abs((blocks * _units(np.ones_like(scale, F32), scale.astype(F32), np.inf))[..., None] - levels)
+            .argmin(-1)
+            .astype(np.uint8)
+        )
     else:
         return gguf.quantize(blocks, kind)
     return np.concatenate([scale.view(np.uint8), codes[:, :16] | codes[:, 16:] << 4], axis=1)

@@ -1,5 +1,6 @@
 """Which layers stay on the device. It is arithmetic on sizes, so it is the same with no device at hand."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -117,6 +118,7 @@ def make_plan(
     return plan
 
 
+@functools.lru_cache(maxsize=4)
 def footprints(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | None) -> tuple[Footprint, Footprint, Footprint]:
     text_encoder, transformer, vae = checkpoint.parts
     return footprint(text_encoder, dtype), footprint(transformer, dtype, quant), footprint(vae, dtype)

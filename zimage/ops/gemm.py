@@ -4,12 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zimage.cuda.card import card, is_nvidia
 from zimage.errors import InputError
 from zimage.ops import main_loops
 from zimage.ops.cases import Case, Draw
 from zimage.ops.launching import has_aligned_rows
 from zimage.ops.linear import Plain, product_cost
-from zimage.ops.op import Op, require
+from zimage.ops.op import Op, needs_gradient, require
 from zimage.ops.variants import TYPE_NAMES, TYPES, Variant
 
 # The first is the default.
@@ -42,6 +43,10 @@ def reference(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Te
     """x: [..., depth] times weight: [features, depth] transposed, with FP32 sums or exact integer ones."""
     dtype = _result_type(x, weight, dtype)
     if dtype != torch.int32:
+        widens = dtype != x.dtype and x.numel() > 0 and not needs_gradient(x, weight)
+        if widens and is_nvidia(x.device) and card(x.device).sm >= 80:
+            # cuBLAS on the tensor cores, which truncate their FP32 sums: about 1e-9 of the result for each term.
+            return torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=dtype).view(*x.shape[:-1], len(weight))
         return F.linear(x.to(dtype), weight.to(dtype))
     # FP32 sums 256 products of bytes exactly, and every device has a fast FP32 product.
     total = x.new_zeros((*x.shape[:-1], len(weight)), dtype=dtype)

@@ -13,7 +13,7 @@ from zimage.ops.variants import Variant
 
 SOURCES = float_sources("group_norm.cu")
 THREADS = 256
-VALUES_A_BLOCK = THREADS * 8 * 4
+BYTES_A_BLOCK = THREADS * 16 * 4
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, activate: bool) -> Tensor:
@@ -24,12 +24,12 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, 
 
 def launch(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, activate: bool) -> Tensor:
     height, width, channels = x.shape
-    require(channels <= 8 * THREADS, "a pixel is wider than a block")
+    require(channels * x.itemsize <= 16 * THREADS, "a pixel is wider than a block")
     require(channels % groups == 0 and weight.shape == bias.shape == (channels,), "the shapes differ")
     require_rows(x, x, dense=True)
     require_rows(x, weight, bias, dtype=torch.float32)
     source, pixels = SOURCES[Variant(x.dtype)][0], height * width
-    needed = ceil_div(x.numel(), VALUES_A_BLOCK)
+    needed = ceil_div(x.nbytes, BYTES_A_BLOCK)
     blocks = min(needed, 4 * card(x.device).multiprocessors)
     partials = x.new_empty((groups, blocks, 2), dtype=torch.float64)
     affine, y = weight.new_empty((2, channels)), x.new_empty(x.shape)

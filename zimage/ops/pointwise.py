@@ -14,8 +14,8 @@ from zimage.ops.op import require
 from zimage.ops.variants import FLOATS, TYPE_NAMES
 
 OUTER_AXES = 5
-THREADS = 128
-RUN_TURNS, VALUE_TURNS = 2, 8
+THREADS = 256
+VALUE_TURNS = 8
 Axis = tuple[int, tuple[int, ...]]
 
 
@@ -33,9 +33,7 @@ class Layout(ctypes.Structure):
 @functools.cache
 def source(formula: str, operands: int, element: torch.dtype, result: torch.dtype) -> Source:
     macros = {"FORMULA": formula, "OPERANDS": operands, "ELEMENT": TYPE_NAMES[element], "RESULT": TYPE_NAMES[result]}
-    return Source(
-        "pointwise.cu", tuple((name, str(value)) for name, value in {**macros, "RUN_TURNS": RUN_TURNS}.items())
-    )
+    return Source("pointwise.cu", tuple((name, str(value)) for name, value in macros.items()))
 
 
 def apply(formula: str, *operands: Tensor, numbers: Sequence[float] = (), out: Tensor | None = None) -> Tensor:
@@ -55,7 +53,7 @@ def apply(formula: str, *operands: Tensor, numbers: Sequence[float] = (), out: T
         for i in range(3)
     )
     split, variant = width // run * run if aligned else 0, source(formula, len(operands), x.dtype, out.dtype)
-    for entry, start, end, values in (("runs", 0, split, run * RUN_TURNS), ("values", split, width, VALUE_TURNS)):
+    for entry, start, end, values in (("runs", 0, split, run), ("values", split, width, VALUE_TURNS)):
         if start < end:
             layout = Layout.from_buffer_copy(_layout(((end - start, steps), *outer), values))
             layout.numbers[: len(numbers)] = numbers

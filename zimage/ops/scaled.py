@@ -55,7 +55,7 @@ def channels_of(shape: Sequence[int], scale_shape: Sequence[int]) -> Channels:
     first, end = (own[0], own[-1] + 1) if own else (0, 0)
     require(list(shape[first:end]) == scale_shape[first:end], "the scales' axes are not neighbours")
     values, inner = math.prod(shape), math.prod(shape[end:])
-    return Channels(values, divisor(inner, values - 1), divisor(math.prod(scale_shape), values // inner - 1))
+    return Channels(values, divisor(inner, values - 1), divisor(math.prod(scale_shape), values // inner))
 
 
 def in_one_pass(channels: Channels) -> bool:
@@ -81,7 +81,10 @@ def quantize(x: Tensor, mode: str, scale_shape: Sequence[int], alarm: Tensor | N
     codes = x.new_empty(x.shape, dtype=CODE_TYPES[mode])
     if not in_one_pass(channels):
         scales = over(_peaks(x, mode, channels, alarm), LARGEST_CODES[mode])
-        kernel(variant, "apply_scales", x.device)(channels.blocks(8), THREADS, x, scales, codes, channels)
+        count, blocks = channels.count.divisor, channels.blocks(8)
+        if channels.spread == "COLUMNS":
+            blocks = ceil_div(ceil_div(channels.values // count, TURNS) * count, 8 * THREADS)
+        kernel(variant, "apply_scales", x.device)(blocks, THREADS, x, scales, codes, channels)
         return codes, scales.view(scale_shape)
     scales = x.new_empty(scale_shape, dtype=torch.float32)
     if size <= 256 and size.bit_count() == 1:

@@ -19,6 +19,7 @@ from zimage.ops.variants import FLOATS, TYPE_NAMES
 
 Stored = Tensor | QuantizedTensor
 THREADS, TURNS = 128, 4
+AHEAD = 1 << 20
 
 
 class _Indices(ctypes.Structure):
@@ -96,10 +97,10 @@ def transfer(origin: Side, target: Side) -> None:
     for side in (origin, target):
         unit = FORMATS[side.kind].alignment if side.kind in FORMATS else 1
         require(side.data.data_ptr() % unit == side.data.stride(0) % unit == 0, "the blocks are not aligned")
+    if target.kind in FORMATS:
+        origin = origin._replace(data=dense_and_aligned(origin.data))
     if indexed is None and origin.data.is_contiguous() and target.data.is_contiguous():
         origin, target = (side._replace(data=side.data.view(1, -1)) for side in (origin, target))
-    if target.kind in FORMATS and not has_aligned_rows(origin.data):
-        origin = origin._replace(data=dense_and_aligned(origin.data))
     rows = len(origin.data if origin.indices is None else origin.indices)
     width = (origin if target.kind in FORMATS else target).data.shape[1]
     if not rows:
@@ -115,7 +116,7 @@ def transfer(origin: Side, target: Side) -> None:
             seen = bounds.to("cpu", non_blocking=True)
             arrived = torch.cuda.current_stream(bounds.device).record_event()
     limit = len(indexed.data) if indexed else 0
-    if width:
+    if width and (limit or not indexed):
         _launch(
             origin, target, _Transfer(origin.rows, target.rows, rows, width, _indices(bounds), limit, address(alarm))
         )
@@ -129,9 +130,8 @@ def transfer(origin: Side, target: Side) -> None:
 def _launch(origin: Side, target: Side, work: _Transfer) -> None:
     variant, device = source(origin.kind, target.kind), origin.data.device
     if target.kind in FORMATS:
-        row_runs, row_bytes = work.width * origin.data.itemsize // 16, target.data.shape[1]
-        sizes = (divisor(size, work.rows * size - 1) for size in (row_runs, row_bytes))
-        kernel(variant, "compress", device)(ceil_div(work.rows * work.width, 32 * THREADS), THREADS, work, *sizes)
+        row_bytes = divisor(target.data.shape[1], work.rows * target.data.shape[1] - 1)
+        kernel(variant, "compress", device)(ceil_div(work.rows * work.width, 32 * THREADS), THREADS, work, row_bytes)
         return
     run = 16 // target.data.itemsize
     if not all(has_aligned_rows(side.data, run) for side in (origin, target) if side.kind not in FORMATS):
@@ -140,5 +140,5 @@ def _launch(origin: Side, target: Side, work: _Transfer) -> None:
     row_threads = ceil_div(work.width, block * TURNS) * block // run
     blocks = ceil_div(work.rows * row_threads, THREADS)
     kernel(variant, "expand_runs" if run > 1 else "expand_values", device)(
-        blocks, THREADS, work, divisor(row_threads, blocks * THREADS)
+        blocks, THREADS, work, divisor(row_threads, blocks * THREADS + AHEAD)
     )

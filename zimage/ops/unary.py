@@ -80,14 +80,14 @@ gelu = _unary("gelu", "GELU, by tanh", "gelu(x)", gelu_tanh, closer=gelu_by_sigm
 gelu_erf = _unary("gelu_erf", "GELU, by erf", "gelu_erf(x)", F.gelu, closer=_gelu_by_erfc)
 gelu_quick = _unary("gelu_quick", "x * sigmoid(1.702 x)", "gated(x, 1.702f * x)", lambda x: x * (1.702 * x).sigmoid())
 relu = _unary("relu", "max(x, 0)", "relu(x)", F.relu)
-elu = _unary("elu", "x above 0, else exp(x) - 1", "x > 0 ? x : expm1f(x)", F.elu)
+elu = _unary("elu", "x above 0, else exp(x) - 1", "x > 0 ? x : expm1_of(x)", F.elu)
 sigmoid = _unary("sigmoid", "1 / (1 + exp(-x))", "gated(1, x)", torch.sigmoid)
 hardsigmoid = _unary("hardsigmoid", "(x + 3) / 6, kept from 0 to 1", "hardsigmoid(x)", F.hardsigmoid)
 hardswish = _unary("hardswish", "x * hardsigmoid(x)", "x * hardsigmoid(x)", F.hardswish)
 softplus = _unary("softplus", "log(1 + exp(x))", "softplus(x)", F.softplus)
 tanh = _unary("tanh", "the hyperbolic tangent", "tanhf(x)", torch.tanh)
 exp = _unary("exp", "e to the x", "expf(x)", torch.exp)
-expm1 = _unary("expm1", "exp(x) - 1", "expm1f(x)", torch.expm1)
+expm1 = _unary("expm1", "exp(x) - 1", "expm1_of(x)", torch.expm1)
 abs = _unary("abs", "the size of x", "fabsf(x)", torch.abs)
 neg = _unary("neg", "-x", "-x", torch.neg, _huge)
 sgn = _unary("sgn", "-1, 0 or 1", "x > 0 ? 1.f : x < 0 ? -1.f : 0.f", torch.sign)
@@ -97,7 +97,7 @@ ceil = _unary("ceil", "rounds up", "ceilf(x)", torch.ceil)
 round = _unary("round", "rounds to nearest, ties to even as in torch", "rintf(x)", torch.round)
 trunc = _unary("trunc", "rounds towards 0", "truncf(x)", torch.trunc)
 
-XIELU = "x > 0 ? b * x * x + c * x : a * (expm1f(fminf(x, d)) - x) + c * x"
+XIELU = "x > 0 ? b * x * x + c * x : a * (expm1_of(fminf(x, d)) - x) + c * x"
 
 
 def _plain_xielu(x: Tensor, alpha_n: float, alpha_p: float, beta: float, eps: float) -> Tensor:
