@@ -64,7 +64,7 @@ def measure(_: object) -> dict:
     pipe = full_size()
     result: dict = {str(size): _at_size(pipe, size) for size in (1024, 512)}
     engine, latent = pipe.load(), torch.randn(16, 128, 128, device="cuda")
-    result["vae"] = statistics.median(seconds(lambda: engine.decode(latent)) for _ in range(9))
+    result["vae"] = statistics.median(seconds(lambda: pipe.residence.decode(latent)) for _ in range(9))
     result["text_encoder"] = statistics.median(seconds(lambda: engine.encode([0] * 11)) for _ in range(9))
     result["profile"] = benchmark.profile(pipe, bench_request(1024, 1024))
     result["profile"]["kernels"] = dict(list(result["profile"]["kernels"].items())[:12])

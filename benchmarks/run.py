@@ -17,6 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import engine
+import loras
 import peers
 import quantized
 import small_cards
@@ -32,6 +33,7 @@ SECTIONS = {
     "eight_bits": quantized.measure_eight_bits,
     "files": quantized.measure_files,
     "small_cards": small_cards.measure,
+    "loras": loras.measure,
     "peers": peers.measure,
 }
 

@@ -8,6 +8,7 @@ from engine import seconds
 from startup import SINGLE_FILES
 
 from zimage import ZImagePipeline, devices
+from zimage.request import Request
 
 # The cap in GiB, the quantisation, and the picture's side. No cap comes first, for the latents to compare with.
 RUNS = [
@@ -15,30 +16,25 @@ RUNS = [
     (16, None, 1024),
     (8, None, 1024),
     (4, None, 1024),
-    (None, "int8", 1024),
     (8, "int8", 1024),
     (8, "int8", 2048),
 ]
 
 
 def _run(folder: Path, quant: str | None, side: int) -> tuple[dict, torch.Tensor]:
-    pipe = ZImagePipeline.from_files(
-        *(folder / name for name in SINGLE_FILES.values()), model=folder / "hub", quant=quant
-    )
-    pipe.to("cuda").set_progress_bar_config(disable=True)
-    drawn = []
+    files = (folder / name for name in SINGLE_FILES.values())
+    pipe, drawn = ZImagePipeline.from_files(*files, model=folder / "hub", quant=quant), []
+    pipe.settle(Request("", side, side))
+    pipe.set_progress_bar_config(disable=True)
 
     def draw() -> None:
-        drawn.append(
-            pipe("a lovely cat", side, side, generator=torch.Generator().manual_seed(0), output_type="latent").images
-        )
+        generator = torch.Generator().manual_seed(0)
+        drawn.append(pipe("a lovely cat", side, side, generator=generator, output_type="latent").images)
 
-    draw() if side > 1024 else pipe("another prompt", side, side, 2)
-    pipe.load().recent_captions.clear()
-    times = {"text": seconds(lambda: pipe.load().caption(pipe.tokenize("a lovely cat"))), "steps": seconds(draw)}
-    times["decode"] = seconds(lambda: pipe.decode(drawn[-1]))
+    times = {"load": seconds(pipe.load), "text": seconds(lambda: pipe.load().caption(pipe.tokenize("a lovely cat")))}
+    times |= {"steps": seconds(draw), "decode": seconds(lambda: pipe.decode(drawn[0]))}
     plan = {"text_released": bool(pipe.plan.away[0]), "streamed_blocks": len(pipe.plan.away[1])}
-    return times | plan | {"peak_memory_bytes": torch.cuda.max_memory_reserved()}, drawn[-1].cpu()
+    return times | plan | {"peak_memory_bytes": torch.cuda.max_memory_reserved()}, drawn[0].cpu()
 
 
 def measure(folder: Path) -> list[dict]:
@@ -53,5 +49,6 @@ def measure(folder: Path) -> list[dict]:
             uncapped[quant, side] = latents
         same = torch.equal(latents, uncapped[quant, side]) if cap and (quant, side) in uncapped else None
         rows.append({"cap": cap, "quant": quant, "side": side, "same_latents": same} | row)
+        print(rows[-1], flush=True)
     devices.cap_memory(device, torch.inf)
     return rows

@@ -47,3 +47,14 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(example("python.md"), {})
     assert (tmp_path / "circle.png").exists()
+
+
+def test_the_notebook_runs_and_shows_pictures(tmp_path):
+    nbclient = pytest.importorskip("nbclient")
+    notebook = pytest.importorskip("nbformat").read(ROOT / "examples/notebook.ipynb", 4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    showing = [
+        any("image/png" in output.get("data", {}) for output in cell.get("outputs", [])) for cell in notebook.cells
+    ]
+    assert sum(showing) == 4
+    assert (tmp_path / "diamond.png").exists()

@@ -23,7 +23,7 @@ def test_the_model_cards_snippet(folder, tmp_path):
 
 
 def test_defaults_are_turbos(pipe):
-    assert pipe.size(Request("a cat")) == (1024, 1024)
+    assert pipe.settle(Request("a cat")) == Request("a cat", 1024, 1024, 8, guidance=0, shift=3)
     alone = pipe("a lovely cat", 48, 80, generator=torch.Generator().manual_seed(0), output_type="np").images
     assert np.array_equal(alone, paint(pipe, num_inference_steps=8, guidance_scale=0.0))
 

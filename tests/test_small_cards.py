@@ -89,7 +89,7 @@ def test_a_larger_picture_gets_a_new_plan(folder):
     first, engine = pipe.plan, pipe.load()
     paint(pipe, width=32)
     assert pipe.load() is engine
-    pipe.size(Request("", 256, 256))
+    pipe.settle(Request("", 256, 256))
     assert len(pipe.plan.away[1]) > len(first.away[1])
     assert pipe.load() is not engine
 

@@ -4,6 +4,7 @@ import diffusers
 import numpy as np
 import random_checkpoint as published
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 from transformers import Qwen3Config, Qwen3Model
 
@@ -87,3 +88,23 @@ def psnr(a, b, peak=1.0):
     assert a.shape == b.shape
     assert b.std() > 0.05 * peak, "a flat picture would prove nothing"
     return 10 * np.log10(peak**2 / max(np.mean((a - b) ** 2), 1e-20))
+
+
+def pixels(path):
+    return np.asarray(Image.open(path)) / 255
+
+
+def photo(width, height, seed=0):
+    """Smooth, as photos are."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.BICUBIC)
+
+
+def make_lora(pipe, seed=0, size=0.3):
+    """Down and up of rank 4 for every block's linear layers, whose product is about `size` times the weight."""
+    generator, factors = torch.Generator().manual_seed(seed), {}
+    for name, module in pipe.transformer.named_modules():
+        if isinstance(module, torch.nn.Linear) and name.startswith(("layers", "noise_refiner", "context_refiner")):
+            down = torch.randn(4, module.in_features, generator=generator) / module.in_features**0.5
+            factors[name] = down, torch.randn(module.out_features, 4, generator=generator) * size / 2
+    return factors

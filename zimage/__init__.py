@@ -9,12 +9,13 @@ pipe("a lovely cat").images[0].save("cat.png")
 from typing import TYPE_CHECKING
 
 from zimage.errors import ZImageError
+from zimage.saving import save_picture
 
 if TYPE_CHECKING:
     from zimage.pipeline import ZImagePipeline
 
 __version__ = "0.1.0"
-__all__ = ["ZImageError", "ZImagePipeline"]
+__all__ = ["ZImageError", "ZImagePipeline", "save_picture"]
 
 
 def __getattr__(name: str) -> object:

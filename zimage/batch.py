@@ -1,6 +1,6 @@
 """The arguments and results of diffusers' batched call, to and from single pictures."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from zimage import saving
+from zimage.editing import to_pil, to_tensor
 from zimage.errors import InputError
+from zimage.painting import Watcher
+from zimage.photos import Photos, open_mask, open_photo
+from zimage.request import LARGEST_SEED
+from zimage.sampling import Generators, seed_of
+from zimage.sheet import grid
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+SHOWN_PIXELS = 2048
 Text = str | Tensor
 Prompts = str | Sequence[str] | None
 
@@ -19,6 +27,12 @@ Prompts = str | Sequence[str] | None
 class Output:
     images: Any
     """A list of PIL pictures, or one array or tensor for another `output_type`."""
+
+    def _repr_png_(self) -> bytes | None:
+        """What a notebook shows."""
+        if not isinstance(self.images, list):
+            return None
+        return saving.encode(self.images[0] if len(self.images) == 1 else grid(self.images, SHOWN_PIXELS), ".png")
 
 
 def texts(prompts: Prompts, embeds: Sequence[Tensor] | None = None) -> list[Any]:
@@ -39,9 +53,44 @@ def pair_up(positives: list[Text], negatives: list[Text], repeats: int = 1) -> l
     return [pair for pair in zip(positives, negatives, strict=True) for _ in range(repeats)]
 
 
-def to_pil(picture: Tensor) -> Image.Image:
-    """picture: [height, width, 3] from 0 to 1. It is rounded on its device, so only bytes cross to the host."""
-    return Image.fromarray(picture.mul(255).round_().to(torch.uint8).cpu().numpy())
+def _each_of(given: Any, prompts: int, what: str) -> list[Any]:
+    """One photo for all prompts, or one for each, as a list of either length."""
+    several = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 4
+    photos = list(given) if several else [given]
+    if len(photos) not in (1, prompts):
+        raise InputError(f"`{what}` has {len(photos)} pictures for {prompts} prompts; give one, or one for each")
+    return photos
+
+
+def photos(image: Any, mask: Any, control: Any, prompts: int) -> list[Photos]:
+    given = (image, "image", open_photo), (mask, "mask_image", open_mask), (control, "control_image", open_photo)
+    columns = [[read(each) for each in _each_of(source, prompts, name)] for source, name, read in given]
+    return [Photos(*(column[index % len(column)] for column in columns)) for index in range(max(map(len, columns)))]
+
+
+def each_generator(generator: Generators, count: int) -> list[torch.Generator | None]:
+    generators = [generator] if generator is None or isinstance(generator, torch.Generator) else list(generator)
+    if len(generators) not in (1, count):
+        raise InputError(f"there are {len(generators)} generators for {count} pictures; give one, or one for each")
+    return [*generators] * (count // len(generators))
+
+
+def seeds(generator: Generators, count: int) -> list[int | None]:
+    """Each picture's seed, where it has a new CPU generator to itself."""
+    generators = each_generator(generator, count)
+    found = [seed_of(one) if len(set(generators)) == count else None for one in generators]
+    return [seed if seed is None or seed <= LARGEST_SEED else None for seed in found]
+
+
+def watcher(pipe: object, callback: Callable[..., dict[str, Tensor] | None]) -> Watcher:
+    def watch(index: int, sigma: float, latent: Tensor, finished: Tensor) -> Tensor:
+        tensors = {"latents": latent[None], "denoised": finished[None]}
+        changed = (callback(pipe, index, torch.tensor(1000 * sigma), tensors) or tensors).get("latents", latent[None])
+        if changed.shape != (1, *latent.shape):
+            raise InputError(f"the callback returned latents of {list(changed.shape)}, not {[1, *latent.shape]}")
+        return changed[0].to(latent)
+
+    return watch
 
 
 def check_output_type(output_type: str) -> None:
@@ -49,10 +98,10 @@ def check_output_type(output_type: str) -> None:
         raise InputError(f"output_type {output_type!r} is not known; try one of {', '.join(OUTPUT_TYPES)}")
 
 
-def gather(pictures: Iterable[Tensor], output_type: str, device: torch.device) -> Any:
+def gather(pictures: Iterable[Tensor | Image.Image], output_type: str, device: torch.device) -> Any:
     if output_type == "pil":
         return [to_pil(picture) for picture in pictures]
-    if output_type == "np":
-        return torch.stack([picture.cpu() for picture in pictures]).numpy()
-    stacked = torch.stack([picture.to(device) for picture in pictures])
-    return stacked.permute(0, 3, 1, 2) if output_type == "pt" else stacked
+    where = "cpu" if output_type == "np" else device
+    tensors = [(picture if isinstance(picture, Tensor) else to_tensor(picture)).to(where) for picture in pictures]
+    stacked = torch.stack(tensors)
+    return stacked.numpy() if output_type == "np" else stacked.permute(0, 3, 1, 2) if output_type == "pt" else stacked

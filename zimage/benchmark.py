@@ -47,7 +47,7 @@ def image_seconds(pipe: ZImagePipeline, request: Request) -> float:
 
 
 def measure(pipe: ZImagePipeline, request: Request) -> dict[str, Any]:
-    (width, height), device = pipe.size(request), pipe.device
+    request, device = pipe.settle(request), pipe.device
     pipe.load()
     if on_gpu := device.type == "cuda":
         torch.cuda.empty_cache()
@@ -58,8 +58,8 @@ def measure(pipe: ZImagePipeline, request: Request) -> dict[str, Any]:
     return {
         "model": pipe.checkpoint.name,
         "random_weights": pipe.checkpoint.transformer.stored is None,
-        "width": width,
-        "height": height,
+        "width": request.width,
+        "height": request.height,
         "device": str(device),
         "card": devices.device_name(device),
         "dtype": devices.dtype_name(pipe.dtype),

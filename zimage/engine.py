@@ -1,24 +1,34 @@
-"""A loaded model, and the three stages of a picture: text, sampling, decoding."""
+"""A loaded model, and its two costly stages: text and sampling."""
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from zimage import devices, ops, sampling
+from zimage import ops, sampling
 from zimage.cuda.card import why_no_kernels
 from zimage.cuda.graphs import GraphCache
-from zimage.errors import NotEnoughMemoryError, NotFiniteError
+from zimage.errors import NotFiniteError
 from zimage.loading.networks import Networks
 from zimage.loading.planning import Plan
+from zimage.lora.adapters import Active
 from zimage.model.positions import PATCH, padded, patchify, unpatchify
-from zimage.model.vae import Decoder
 
 RECENT_PROMPTS = 16
 STEPS_MODULATED_AT_ONCE = 8
 # A step of fewer tokens times width squared is quicker to run than to launch, so it is worth a graph.
 LAUNCH_BOUND_WORK = 1600 * 3840**2
+
+
+# Of a step's index, its latent and its estimate of the finished one. It returns the latent to go on from.
+AfterStep = Callable[[int, Tensor, Tensor], Tensor]
+
+
+class Control(NamedTuple):
+    latent: Tensor
+    scale: float
 
 
 class Engine:
@@ -34,7 +44,7 @@ class Engine:
         filled = ids + ids[-1:] * (padded(len(ids)) - len(ids) if self.graphs else 0)
         encoder = self.networks.text_encoder
         text = (encoder if self.plan.away[0] else functools.partial(self._graphed, encoder))(encoder.embed(filled))
-        return self._finite(text[: len(ids)], "text encoder")
+        return self.finite(text[: len(ids)], "text encoder")
 
     def caption(self, text: list[int] | Tensor) -> Tensor:
         """What the transformer's main layers read, from tokens or from their encoding. Recent tokens are remembered."""
@@ -47,61 +57,58 @@ class Engine:
             del recent[next(iter(recent))]
         return recent[key]
 
+    def use_loras(self, active: Active) -> None:
+        self.recent_captions.clear()
+        self.graphs = self.graphs and GraphCache(self.device)
+        if self.networks.conveyor:
+            self.networks.conveyor.forget()
+        self.networks.merger.change(active, self.device)
+
     def sample(
         self,
         noise: Tensor,
         sigmas: Tensor,
         caption: Tensor,
-        negative: Tensor | None = None,
-        guidance: float = 0,
+        guidance: sampling.Guidance | None = None,
         on_step: Callable[[], None] = lambda: None,
+        control: Control | None = None,
+        after_step: AfterStep | None = None,
     ) -> Tensor:
-        """From noise: [channels, height, width] to the latent. `on_step` is called at the start and after each step."""
+        """Euler's method from noise: [channels, height, width]. `on_step` is called first, and after each step."""
         if self.device.type == "cuda" and noise.numel() > self.largest_latent:
             # Blocks cached for smaller pictures cannot serve this one, while its own will serve them.
             torch.cuda.empty_cache()
             self.largest_latent = noise.numel()
-        dit = self.networks.transformer
-        rows, columns = noise.shape[1] // PATCH, noise.shape[2] // PATCH
-        texts = [(text, dit.rope(len(text), rows, columns)) for text in (caption, negative) if text is not None]
-        launch_bound = (rows * columns + len(caption)) * dit.config.dim**2 < LAUNCH_BOUND_WORK
-        forward = functools.partial(self._graphed, dit) if launch_bound and not self.plan.away[1] else dit
-
-        def predict(affines: Tensor, final_scale: Tensor, patches: Tensor) -> Tensor:
-            outputs = [forward(patches, text, turns, affines, final_scale) for text, turns in texts]
-            return outputs[0] if negative is None else sampling.guided(outputs[0], outputs[1], guidance)
-
-        times, patches = sampling.model_times(sigmas).to(self.device), patchify(noise)
-
-        def predictors() -> Iterator[sampling.Predict]:
-            for run in times.split(STEPS_MODULATED_AT_ONCE):
-                for modulation in zip(*dit.modulate(run), strict=True):
-                    yield functools.partial(predict, *modulation)
-
+        dit, grid = self.networks.transformer, (noise.shape[1] // PATCH, noise.shape[2] // PATCH)
+        texts = [(text, dit.rope(len(text), *grid)) for text in (caption, *([guidance.negative] if guidance else []))]
+        times, levels, patches = sampling.model_times(sigmas), sigmas.tolist(), patchify(noise)
+        steps = self._steps(times.to(self.device), len(patches) + len(caption), control)
         on_step()
-        for stepped in sampling.euler(patches, sigmas, predictors()):
-            patches = stepped
+        for index, (predict, time) in enumerate(zip(steps, times.tolist(), strict=True)):
+            direction = predict(patches, *texts[0])
+            if guidance and guidance.applies_at(time):
+                direction = guidance(direction, predict(patches, *texts[1]))
+            patches = torch.add(patches, direction, alpha=(sigmas[index] - sigmas[index + 1]).item())
+            if after_step:
+                finished = torch.add(patches, direction, alpha=levels[index + 1])
+                patches = patchify(after_step(index, unpatchify(patches, *grid), unpatchify(finished, *grid)))
             on_step()
-        return self._finite(unpatchify(patches, rows, columns), "diffusion transformer")
+        return self.finite(unpatchify(patches, *grid), "diffusion transformer")
 
-    def decode(self, latent: Tensor, at_once: bool = True, on_cpu: Callable[[], Decoder] | None = None) -> Tensor:
-        """The picture, [height, width, 3] in FP32 from 0 to 1. Each way is tried if the one before lacks memory."""
-        vae, spare = self.networks.vae, self.plan.spare_bytes
-        ways = [lambda: vae(latent)] * at_once + [lambda: vae(latent, spare), lambda: vae(latent, spare / 8)]
-        if on_cpu and self.device.type != "cpu":
-            ways.append(lambda: on_cpu()(latent.cpu(), devices.GIB))
-        for way in ways:
-            try:
-                return ops.scale(self._finite(way().float(), "VAE"), 0.5, 0.5).clamp_(0, 1)
-            except (MemoryError, RuntimeError) as error:
-                if not devices.is_out_of_memory(error):
-                    raise
-        failure = NotEnoughMemoryError(
-            f"{self.device} ran out of memory while decoding; free some and give this error's `latents` to "
-            "`pipe.decode`, or try a smaller size"
-        )
-        failure.latents = latent.cpu()[None]
-        raise failure
+    def _steps(self, times: Tensor, tokens: int, control: Control | None) -> Iterator[Callable[..., Tensor]]:
+        """Each step's forward pass, as a function of the patches, a caption and its turns."""
+        dit, net = self.networks.transformer, self.networks.control
+        launch_bound = tokens * dit.config.dim**2 < LAUNCH_BOUND_WORK and not self.plan.away[1] and not control
+        forward = functools.partial(self._graphed, dit) if launch_bound else dit
+        for run in times.split(STEPS_MODULATED_AT_ONCE) if len(times) else ():
+            time = dit.embed_times(run)
+            arguments: list[tuple[Any, ...]] = list(zip(*dit.modulate(time), strict=True))
+            if control and net:
+                hints = functools.partial(net.hints, dit, patchify(control.latent), control.scale)
+                each_step = zip(arguments, net.modulation(time), strict=True)
+                arguments = [(*own, functools.partial(hints, affines)) for own, affines in each_step]
+            for own in arguments:
+                yield lambda *inputs, own=own: forward(*inputs, *own)
 
     def rehearse(self) -> None:
         """Runs each network once on a small input, so that the libraries start up before the first picture."""
@@ -109,7 +116,7 @@ class Engine:
         if any(self.plan.away):
             return  # That would read the layers that are away, for nothing.
         caption = dit.refine_caption(self.networks.text_encoder(self.networks.text_encoder.embed([0] * padded(1))))
-        affines, final_scales = dit.modulate(new(STEPS_MODULATED_AT_ONCE))
+        affines, final_scales = dit.modulate(dit.embed_times(new(STEPS_MODULATED_AT_ONCE)))
         latent = new(dit.config.latent_channels, 8, 8)
         patches = patchify(latent)
         patches = torch.add(patches, dit(patches, caption, dit.rope(len(caption), 4, 4), affines[0], final_scales[0]))
@@ -121,7 +128,7 @@ class Engine:
             return network(*inputs)
         return self.graphs.run((network, policy), network, *inputs)
 
-    def _finite(self, x: Tensor, stage: str) -> Tensor:
+    def finite(self, x: Tensor, stage: str) -> Tensor:
         if not x.isfinite().all():
             other = " or try --dtype bfloat16 or float32" if self.dtype == torch.float16 else ""
             raise NotFiniteError(

@@ -6,6 +6,10 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from zimage.errors import CheckpointError
+
+DRAFTS = ".zimage-*.tmp"
+
 
 def shipped(name: str) -> Path:
     """`kernels` or `models`: inside the package in a wheel, beside it in a checkout."""
@@ -20,7 +24,7 @@ def cache_folder() -> Path:
 @contextlib.contextmanager
 def draft(folder: Path, data: bytes | Iterable[bytes]) -> Iterator[Path]:
     """A hidden, complete file in `folder`, for the caller to rename. Otherwise it is removed."""
-    path = folder / f".zimage-{uuid.uuid4().hex}.tmp"
+    path = folder / DRAFTS.replace("*", uuid.uuid4().hex)
     try:
         with path.open("xb") as file:
             file.writelines([data] if isinstance(data, bytes) else data)
@@ -42,3 +46,13 @@ def write_to_cache(path: Path, data: bytes) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, data)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error

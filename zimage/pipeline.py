@@ -1,7 +1,9 @@
 """Prompt to picture, under the names that diffusers uses."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,19 +11,21 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from zimage import batch, devices, sampling
+from zimage import batch, devices, editing, painting, records, sampling
 from zimage.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from zimage.engine import Engine
 from zimage.errors import CheckpointError, InputError
 from zimage.loading.planning import Plan
-from zimage.progress import StepBar
-from zimage.request import DEFAULT_MODEL, DEFAULT_STEPS, Request, check_memory_options, check_prompt, check_range
+from zimage.lora.adapters import Adapters
+from zimage.photos import NO_PHOTOS, Photos
+from zimage.preview import preview
+from zimage.request import DEFAULT_MODEL, Request, check_memory_options, check_prompt, check_range
 from zimage.residence import LIGHTER, Residence
 
 SMALLER = "try a smaller size"
 
 
-class ZImagePipeline:
+class ZImagePipeline(Adapters):
     """Files are checked at once. Weights are read by `to`, or else for the first picture, onto the best device."""
 
     def __init__(
@@ -31,7 +35,7 @@ class ZImagePipeline:
         quant: str | None = None,
         max_vram: float | None = None,
     ) -> None:
-        self.checkpoint = checkpoint
+        super().__init__(checkpoint)
         self.residence = Residence(checkpoint, devices.parse_dtype(dtype), quant, max_vram)
         self._bar_options: dict[str, Any] = {}
 
@@ -49,12 +53,20 @@ class ZImagePipeline:
         low_cpu_mem_usage: bool = True,
         quant: str | None = None,
         max_vram: float | None = None,
+        variant: str | None = None,
+        controlnet: str | Path | None = None,
     ) -> Self:
         """From a hub id, a folder in diffusers' layout, or "demo". `low_cpu_mem_usage` is always on."""
         precision = devices.parse_dtype(dtype or torch_dtype)
         check_memory_options(quant, max_vram)
-        hub: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir, "token": token}
-        checkpoint = open_checkpoint(pretrained_model_name_or_path, local_files_only=local_files_only, **hub)
+        options: dict[str, Any] = {
+            "revision": revision,
+            "cache_dir": cache_dir,
+            "token": token,
+            "control_net": controlnet,
+            "variant": variant,
+        }
+        checkpoint = open_checkpoint(pretrained_model_name_or_path, local_files_only=local_files_only, **options)
         return cls(checkpoint, precision, quant, max_vram)
 
     @classmethod
@@ -70,11 +82,18 @@ class ZImagePipeline:
         dtype: torch.dtype | str | None = None,
         quant: str | None = None,
         max_vram: float | None = None,
+        variant: str | None = None,
+        controlnet: str | Path | None = None,
     ) -> Self:
         """From single files. A part that is not named, and the tokenizer, come from `model`."""
         precision = devices.parse_dtype(dtype or torch_dtype)
         check_memory_options(quant, max_vram)
-        return cls(open_checkpoint(model, diffusion_model, llm, vae, tokenizer), precision, quant, max_vram)
+        return cls(
+            open_checkpoint(model, diffusion_model, llm, vae, tokenizer, controlnet, variant),
+            precision,
+            quant,
+            max_vram,
+        )
 
     @property
     def device(self) -> torch.device:
@@ -107,7 +126,7 @@ class ZImagePipeline:
 
     def load(self, *prompts: str) -> Engine:
         """The loaded model. `prompts` are checked while the weights are on their way."""
-        return self.residence.load(prompts, self.tokenize)
+        return self.residence.load(prompts, self.tokenize, self.active_loras)
 
     def set_progress_bar_config(self, **options: Any) -> None:
         """Options for tqdm, such as `disable=True`."""
@@ -140,60 +159,102 @@ class ZImagePipeline:
         with devices.working(self.device, "encoding the prompt", LIGHTER):
             return encode(positives), encode(negatives if do_classifier_free_guidance else ())
 
-    def size(self, request: Request) -> tuple[int, int]:
-        """The picture's width and height. One that this model or device cannot do is refused before any loading."""
-        default = self.checkpoint.default_size
-        width, height = request.width or default, request.height or default
-        self.checkpoint.latent_shape(width, height)
-        self.residence.plan(width * height)
-        return width, height
+    def settle(self, request: Request, photos: Photos = NO_PHOTOS) -> Request:
+        """With this model's defaults. What it or the device cannot do is refused before any loading."""
+        request = painting.settled(request, photos, self.checkpoint)
+        self.residence.plan(math.prod(painting.size_of(painting.second_pass(request))))
+        return request
 
-    def draw(self, request: Request, on_step: Callable[[], None] | None = None) -> Image.Image:
+    def record(self, request: Request, photos: Photos = NO_PHOTOS) -> records.Record:
+        """How a settled request's picture is made."""
+        loras = [{"name": lora.name, "sha256": lora.sha256, "strength": each} for lora, each in self.active_loras]
+        inputs = {key: {"name": photo.name, "sha256": photo.sha256} for key, photo in vars(photos).items() if photo}
+        precision = {"dtype": devices.dtype_name(self.dtype), "quant": self.residence.quant}
+        names = {
+            key: name for key, name in self.checkpoint.names.items() if key != "control_net" or photos.control_image
+        }
+        return records.make_record(
+            request, **names, variant=self.checkpoint.variant, **precision, loras=loras, **inputs
+        )
+
+    def draw(
+        self,
+        request: Request,
+        on_step: Callable[[], None] | None = None,
+        photos: Photos = NO_PHOTOS,
+        watcher: painting.Watcher | None = None,
+    ) -> Image.Image:
         """One picture. Its seed gives the same noise on every device. `on_step` replaces the progress bar."""
-        shape = self.checkpoint.latent_shape(*self.size(request))
-        self.load(request.prompt)
-        noise = sampling.draw_noise(1, shape, torch.Generator().manual_seed(request.seed), self.device)[0]
-        negative = self.tokenize(request.negative_prompt) if request.guidance else None
-        return batch.to_pil(self._paint(request, noise, self.tokenize(request.prompt), negative, on_step))
+        request = self.settle(request, photos)
+        self.load(request.prompt, *[request.negative_prompt] * bool(request.guidance))
+        texts = [(self.tokenize(request.prompt), self.tokenize(request.negative_prompt) if request.guidance else None)]
+        generator = torch.Generator().manual_seed(request.seed or 0)
+        [picture] = self._paint(request, texts, [photos], generator, None, on_step, watcher)
+        return self._recorded(picture, request, photos)
 
     def __call__(
         self,
         prompt: batch.Prompts = None,
         height: int | None = None,
         width: int | None = None,
-        num_inference_steps: int = DEFAULT_STEPS,
+        num_inference_steps: int | None = None,
         *,
-        guidance_scale: float = 0.0,
+        guidance_scale: float | None = None,
         negative_prompt: batch.Prompts = None,
+        cfg_truncation: float | None = None,
+        cfg_normalization: float | None = None,
+        flow_shift: float | None = None,
+        sigmas: Sequence[float] | None = None,
+        image: Any = None,
+        mask_image: Any = None,
+        strength: float | None = None,
+        control_image: Any = None,
+        controlnet_conditioning_scale: float | None = None,
+        hires: float | None = None,
+        hires_strength: float | None = None,
         num_images_per_prompt: int = 1,
         generator: sampling.Generators = None,
         latents: Tensor | None = None,
         prompt_embeds: Sequence[Tensor] | None = None,
         negative_prompt_embeds: Sequence[Tensor] | None = None,
+        callback_on_step_end: Callable[..., dict[str, Tensor] | None] | None = None,
         output_type: str = "pil",
         return_dict: bool = True,
     ) -> Any:
-        """Pictures are drawn one after another, so each is exactly what it would be alone."""
-        unwanted = next(filter(None, batch.texts(negative_prompt)), "")
-        request = Request("", width, height, num_inference_steps, guidance=guidance_scale, negative_prompt=unwanted)
+        """Pictures are drawn one after another, so each is exactly what it would be alone. See docs/python.md."""
         batch.check_output_type(output_type)
         check_range("num_images_per_prompt", num_images_per_prompt, 1, 10_000, "call the pipeline in a loop for more")
         positives, negatives = batch.texts(prompt, prompt_embeds), batch.texts(negative_prompt, negative_prompt_embeds)
-        pairs = [
-            (self._ids(positive), self._ids(negative) if guidance_scale else None)
-            for positive, negative in batch.pair_up(positives, negatives, num_images_per_prompt)
-        ]
-        shape = self.checkpoint.latent_shape(*self.size(request))
-        if latents is None:
-            latents = sampling.draw_noise(len(pairs), shape, generator, self.device)
-        elif latents.shape != (len(pairs), *shape):
-            raise InputError(f"latents are {list(latents.shape)}, but this size and count need {[len(pairs), *shape]}")
-        painted = (
-            self._paint(request, noise.to(self.device, torch.float32), *pair, decode=output_type != "latent")
-            for noise, pair in zip(latents, pairs, strict=True)
+        pairs = batch.pair_up(positives, negatives, num_images_per_prompt)
+        photos = batch.photos(image, mask_image, control_image, len(positives))
+        request = Request(
+            *("", width, height, num_inference_steps, None, guidance_scale),
+            next(filter(None, batch.texts(negative_prompt)), ""),
+            *(cfg_truncation, cfg_normalization, flow_shift, None if sigmas is None else tuple(sigmas), strength),
+            *(controlnet_conditioning_scale, hires, hires_strength),
         )
-        images = batch.gather(painted, output_type, self.device)
+        request = self.settle(request, photos[0])
+        texts = [(self._ids(wanted), self._ids(unwanted) if request.guidance else None) for wanted, unwanted in pairs]
+        seeds = batch.seeds(generator if latents is None else None, len(pairs))
+        watcher = batch.watcher(self, callback_on_step_end) if callback_on_step_end else None
+        painted = self._paint(request, texts, photos, generator, latents, None, watcher, output_type != "latent")
+
+        def recorded(index: int, picture: Tensor | Image.Image) -> Image.Image:
+            wanted, unwanted = pairs[index]
+            if isinstance(wanted, Tensor) or isinstance(unwanted, Tensor):
+                return editing.to_pil(picture)
+            own = replace(request, prompt=wanted, negative_prompt=unwanted, seed=seeds[index])
+            return self._recorded(picture, own, photos[index * len(photos) // len(pairs)])
+
+        pictures = itertools.starmap(recorded, enumerate(painted)) if output_type == "pil" else painted
+        images = batch.gather(pictures, output_type, self.device)
         return batch.Output(images) if return_dict else (images,)
+
+    def preview(self, latents: Tensor) -> Image.Image:
+        """A rough picture of the first latent, an eighth of the size, at next to no cost."""
+        self.load()
+        with devices.working(self.device, "previewing", SMALLER):
+            return editing.to_pil(preview(self.residence, latents.reshape(-1, *latents.shape[-3:])[0]))
 
     def decode(self, latents: Tensor, output_type: str = "pil") -> Any:
         """The pictures of what `output_type="latent"` gave."""
@@ -209,22 +270,49 @@ class ZImagePipeline:
     def _paint(
         self,
         request: Request,
-        noise: Tensor,
-        positive: list[int] | Tensor,
-        negative: list[int] | Tensor | None,
-        on_step: Callable[[], None] | None = None,
+        texts: Sequence[tuple[painting.Text, painting.Text | None]],
+        photos: Sequence[Photos],
+        generator: sampling.Generators,
+        latents: Tensor | None,
+        on_step: Callable[[], None] | None,
+        watcher: painting.Watcher | None,
         decode: bool = True,
-    ) -> Tensor:
-        engine, sigmas = self.load(), sampling.schedule(request.steps, self.checkpoint.shift)
-        with devices.working(engine.device, "drawing", SMALLER):
-            caption, against = engine.caption(positive), None if negative is None else engine.caption(negative)
-            with (
-                contextlib.nullcontext(on_step)
-                if on_step
-                else StepBar(engine.device, request.steps, self._bar_options) as step
-            ):
-                latent = engine.sample(noise, sigmas, caption, against, request.guidance, step)
-            return self.residence.decode(latent) if decode else latent
+    ) -> Iterator[Tensor | Image.Image]:
+        """The random numbers are drawn in diffusers' order: for any photos, and then for the noise."""
+        count, shape = len(texts), self.checkpoint.latent_shape(*painting.size_of(request))
+        generators = batch.each_generator(generator, count)
+        if latents is not None and (latents.shape != (count, *shape) or photos[0].mask):
+            raise InputError(
+                f"latents are {list(latents.shape)}; this size and count need {[count, *shape]}, and no mask"
+            )
+        posteriors = None
+        if latents is None:
+            if painting.samples_its_photo(request, photos[0], self.checkpoint):
+                draws = len(photos) if len(set(generators)) == 1 else count
+                posteriors = sampling.draw_noise(
+                    draws, shape, generator if draws == count else generators[0], self.device
+                )
+            latents = sampling.draw_noise(count, shape, generator, self.device)
+        for index, (positive, negative) in enumerate(texts):
+            self.load()
+            own = photos[index * len(photos) // count]
+            painter = painting.Painter(
+                self.residence, request, own, positive, negative, on_step or self._bar_options, watcher
+            )
+            posterior = None if posteriors is None else posteriors[index * len(posteriors) // count]
+            with devices.working(self.device, "drawing", SMALLER):
+                picture = painter.paint(
+                    latents[index].to(self.device, torch.float32), posterior, generators[index], decode
+                )
+            yield picture
+
+    def _recorded(self, picture: Tensor | Image.Image, request: Request, photos: Photos) -> Image.Image:
+        image = editing.to_pil(picture)
+        if photos.init_image:
+            image = image.copy() if image is photos.init_image.image else image
+            image.info = dict(photos.init_image.image.info)  # Its colour profile.
+        image.info |= records.entries(self.record(request, photos))
+        return image
 
     def _ids(self, text: batch.Text) -> list[int] | Tensor:
         """A prompt's tokens, or checked embeddings."""

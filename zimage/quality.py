@@ -68,7 +68,8 @@ def compare(pipe: ZImagePipeline, request: Request, modes: Sequence[str]) -> Ite
     for mode in (None, *modes):
         each = ZImagePipeline(pipe.checkpoint, pipe.dtype, mode, pipe.residence.max_vram).place(pipe.device)
         pictures = [
-            each.draw(replace(request, prompt=text, seed=seed), lambda: None) for seed, text in enumerate(prompts)
+            each.draw(replace(request, prompt=text, seed=seed, guidance=None), lambda: None)
+            for seed, text in enumerate(prompts)
         ]
         each.residence.unload()
         truths = truths or pictures

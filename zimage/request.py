@@ -1,33 +1,71 @@
 """One validated description of a picture. It needs no torch, so a front end can refuse bad settings at once."""
 
+import itertools
 import math
+import numbers
 import operator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from zimage.errors import InputError
 
 DEFAULT_MODEL = "Tongyi-MAI/Z-Image-Turbo"
+BASE_MODEL = "Tongyi-MAI/Z-Image"
 DEFAULT_SIZE = 1024
 DEFAULT_STEPS = 8
 SIZE_MULTIPLE = 16
 LARGEST_SIZE = 8192  # Where the published model's positions end.
 QUANT_MODES = ("int8", "fp8", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 MOST_STEPS = 1000
+MOST_PICTURES = 100_000
 BENCH_STEPS, BENCH_WARM_UP_STEPS = 40, 5
 LARGEST_SEED = 2**63
 MOST_PROMPT_CHARACTERS = 100_000  # Far past the model's tokens; it only keeps the refusal quick.
+# As in diffusers.
+STRENGTH, MASKED_STRENGTH, CONTROL_STRENGTH = 0.6, 1.0, 0.75
+HIRES_STRENGTH = 0.35
+
+
+class Recipe(NamedTuple):
+    steps: int
+    guidance: float
+    shift: float
+
+
+VARIANTS = {"turbo": Recipe(DEFAULT_STEPS, 0.0, 3.0), "base": Recipe(50, 4.0, 6.0)}
+# Each number's name in messages, and its range.
+RANGES = {
+    "guidance": ("guidance_scale", 0, 1000),
+    "cfg_truncation": ("cfg_truncation", 0, 1000),
+    "cfg_normalization": ("cfg_normalization", 0, 1000),
+    "shift": ("flow_shift", 0.01, 1000),
+    "strength": ("strength", 0, 1),
+    "control_strength": ("the control strength", 0, 10),
+    "hires": ("hires", 1, 8),
+    "hires_strength": ("hires_strength", 0, 1),
+}
 
 
 @dataclass(frozen=True)
 class Request:
+    """What is None is filled in for the model at hand, or plays no part."""
+
     prompt: str
     width: int | None = None
-    """None is the model's default, as for `height`."""
     height: int | None = None
-    steps: int = DEFAULT_STEPS
-    seed: int = 0
-    guidance: float = 0.0
+    steps: int | None = None
+    seed: int | None = 0
+    """None where the noise comes from a caller's generator."""
+    guidance: float | None = None
     negative_prompt: str = ""
+    cfg_truncation: float | None = None
+    cfg_normalization: float | None = None
+    shift: float | None = None
+    sigmas: tuple[float, ...] | None = None
+    strength: float | None = None
+    control_strength: float | None = None
+    hires: float | None = None
+    hires_strength: float | None = None
 
     def __post_init__(self) -> None:
         check_prompt(self.prompt)
@@ -35,19 +73,36 @@ class Request:
         wrong = [_size_fault(name, size) for name, size in (("width", self.width), ("height", self.height))]
         if any(wrong):
             raise InputError(", and ".join(filter(None, wrong)))
-        check_range("steps", self.steps, 1, MOST_STEPS, f"Turbo is made for {DEFAULT_STEPS}")
-        check_range("seed", self.seed, 0, LARGEST_SEED, "leave it out for a random one")
-        if not 0 <= self.guidance < math.inf:
-            raise InputError(f"guidance_scale {self.guidance} is not a number from 0 up; Turbo is made for 0")
-        if self.negative_prompt and not self.guidance:
+        if self.steps is not None:
+            check_range("steps", self.steps, 1, MOST_STEPS, f"Turbo is made for {DEFAULT_STEPS}")
+        if self.seed is not None:
+            check_range("seed", self.seed, 0, LARGEST_SEED, "leave it out for a random one")
+        for field, (name, least, most) in RANGES.items():
+            if (value := getattr(self, field)) is not None:
+                object.__setattr__(self, field, check_number(name, value, least, most))
+        for field in ("width", "height", "steps", "seed"):  # NumPy's integers are not JSON's.
+            if (value := getattr(self, field)) is not None:
+                object.__setattr__(self, field, int(value))
+        if self.sigmas is not None:
+            object.__setattr__(self, "sigmas", _checked_sigmas(self.sigmas))
+        if self.negative_prompt and self.guidance == 0:
             raise InputError(
-                "a negative prompt is used only with a guidance_scale above 0; set one, or leave the prompt out"
+                "a negative prompt is used only with a guidance_scale above 0 (--cfg-scale above 1); set one, or leave "
+                "the prompt out"
             )
+        if self.hires_strength is not None and self.hires is None:
+            raise InputError("hires_strength is used only with hires; set that, or leave it out")
 
 
 def bench_request(width: int | None, height: int | None, steps: int = BENCH_STEPS) -> Request:
     """stable-diffusion.cpp's benchmark picture."""
-    return Request("a lovely cat", width, height, steps, seed=42)
+    return Request("a lovely cat", width, height, steps, seed=42, guidance=0)
+
+
+def guidance_of(cfg_scale: float | None) -> float | None:
+    if cfg_scale is None:
+        return None
+    return round(check_number("the CFG scale", cfg_scale, 1, 1000, "1 is off, which Turbo is made for") - 1, 12)
 
 
 def _whole(name: str, value: int) -> int:
@@ -62,11 +117,30 @@ def check_range(name: str, value: int, least: int, most: int, way_out: str) -> N
         raise InputError(f"{name} {value} is not from {least} to {most}; {way_out}")
 
 
+def check_number(name: str, value: float, least: float, most: float, way_out: str = "") -> float:
+    if not (isinstance(value, numbers.Real) and least <= value <= most):
+        raise InputError(f"{name} {value!r} is not a number from {least} to {most}; {way_out or 'try leaving it out'}")
+    return float(value)
+
+
+def _checked_sigmas(given: tuple[float, ...]) -> tuple[float, ...]:
+    sigmas = [check_number("the sigma", sigma, 0, 1, "start at 1") for sigma in itertools.islice(given, MOST_STEPS + 2)]
+    sigmas = sigmas[:-1] if sigmas[-1:] == [0] else sigmas
+    if not 0 < len(sigmas) <= MOST_STEPS or any(a <= b for a, b in itertools.pairwise([*sigmas, 0])):
+        raise InputError(f"sigmas must be 1 to {MOST_STEPS} numbers that fall towards 0, such as 1, 0.75, 0.5, 0.25")
+    return tuple(sigmas)
+
+
 def check_memory_options(quant: str | None, max_vram: float | None) -> None:
     if quant not in (None, *QUANT_MODES):
         raise InputError(f"quant {quant!r} is not known; try one of {', '.join(QUANT_MODES)}")
     if max_vram is not None and not (isinstance(max_vram, int | float) and 0 < max_vram < math.inf):
         raise InputError(f"max_vram {max_vram!r} is not a number of GiB above 0; leave it out to use what is free")
+
+
+def check_variant(variant: str | None) -> None:
+    if variant not in (None, *VARIANTS):
+        raise InputError(f"variant {variant!r} is not known; try turbo or base")
 
 
 def check_prompt(prompt: str) -> None:

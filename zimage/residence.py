@@ -7,17 +7,21 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from zimage import devices
+from zimage import devices, ops
 from zimage.checkpoint.checkpoint import Checkpoint
+from zimage.checkpoint.part import Part
 from zimage.cuda.card import card, is_nvidia
 from zimage.engine import Engine
-from zimage.errors import InputError
-from zimage.loading.networks import Networks, load_networks, vae_on_cpu
+from zimage.errors import InputError, NotEnoughMemoryError
+from zimage.loading.networks import Networks, load_alone, load_networks
 from zimage.loading.planning import Plan, decoding_bytes, footprints, make_plan
+from zimage.lora.adapters import Active
+from zimage.model.vae import Decoder, Encoder
 from zimage.ops.launching import EIGHT_BIT_SM
 from zimage.request import check_memory_options
 
@@ -42,6 +46,7 @@ class Residence:
         self._asked_dtype = self._dtype = dtype
         self._device: torch.device | None = None
         self._plan: Plan | None = None
+        self._encoder: Encoder | None = None
 
     @property
     def device(self) -> torch.device:
@@ -66,7 +71,7 @@ class Residence:
     def plan(self, pixels: int = 0) -> Plan:
         """For pictures of so many pixels too. A larger picture than before may need the model loaded anew."""
         old = self._plan
-        if old and self.engine and pixels <= old.pixels:
+        if old and pixels <= old.pixels and (self.engine or pixels):
             return old
         device = self.device
         if reason := why_not(self.quant, device):
@@ -82,7 +87,7 @@ class Residence:
         self._plan = plan
         return plan
 
-    def load(self, prompts: Sequence[str], tokenize: Callable[[str], object]) -> Engine:
+    def load(self, prompts: Sequence[str], tokenize: Callable[[str], object], loras: Active) -> Engine:
         if self.engine is None:
             device, dtype, plan = self.device, self.dtype, self.plan()
             if any(plan.away):
@@ -97,16 +102,58 @@ class Residence:
 
             with ThreadPoolExecutor(1) as helper, devices.working(device, "loading the model", LIGHTER):
                 preparing = helper.submit(self.checkpoint.tokenizer.prepare, prompts)
-                networks = load_networks(self.checkpoint, plan, device, dtype, self.quant, meanwhile)
+                networks = load_networks(self.checkpoint, plan, device, dtype, self.quant, loras, meanwhile)
                 self.engine = Engine(networks, plan, device, dtype)
             self._device = device
+        if not self.engine.networks.merger.holds(loras):
+            with devices.working(self.device, "changing the LoRAs", LIGHTER):
+                self.engine.use_loras(loras)
         return self.engine
 
     def decode(self, latent: Tensor) -> Tensor:
+        """The picture, [height, width, 3] in FP32 from 0 to 1."""
         assert self.engine
-        pixels = latent[0].numel() * self.checkpoint.vae.config.zoom**2
-        at_once = decoding_bytes(self.checkpoint, pixels, self.dtype) <= self.engine.plan.spare_bytes
-        return self.engine.decode(latent, at_once, functools.partial(vae_on_cpu, self.checkpoint))
+        pixels, vae = latent[0].numel() * self.checkpoint.vae.config.zoom**2, self.engine.networks.vae
+
+        def run(decoder: Decoder, spare_bytes: float | None) -> Tensor:
+            assert self.engine
+            picture = decoder(latent.to(decoder.conv_in.weight.device), spare_bytes).float()
+            return ops.scale(self.engine.finite(picture, "VAE"), 0.5, 0.5).clamp_(0, 1)
+
+        try:
+            return self._somehow(run, vae, self.checkpoint.vae, pixels)
+        except MemoryError:
+            failure = NotEnoughMemoryError(
+                f"{self.device} ran out of memory while decoding; free some and give this error's `latents` to "
+                "`pipe.decode`, or try a smaller size"
+            )
+            failure.latents = latent.cpu()[None]
+            raise failure from None
+
+    def encode(self, picture: Tensor, noise: Tensor | None = None) -> Tensor:
+        assert self.engine
+        part = self.checkpoint.vae_encoder
+        self._encoder = self._encoder or load_alone(part, self.device, self.dtype)
+        latent = self._somehow(
+            lambda net, spare: net(picture, noise, spare), self._encoder, part, picture[..., 0].numel()
+        )
+        return self.engine.finite(latent.to(self.device), "VAE's encoder")
+
+    def _somehow(self, run: Callable[[Any, float | None], Tensor], network: Any, part: Part, pixels: int) -> Tensor:
+        """Runs half of the VAE at once, in strips, in thinner ones or on the CPU: the first that finds its memory."""
+        assert self.engine
+        spare = self.engine.plan.spare_bytes
+        ways = [lambda: run(network, None)] * (decoding_bytes(self.checkpoint, pixels, self.dtype) <= spare)
+        ways += lambda: run(network, spare), lambda: run(network, spare / 8)
+        if self.device.type != "cpu":
+            ways.append(lambda: run(load_alone(part, torch.device("cpu"), torch.float32), devices.GIB))
+        for way in ways:
+            try:
+                return way()
+            except (MemoryError, RuntimeError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+        raise MemoryError
 
     def _room(self) -> float:
         free = devices.capacity(self.device) * (1 if self.device.type == "cuda" else HOST_SHARE)
@@ -114,6 +161,6 @@ class Residence:
 
     def unload(self) -> None:
         if self.engine:
-            self.engine = None
+            self.engine = self._encoder = None
             gc.collect()
             torch.cuda.empty_cache()

@@ -1,30 +1,36 @@
-"""Noise, the schedule, and Euler's method."""
+"""Noise, the schedule, and guidance."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from zimage.errors import InputError
-
 Generators = torch.Generator | Sequence[torch.Generator] | None
-Predict = Callable[[Tensor], Tensor]
 
 
 def draw_noise(count: int, shape: tuple[int, ...], generator: Generators, device: torch.device) -> Tensor:
     """[count, *shape] in FP32, as diffusers draws it: on each generator's own device."""
     generators = [generator] if generator is None or isinstance(generator, torch.Generator) else list(generator)
-    if len(generators) not in (1, count):
-        raise InputError(f"there are {len(generators)} generators for {count} pictures; give one, or one for each")
     draw = functools.partial(torch.randn, (count // len(generators), *shape), dtype=torch.float32)
     return torch.cat([draw(generator=one, device=one.device if one else device).to(device) for one in generators])
 
 
-def schedule(steps: int, shift: float) -> Tensor:
-    """[steps + 1] noise levels from 1 to 0, on the CPU."""
+def seed_of(generator: torch.Generator | None) -> int | None:
+    """The seed that would give this generator's next numbers on any machine, if there is one."""
+    if generator is None or generator.device.type != "cpu":
+        return None
+    seed = generator.initial_seed()
+    return seed if torch.equal(generator.get_state(), torch.Generator().manual_seed(seed).get_state()) else None
+
+
+def schedule(steps: int, shift: float, levels: Sequence[float] | None = None, strength: float = 1) -> Tensor:
+    """Noise levels down to 0, on the CPU: one more than the steps that run. `levels` replace the even ones."""
     even = torch.linspace(1, 1 / steps, steps, dtype=torch.float32, device="cpu")
-    return torch.cat([shift * even / (1 + (shift - 1) * even), even.new_zeros(1)])
+    even = even if levels is None else even.new_tensor(levels)
+    sigmas = torch.cat([shift * even / (1 + (shift - 1) * even), even.new_zeros(1)])
+    return sigmas[int(steps - steps * strength) :]
 
 
 def model_times(sigmas: Tensor) -> Tensor:
@@ -32,12 +38,24 @@ def model_times(sigmas: Tensor) -> Tensor:
     return (1000 - 1000 * sigmas[:-1]) / 1000
 
 
-def guided(positive: Tensor, negative: Tensor, guidance: float) -> Tensor:
-    return positive.float() + guidance * (positive.float() - negative)
+def noised(clean: Tensor, noise: Tensor, sigma: float) -> Tensor:
+    return sigma * noise + (1 - sigma) * clean
 
 
-def euler(x: Tensor, sigmas: Tensor, predictors: Iterator[Predict]) -> Iterator[Tensor]:
-    """Yields x after each step. A predictor gives its step's direction from noise to picture."""
-    for distance, predict in zip((sigmas[:-1] - sigmas[1:]).tolist(), predictors, strict=True):
-        x = torch.add(x, predict(x), alpha=distance)
-        yield x
+class Guidance(NamedTuple):
+    negative: Tensor
+    """The caption to steer away from."""
+    scale: float
+    until: float | None = None
+    """The model time, from 0 to 1, after which a step is not guided."""
+    longest: float | None = None
+    """The most that the guided direction's length may be, over the unguided one's."""
+
+    def applies_at(self, time: float) -> bool:
+        return self.until is None or time <= self.until
+
+    def __call__(self, positive: Tensor, negative: Tensor) -> Tensor:
+        guided = positive.float() + self.scale * (positive.float() - negative)
+        return (
+            guided * (self.longest * positive.float().norm() / guided.norm()).clamp(max=1) if self.longest else guided
+        )

@@ -26,10 +26,20 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 
 
-def encode(picture: "Image.Image", suffix: str) -> bytes:
-    buffer = io.BytesIO()
-    picture.save(buffer, **FORMATS[suffix.lower()])
+def encode(picture: "Image.Image", suffix: str, metadata: bool = True, **changes: Any) -> bytes:
+    from zimage import records
+
+    options, buffer = FORMATS[suffix.lower()] | changes, io.BytesIO()
+    options |= records.save_options(picture.info, options["format"]) if metadata else {}
+    picture.save(buffer, icc_profile=picture.info.get("icc_profile"), **options)
     return buffer.getvalue()
+
+
+def save_picture(picture: "Image.Image", path: str | Path, metadata: bool = True) -> Path:
+    """As `picture.save(path)`, but whole or not at all, and with the record of how it was made."""
+    if Path(path).expanduser().is_dir():
+        raise InputError(f"{path} is a folder; name a file in it")
+    return choose_destination(str(path), 1).save(picture, 0, metadata)
 
 
 @dataclass(frozen=True)
@@ -38,8 +48,8 @@ class Destination:
     exact: bool
     """The user named this very file. Otherwise the seed is added to the name, and nothing is overwritten."""
 
-    def save(self, picture: "Image.Image", seed: int) -> Path:
-        data = encode(picture, self.path.suffix)
+    def save(self, picture: "Image.Image", seed: int, metadata: bool = True) -> Path:
+        data = encode(picture, self.path.suffix, metadata)
         with unwritable(self.path):
             if self.exact:
                 files.write_atomically(self.path.resolve(), data)
@@ -59,12 +69,12 @@ class Destination:
         return path
 
 
-def choose_destination(output: str | None, count: int, stem: str = "zimage") -> Destination:
+def choose_destination(output: str | None, count: int, name: str = "zimage.png") -> Destination:
     """`output` is a file, a folder, or None for the current folder. It is tried now, before any picture is at stake."""
     path = Path(output or ".").expanduser()
     with unwritable(path):
         in_folder = path.is_dir() or (output or "").endswith(("/", os.sep))
-    destination = Destination(path / f"{stem}.png", False) if in_folder else Destination(path, count == 1)
+    destination = Destination(path / name, False) if in_folder else Destination(path, count == 1)
     if destination.path.suffix.lower() not in FORMATS:
         raise InputError(f"the output {path} is no folder and has no known ending; end it in {', '.join(FORMATS)}")
     try_writing(destination.path, destination.exact, path)

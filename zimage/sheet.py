@@ -1,10 +1,25 @@
 """Pictures side by side."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
 GAP, HEADING_HEIGHT = 4, 24
+
+
+def grid(items: Sequence[Any], most_side: int, load: Callable[[Any], Image.Image] = lambda item: item) -> Image.Image:
+    """About square. One picture at a time is held at its full size."""
+    columns = math.ceil(math.sqrt(len(items)))
+    side = max(1, most_side // columns - GAP)
+
+    def shrunk(picture: Image.Image) -> Image.Image:
+        small = picture.copy()
+        small.thumbnail((side, side))
+        return small
+
+    return contact_sheet([shrunk(load(item)) for item in items], columns)
 
 
 def contact_sheet(pictures: Sequence[Image.Image], columns: int, headings: Sequence[str] = ()) -> Image.Image:

@@ -1,12 +1,13 @@
 """A whole model, put together from a hub folder and any single files that replace its parts."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from zimage.checkpoint import llama_cpp
-from zimage.checkpoint.kinds import KINDS, TEXT_ENCODER, TRANSFORMER, VAE
-from zimage.checkpoint.part import Part, list_folder, list_named
+from zimage.checkpoint.kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
+from zimage.checkpoint.part import Part, checked, list_folder, list_named
 from zimage.checkpoint.sources import Folder, Source, open_source, read_json
 from zimage.checkpoint.tokenizer import Tokenizer, WordTokenizer, find_tokenizer
 from zimage.errors import CheckpointError, InputError
@@ -14,9 +15,8 @@ from zimage.model.dit import DiTConfig
 from zimage.model.positions import PATCH
 from zimage.model.qwen import QwenConfig
 from zimage.model.vae import VaeConfig
-from zimage.request import DEFAULT_MODEL, DEFAULT_SIZE
+from zimage.request import BASE_MODEL, DEFAULT_MODEL, DEFAULT_SIZE, VARIANTS, Recipe, check_variant
 
-TURBO_SHIFT = 3.0
 OTHER_SCHEDULES = (
     "use_dynamic_shifting",
     "use_karras_sigmas",
@@ -35,8 +35,12 @@ class Checkpoint:
     text_encoder: Part
     transformer: Part
     vae: Part
-    shift: float = TURBO_SHIFT
+    variant: str = "turbo"
+    recipe: Recipe = VARIANTS["turbo"]
     default_size: int = DEFAULT_SIZE
+    control: Part | None = None
+    names: dict[str, str] = field(default_factory=lambda: {"model": "random weights"})
+    """What a picture records of the model: no folder's path."""
 
     def __post_init__(self) -> None:
         dit = self.transformer.config
@@ -53,6 +57,16 @@ class Checkpoint:
     @property
     def parts(self) -> tuple[Part, Part, Part]:
         return self.text_encoder, self.transformer, self.vae
+
+    @functools.cached_property
+    def vae_encoder(self) -> Part:
+        """Only edits need it, so a VAE without one still draws."""
+        if self.vae.stored is None:
+            return Part(VAE_ENCODER, self.vae.config, "")
+        try:
+            return checked(VAE_ENCODER, self.vae.tensors, self.vae.config, self.vae.origin)
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.vae.origin} cannot encode a picture: {error}") from None
 
     def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
         dit, zoom = self.transformer.config, self.vae.config.zoom
@@ -75,30 +89,45 @@ def open_checkpoint(
     llm: str | Path | None = None,
     vae: str | Path | None = None,
     tokenizer: str | Path | None = None,
+    control_net: str | Path | None = None,
+    variant: str | None = None,
     **hub_options: Any,
 ) -> Checkpoint:
     """Finds and checks every file, and downloads those that are missing. No weights are read."""
-    source = open_source(model, **hub_options)
+    check_variant(variant)
+    source, kinds = open_source(model, **hub_options), (TEXT_ENCODER, TRANSFORMER, VAE)
+    control = None if control_net is None else list_named(CONTROL_NET, Path(control_net).expanduser())
     # What is local comes first: a fault in it should not wait for a download.
-    named = zip(KINDS, (llm, diffusion_model, vae), strict=True)
+    named = zip(kinds, (llm, diffusion_model, vae), strict=True)
     parts = {kind: list_named(kind, Path(path).expanduser()).open() for kind, path in named if path is not None}
     vocabulary = None if tokenizer is None else Tokenizer(_named_tokenizer(Path(tokenizer).expanduser()))
     if not vocabulary and (encoder := parts.get(TEXT_ENCODER)) and llama_cpp.has_tokenizer(encoder.metadata):
         vocabulary = Tokenizer(Path(encoder.origin), encoder.metadata)
-    listings = [list_folder(kind, source, kind.folder) for kind in KINDS if kind not in parts]
+    listings = [list_folder(kind, source, kind.folder) for kind in kinds if kind not in parts]
     vocabulary = vocabulary or Tokenizer(find_tokenizer(source, "tokenizer"))
-    shift = TURBO_SHIFT if diffusion_model is not None and model == DEFAULT_MODEL else _shift(source)
+    shift = None if diffusion_model is not None and model == DEFAULT_MODEL else _shift(source)
+    # The base model's folder differs from Turbo's only in its weights and its shift.
+    found = "base" if str(model).lower() == BASE_MODEL.lower() or shift == VARIANTS["base"].shift else "turbo"
+    recipe = VARIANTS[variant or found]
+    recipe = recipe._replace(shift=shift) if shift and variant in (None, found) else recipe
     source.all([name for listing in listings for name in listing.files])
     parts |= {listing.kind: listing.open() for listing in listings}
     index = read_json(source.first("model_index.json")) if isinstance(source, Folder) else {}
+    files = {"diffusion_model": diffusion_model, "llm": llm, "vae": vae, "control_net": control_net}
     return Checkpoint(
         str(model if diffusion_model is None else diffusion_model),
         vocabulary,
         parts[TEXT_ENCODER],
         parts[TRANSFORMER],
         parts[VAE],
-        shift,
+        variant or found,
+        recipe,
         index.get("_default_size", DEFAULT_SIZE),
+        replace(control, settings=control.settings | {"transformer": parts[TRANSFORMER].config}).open()
+        if control
+        else None,
+        {"model": source.path.resolve().name if isinstance(source, Folder) else str(model)}
+        | {key: Path(path).absolute().name for key, path in files.items() if path is not None},
     )
 
 
@@ -120,12 +149,12 @@ def _named_tokenizer(path: Path) -> Path:
     return find_tokenizer(Folder(path), "tokenizer" if (path / "tokenizer").is_dir() else "")
 
 
-def _shift(source: Source) -> float:
+def _shift(source: Source) -> float | None:
     path = source.first("scheduler/scheduler_config.json")
     settings = read_json(path)
     for key in filter(settings.get, OTHER_SCHEDULES):
         raise CheckpointError(f"{path} sets {key}, but only a fixed shift is supported; use the model's own scheduler")
-    shift = settings.get("shift", TURBO_SHIFT)
-    if not isinstance(shift, int | float) or not shift > 0:
+    shift = settings.get("shift")
+    if shift is not None and (not isinstance(shift, int | float) or not shift > 0):
         raise CheckpointError(f"{path} has a shift of {shift!r}, but it must be a number above 0; Turbo's is 3")
     return shift

@@ -1,17 +1,18 @@
-"""The three kinds of weights: how each is recognised, and how its sizes are read from shapes and config.json."""
+"""The kinds of weights: how each is recognised, and how its sizes are read from shapes and config.json."""
 
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from zimage.checkpoint import names
-from zimage.checkpoint.stored import Stored
+from zimage.checkpoint.stored import OpenFile, Stored
 from zimage.errors import CheckpointError
+from zimage.model.control import ControlConfig, ControlNet
 from zimage.model.dit import DiT, DiTConfig
 from zimage.model.positions import PATCH
 from zimage.model.qwen import Qwen, QwenConfig
-from zimage.model.vae import Decoder, VaeConfig
+from zimage.model.vae import Decoder, Encoder, VaeConfig
 from zimage.model.weights import Weights
 
 Settings = dict[str, Any]
@@ -40,7 +41,7 @@ def _chosen(settings: Settings, **keys: tuple[str, Callable[[Any], Any]]) -> Set
     return {field: convert(settings[key]) for field, (key, convert) in keys.items() if settings.get(key) is not None}
 
 
-def _integers(values: list[int]) -> tuple[int, ...]:
+def _integers(values: Iterable[int]) -> tuple[int, ...]:
     return tuple(map(int, values))
 
 
@@ -94,6 +95,22 @@ def dit_config(tensors: Tensors, settings: Settings) -> DiTConfig:
     )
 
 
+def control_config(tensors: Tensors, settings: Settings) -> ControlConfig:
+    """`settings` has the transformer's config, if there is a transformer."""
+    dit, count = settings.get("transformer") or DiTConfig(), max(1, tensors.count("control_layers"))
+    places = _integers(settings.get("control_layers_places") or range(0, dit.layers, max(1, dit.layers // count)))
+    if len(places) != count or places[0] or sorted(set(places) & set(range(dit.layers))) != list(places):
+        raise CheckpointError(f"its {count} blocks do not suit a transformer of {dit.layers} layers; use a Union model")
+    channels = tensors.size("control_all_x_embedder.2-1.weight", 1) // PATCH**2
+    if channels not in (dit.latent_channels, 2 * dit.latent_channels + 1):
+        raise CheckpointError(f"it takes {channels} channels, which no known ControlNet Union does")
+    if channels == dit.latent_channels:
+        return ControlConfig(dit, places, channels, "plain")
+    start = tensors.get("control_noise_refiner.0.before_proj.weight")
+    trained = start is not None and bool(OpenFile(start.file).values(start).float().any())
+    return ControlConfig(dit, places, channels, "by refiners" if trained else "by layers")
+
+
 def _hub_vae(tensors: Tensors) -> bool:
     return tensors.count("decoder.up_blocks") > 0
 
@@ -107,6 +124,7 @@ def vae_config(tensors: Tensors, settings: Settings) -> VaeConfig:
         blocks=max(map(tensors.count, stacks)),
         latent_channels=tensors.size("decoder.conv_in.weight", 1),
         attention=bool(settings.get("mid_block_add_attention", True)),
+        quant_conv="quant_conv.weight" in tensors,
         post_quant_conv="post_quant_conv.weight" in tensors or bool(settings.get("use_post_quant_conv")),
         **_chosen(
             settings, groups=("norm_num_groups", int), scale=("scaling_factor", float), shift=("shift_factor", float)
@@ -174,4 +192,22 @@ VAE = Kind(
     lambda tensors, config: names.vae_names(config, _hub_vae(tensors)),
     Decoder,
 )
-KINDS = (TEXT_ENCODER, TRANSFORMER, VAE)
+VAE_ENCODER = replace(
+    VAE,
+    unused=r"(decoder|post_quant_conv)\..*",
+    names=lambda tensors, config: names.vae_names(config, _hub_vae(tensors), "encoder"),
+    network=Encoder,
+)
+CONTROL_NET = Kind(
+    "ControlNet",
+    "--control-net",
+    "controlnet",
+    "diffusion_pytorch_model",
+    ("",),
+    ("control_all_x_embedder.2-1.weight", "control_layers.0.after_proj.weight"),
+    r"control_noise_refiner\..*",
+    control_config,
+    lambda _, config: names.control_names(config),
+    ControlNet,
+)
+KINDS = (TEXT_ENCODER, TRANSFORMER, VAE, CONTROL_NET)

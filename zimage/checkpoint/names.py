@@ -3,6 +3,7 @@
 The transformer and the VAE each have two spellings: the hub's, and that of ComfyUI's single files.
 """
 
+from zimage.model.control import ControlConfig
 from zimage.model.dit import DiTConfig
 from zimage.model.qwen import QwenConfig
 from zimage.model.vae import VaeConfig
@@ -79,20 +80,35 @@ def vae_level(level: int, levels: int, hub: bool) -> str:
     return f"decoder.up_blocks.{level}" if hub else f"decoder.up.{levels - 1 - level}"
 
 
-def vae_names(config: VaeConfig, hub: bool) -> Table:
+def control_names(config: ControlConfig) -> Table:
+    refiner = [f"control_noise_refiner.{index}" for index in range(config.refiners)]
+    layers = [f"control_layers.{index}" for index in range(len(config.places))]
+    modules = {"image_in": ["control_all_x_embedder.2-1"]}
+    modules["modulation"] = [f"{block}.adaLN_modulation.0" for block in refiner + layers]
+    table = {"norms": [f"{block}.{norm}.weight" for block in refiner + layers for norm in BLOCK_NORMS]}
+    for block in refiner + layers:
+        table |= _weights(block, block, HUB_BLOCK)
+        modules |= {f"{block}.{when}": [f"{block}.{when}_proj"] for when in ("before", "after")}
+    return table | _weights_and_biases(modules)
+
+
+def vae_names(config: VaeConfig, hub: bool, half: str = "decoder") -> Table:
     def spelled(in_hub: str, in_single_file: str) -> str:
         return in_hub if hub else in_single_file
 
-    modules = {"conv_in": ["decoder.conv_in"], "conv_out": ["decoder.conv_out"], "post_quant": ["post_quant_conv"]}
-    modules["norm_out"] = [spelled("decoder.conv_norm_out", "decoder.norm_out")]
-    attention = spelled("decoder.mid_block.attentions.0", "decoder.mid.attn_1")
+    modules = {"conv_in": [f"{half}.conv_in"], "conv_out": [f"{half}.conv_out"]}
+    modules |= {"quant": ["quant_conv"], "post_quant": ["post_quant_conv"]}
+    modules["norm_out"] = [f"{half}.{spelled('conv_norm_out', 'norm_out')}"]
+    attention = f"{half}.{spelled('mid_block.attentions.0', 'mid.attn_1')}"
     modules["attention.norm"] = [f"{attention}.{spelled('group_norm', 'norm')}"]
     modules["attention.qkv"] = [f"{attention}.{spelled('to_', '')}{letter}" for letter in "qkv"]
     modules["attention.out"] = [f"{attention}.{spelled('to_out.0', 'proj_out')}"]
-    resnets = {f"middle.{i}": spelled(f"decoder.mid_block.resnets.{i}", f"decoder.mid.block_{i + 1}") for i in range(2)}
+    resnets = {f"middle.{i}": f"{half}.{spelled(f'mid_block.resnets.{i}', f'mid.block_{i + 1}')}" for i in range(2)}
     for level in range(len(config.widths)):
-        scope = vae_level(level, len(config.widths), hub)
+        down = f"encoder.{spelled('down_blocks', 'down')}.{level}"
+        scope = vae_level(level, len(config.widths), hub) if half == "decoder" else down
         modules[f"levels.{level}.enlarge"] = [f"{scope}.{spelled('upsamplers.0', 'upsample')}.conv"]
+        modules[f"levels.{level}.shrink"] = [f"{scope}.{spelled('downsamplers.0', 'downsample')}.conv"]
         resnets |= {f"levels.{level}.{i}": f"{scope}.{spelled('resnets', 'block')}.{i}" for i in range(config.blocks)}
     for own, stored in resnets.items():
         modules |= {f"{own}.{name}": [f"{stored}.{name}"] for name in ("norm1", "conv1", "norm2", "conv2")}

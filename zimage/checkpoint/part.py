@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -31,6 +32,12 @@ class Part:
     tensors: Tensors = field(default_factory=Tensors)
     """The same, and any that go unused, by their names in the file."""
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the network's own tensors."""
+        self.kind.network(self.config, Weights(shapes := _Shapes(), torch.device("meta"), torch.float32))
+        return shapes
 
     @property
     def modes(self) -> set[str]:
@@ -68,7 +75,8 @@ class Listing:
             stored, settings = contents(header)
             prefix, mine = _select(self.kind, stored)
             tensors = Tensors(comfy.resolved(header, mine, prefix) if header.container == "safetensors" else mine)
-            return replace(_checked(self.kind, tensors, settings | self.settings, origin), metadata=header.metadata)
+            config = self.kind.config(tensors, settings | self.settings)
+            return replace(checked(self.kind, tensors, config, origin), metadata=header.metadata)
         except CheckpointError as error:
             raise CheckpointError(f"{origin}: {error}") from None
         except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
@@ -82,14 +90,13 @@ def contents(header: Header) -> tuple[dict[str, Stored], Settings]:
     return header.tensors, json.loads(header.metadata.get(SETTINGS_KEY, "{}"))
 
 
-def open_all(path: Path) -> tuple[Header, list[Part]]:
+def open_all(path: Path, header: Header) -> list[Part]:
     """Every part that one file holds."""
-    header = read_header(path)
     names = [TEXT_ENCODER.markers[0]] if llama_cpp.is_llama_cpp(header) else header.tensors
     if not (kinds := [kind for kind in KINDS if kind.prefix_in(names) is not None]):
         some = f", such as {next(iter(names))}" if names else ""
         raise CheckpointError(f"{path} is {header.container} with {len(names)} tensors{some}, but no part of Z-Image")
-    return header, [list_named(kind, path).open() for kind in kinds]
+    return [list_named(kind, path).open() for kind in kinds]
 
 
 def list_named(kind: Kind, path: Path) -> Listing:
@@ -132,6 +139,8 @@ def _select(kind: Kind, stored: dict[str, Stored]) -> tuple[str, dict[str, Store
             raise CheckpointError(
                 f"this is a {other.title}, but {kind.flag} takes a {kind.title}; give it to {other.flag}"
             )
+        if any(re.search(r"\.(lora_(A|down)|lokr_w1)", name) for name in stored):
+            raise CheckpointError(f"this is a LoRA, but {kind.flag} takes a {kind.title}; give it to --lora")
         raise CheckpointError(
             f"this is not Z-Image's {kind.title}: it has no tensor {kind.markers[0]}; check {kind.flag}"
         )
@@ -142,24 +151,22 @@ def _select(kind: Kind, stored: dict[str, Stored]) -> tuple[str, dict[str, Store
     return own, {name.removeprefix(own): stored[name] for name in mine}
 
 
-def _checked(kind: Kind, tensors: Tensors, settings: Settings, origin: str) -> Part:
+def checked(kind: Kind, tensors: Tensors, config: Any, origin: str) -> Part:
     for name, tensor in tensors.items():
         if tensor.dtype not in FLOAT_TYPES and not tensor.packing and not kind.is_unused(name):
             raise CheckpointError(
                 f"the tensor {name} is {tensor.dtype}, which is not read, or not without its layer's settings; "
                 "models/README.md lists the formats"
             )
-    config = kind.config(tensors, settings)
-    table, wanted = kind.names(tensors, config), _Shapes()
-    kind.network(config, Weights(wanted, torch.device("meta"), torch.float32))
+    table, wanted = kind.names(tensors, config), Part(kind, config, origin).shapes
     needed = [name for own in wanted for name in table[own]]
     if missing := [name for name in needed if name not in tensors]:
-        raise CheckpointError(f"it lacks {_listed(missing)}; the weights are incomplete, so download them again")
+        raise CheckpointError(f"it lacks {listed(missing)}; the weights are incomplete, so download them again")
     for own, shape in wanted.items():
         _check_shapes({name: tensors[name].shape for name in table[own]}, shape)
     layers = getattr(config, "layers", -1)
     if extra := [name for name in sorted(tensors.keys() - set(needed)) if not kind.is_unused(name, layers)]:
-        raise CheckpointError(f"Z-Image's {kind.title} has no place for {_listed(extra)}; use a plain checkpoint of it")
+        raise CheckpointError(f"Z-Image's {kind.title} has no place for {listed(extra)}; use a plain checkpoint of it")
     return Part(kind, config, origin, {own: [tensors[name] for name in table[own]] for own in wanted}, tensors)
 
 
@@ -174,7 +181,7 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], wanted: tuple[int, ...]) -
     if (count := sum(map(math.prod, shapes.values()))) != math.prod(wanted):
         sizes = list(shapes.values())
         odd = sorted(shapes, key=lambda name: sizes.count(shapes[name]))
-        described = _listed([f"{name} {list(shapes[name])}" for name in odd])
+        described = listed([f"{name} {list(shapes[name])}" for name in odd])
         raise CheckpointError(
             f"{math.prod(wanted):,} values are needed, not {count:,}, in {described}; it is from another model"
         )
@@ -184,6 +191,6 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:4])}{more}"

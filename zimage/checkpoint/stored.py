@@ -1,10 +1,8 @@
 """A tensor in a file: where it lies, how it is packed, and reading its rows."""
 
-import contextlib
 import math
 import os
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 from zimage.errors import CheckpointError
+from zimage.files import reading
 from zimage.formats.blocks import FORMATS
 from zimage.formats.tensor import NVFP4_BLOCK, QuantizedTensor, from_blocks
 from zimage.quant.matrices import Piece
@@ -63,16 +62,6 @@ class Stored:
     def span(self, first: int, count: int) -> tuple[int, int]:
         """Where `count` values from `first` on start, and their bytes."""
         return self.start + (self.end - self.start) * first // self.count, (self.end - self.start) * count // self.count
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
 
 
 class OpenFile:

@@ -37,7 +37,7 @@ def bench(
     profile: Annotated[bool, Option("--profile", help="Show where a picture's time goes, for one size.")] = False,
     quality: Annotated[bool, Option("--quality", help="Compare each --quant mode's pictures with BF16's.")] = False,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="For --quality's sheet.")] = None,
-    model: options.Model = DEFAULT_MODEL,
+    model: options.Model = None,
     diffusion_model: options.DiffusionModel = None,
     llm: options.Llm = None,
     vae: options.Vae = None,
@@ -52,25 +52,27 @@ def bench(
         raise InputError("-o is for --quality, which takes neither --profile nor --random-weights; leave one out")
     steps = (DEFAULT_STEPS if quality else BENCH_STEPS) if steps is None else steps
     if quality:
-        sheet, dtype = choose_destination(output, 1, "zimage-quality"), dtype or options.Precision.BFLOAT16
+        sheet, dtype = choose_destination(output, 1, "zimage-quality.png"), dtype or options.Precision.BFLOAT16
     else:
         check_range("steps", steps, BENCH_WARM_UP_STEPS + 1, MOST_STEPS, f"the protocol has {BENCH_STEPS}")
     one_size = quality or as_json or profile or width is not None or height is not None
     requests = [bench_request(*size, steps) for size in ([(width, height)] if one_size else [(512, 512), (1024, 1024)])]
-    if random_weights and (model != DEFAULT_MODEL or diffusion_model or llm or vae or tokenizer):
+    if random_weights and (model not in (None, DEFAULT_MODEL) or diffusion_model or llm or vae or tokenizer):
         raise InputError("--random-weights uses no model files; leave out either it or the flags that name them")
+
+    flags = options.ModelFlags(model, diffusion_model, llm, vae, tokenizer, device, dtype, quant, max_vram)
 
     from zimage import benchmark
     from zimage.checkpoint.checkpoint import random_checkpoint
     from zimage.pipeline import ZImagePipeline
 
     if random_weights:
-        pipe = options.placed(ZImagePipeline(random_checkpoint(), dtype, quant and str(quant), max_vram), device)
+        pipe = options.placed(ZImagePipeline(random_checkpoint(), dtype, flags.mode, max_vram), device)
         tell("Using random weights of the published sizes: the pictures would be noise.")
     else:
-        pipe = options.open_pipeline(model, diffusion_model, llm, vae, tokenizer, device, dtype, quant, max_vram)
+        pipe = options.open_pipeline(flags)
     for request in requests:
-        pipe.size(request)
+        pipe.settle(request)
 
     if quality:
         _compare_quality(pipe, requests[0], sheet, as_json)

@@ -20,7 +20,7 @@ Format = enum.StrEnum("Format", list(dict.fromkeys(SAFETENSORS_MODES + QUANT_MOD
 def convert(
     quant: Annotated[Format, Option(help="int8, fp8 and nvfp4 make ComfyUI's safetensors, and the others GGUF.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .safetensors or .gguf file.")],
-    model: options.Model = DEFAULT_MODEL,
+    model: options.Model = None,
     diffusion_model: options.DiffusionModel = None,
     device: options.Device = None,
 ) -> None:
@@ -36,7 +36,7 @@ def convert(
     from zimage.checkpoint.checkpoint import open_transformer
     from zimage.converting import converted
 
-    where, part = devices.choose_device(device), open_transformer(model, diffusion_model)
+    where, part = devices.choose_device(device), open_transformer(model or DEFAULT_MODEL, diffusion_model)
     if output.exists() and any(output.samefile(tensor.file.path) for tensor in part.tensors.values()):
         raise InputError(f"the output {output} is the file that is read, which would be lost; name another with -o")
 

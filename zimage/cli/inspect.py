@@ -1,5 +1,6 @@
 """`zimage inspect`"""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,23 +8,47 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from zimage.cli.terminal import printable
+from zimage.files import reading
 
 if TYPE_CHECKING:
     from zimage.checkpoint.stored import Stored
 
-SIZES = ("layers", "dim", "head_dim", "ffn_dim", "widths")
+SIZES = ("layers", "dim", "head_dim", "ffn_dim", "widths", "places", "refining")
 
 
-def inspect(file: Annotated[Path, Argument(help="A safetensors or GGUF file.")]) -> None:
-    """Say what a file of weights is, and how much memory it needs."""
+def inspect(file: Annotated[Path, Argument(help="A picture, or a safetensors or GGUF file.")]) -> None:
+    """Say how a picture was made, or what a file of weights is and how much memory it needs."""
+    with reading(file), file.expanduser().open("rb") as stream:
+        opening = stream.read(12)
+    is_picture = opening.startswith((b"\x89PNG", b"\xff\xd8\xff")) or opening[8:] == b"WEBP"
+    (_picture if is_picture else _weights)(file.expanduser())
+
+
+def _picture(file: Path) -> None:
+    from zimage import records
+
+    image, text, record = records.read(file)
+    print(printable(f"file      {file}: {image.format}, {image.width}x{image.height}"))
+    print(printable(f"\n{text}" if text else "It has no metadata."))
+    if record:
+        print(printable(f"\n{json.dumps(record, indent=1, ensure_ascii=False)}"))
+
+
+def _weights(file: Path) -> None:
     import torch
 
     from zimage.checkpoint import llama_cpp
+    from zimage.checkpoint.headers import read_header
     from zimage.checkpoint.part import open_all
     from zimage.loading.planning import SLOTS, footprint
+    from zimage.lora import keys
 
-    header, parts = open_all(file.expanduser())
-    print(printable(f"file      {file}: {header.container}, {_size(file.expanduser().stat().st_size)}"))
+    header = read_header(file)
+    modules = {parsed[0] for parsed in map(keys.parse, header.tensors) if parsed}
+    parts = [] if modules else open_all(file, header)
+    print(printable(f"file      {file}: {header.container}, {_size(file.stat().st_size)}"))
+    if modules:
+        print(f"holds     a LoRA of {len(modules)} modules, for --lora. Merged into the weights, it takes no memory.")
     for part in parts:
         config, sizes = vars(part.config), footprint(part, torch.bfloat16)
         values = sum(tensor.count for tensor in part.tensors.values())

@@ -3,6 +3,8 @@
 import enum
 import gc
 import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +12,7 @@ from typer import Option
 
 from zimage.cli.terminal import tell
 from zimage.cuda.wake import wake_first_gpu
-from zimage.request import QUANT_MODES, check_memory_options
+from zimage.request import DEFAULT_MODEL, QUANT_MODES, VARIANTS, check_memory_options
 
 if TYPE_CHECKING:
     import torch
@@ -24,9 +26,14 @@ class Precision(enum.StrEnum):
     FLOAT16 = "float16"
 
 
-Mode = enum.StrEnum("Mode", QUANT_MODES)  # type: ignore[misc]
+Mode = enum.StrEnum("Mode", ("none", *QUANT_MODES))  # type: ignore[misc]
+Recipe = enum.StrEnum("Recipe", tuple(VARIANTS))  # type: ignore[misc]
 
-Model = Annotated[str, Option(metavar="HUB_ID|FOLDER|demo", help="Supplies every part that is not named below.")]
+Model = Annotated[
+    str | None,
+    Option(metavar="HUB_ID|FOLDER|demo", help=f"Supplies every part that is not named. [default: {DEFAULT_MODEL}]"),
+]
+Variant = Annotated[Recipe | None, Option(help="Whose steps, guidance and shift to use. [default: that of --model]")]
 DiffusionModel = Annotated[
     Path | None, Option(metavar="FILE", help="The transformer, as one safetensors or GGUF file.")
 ]
@@ -54,34 +61,46 @@ def import_engine(device: str | None) -> None:
         gc.enable()
 
 
-def open_pipeline(
-    model: str,
-    diffusion_model: Path | None,
-    llm: Path | None,
-    vae: Path | None,
-    tokenizer: Path | None,
-    device: str | None,
-    dtype: Precision | None,
-    quant: Mode | None,
-    max_vram: float | None,
-) -> "ZImagePipeline":
-    check_memory_options(quant, max_vram)
-    import_engine(device)
+@dataclass(frozen=True)
+class ModelFlags:
+    model: str | None = None
+    diffusion_model: Path | None = None
+    llm: Path | None = None
+    vae: Path | None = None
+    tokenizer: Path | None = None
+    device: str | None = None
+    dtype: str | None = None
+    quant: str | None = None
+    max_vram: float | None = None
+    variant: str | None = None
+    control_net: Path | None = None
+
+    @property
+    def mode(self) -> str | None:
+        return None if self.quant in (None, "none") else str(self.quant)
+
+
+def open_pipeline(flags: ModelFlags, loras: Sequence[tuple[Path, float]] = ()) -> "ZImagePipeline":
+    check_memory_options(flags.mode, flags.max_vram)
+    import_engine(flags.device)
     from zimage.devices import choose_device
     from zimage.pipeline import ZImagePipeline
 
-    chosen = choose_device(device)  # Before any download.
+    chosen = choose_device(flags.device)  # Before any download.
     pipe = ZImagePipeline.from_files(
-        diffusion_model,
-        llm,
-        vae,
-        tokenizer=tokenizer,
-        model=model,
-        dtype=dtype,
-        quant=quant and str(quant),
-        max_vram=max_vram,
+        *(flags.diffusion_model, flags.llm, flags.vae),
+        tokenizer=flags.tokenizer,
+        model=flags.model or DEFAULT_MODEL,
+        dtype=flags.dtype,
+        quant=flags.mode,
+        max_vram=flags.max_vram,
+        variant=flags.variant and str(flags.variant),
+        controlnet=flags.control_net,
     )
-    if model == "demo" and diffusion_model is None:
+    for path, _ in loras:
+        pipe.load_lora_weights(path)
+    pipe.set_adapters(pipe.get_active_adapters(), [strength for _, strength in loras])
+    if flags.model == "demo" and flags.diffusion_model is None:
         tell('This is the demo model, not Z-Image. It draws one shape, such as "a blue square in the top left".')
     return placed(pipe, chosen)
 

@@ -1,29 +1,32 @@
 """Gives a network its weights: chooses each projection's format, lays it out, and has it filled."""
 
+import functools
 import math
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from zimage.checkpoint.part import Part
-from zimage.checkpoint.reader import Reader, Take
+from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.stored import BYTE_TYPES, Stored, dense_rows
 from zimage.checkpoint.table import StoredTable
 from zimage.errors import InputError
 from zimage.formats.blocks import FORMATS
-from zimage.formats.rotation import GROUPS, largest_group
+from zimage.formats.rotation import GROUPS, largest_group, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.memory import Memory
+from zimage.loading.merging import Merger
 from zimage.model.weights import Provider, Table, Weights
 from zimage.ops import activation_dtype
 from zimage.quant import quantize_tensor
 from zimage.quant.matrices import Compressed, Dense, EightBit, Matrix, Piece
 
 RANDOM_TABLE_ROWS = 1009
+Write = Callable[[int, Piece | Tensor], None]
 Build = Callable[[Provider], Any]
 
 
@@ -36,6 +39,7 @@ class Builder:
     """With none, the tensors are only laid out."""
     place: Callable[["Builder", str, Build], Any] = lambda builder, _, build: build(builder)
     """Makes a layer, here or elsewhere."""
+    merger: Merger = field(default_factory=Merger)
 
     def network(self, dtype: torch.dtype) -> Any:
         return self.part.kind.network(self.part.config, Weights(self, self.memory.device, dtype))
@@ -45,10 +49,18 @@ class Builder:
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = self.memory.take(shape, dtype)
-        if self.reader and self.part.stored is not None:
-            self.reader.read(self.part.stored[name], tensor)
-        elif self.reader:
-            tensor.copy_(_random(name, shape, self.reader.device))
+
+        def write(first: int, run: Piece | Tensor) -> None:
+            rows = tensor.view(len(tensor), -1)[first : first + _height(run, tensor[0].numel())]
+            rows.copy_(self._merged(name, first, run, rows.shape, dtype))
+
+        def fill(reader: Reader) -> None:
+            if self.part.stored is None or name in self.merger.deltas:
+                self._each_run(reader, name, shape, write)
+            else:
+                reader.read(self.part.stored[name], tensor)
+
+        self._keep_filled(name, fill)
         return tensor
 
     def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table:
@@ -65,17 +77,60 @@ class Builder:
         if stored_as or self.quant in CODE_TYPES:
             mode, group = stored_as or (str(self.quant), largest_group(depth))
             matrix = EightBit(self._layout(mode, shape, activation_dtype(dtype), CODE_TYPES[mode]), group)
-            self._fill(name, matrix.weight, dtype, None if stored_as else matrix.quantized)
+            write = functools.partial(self._write_eight_bits, name, matrix, bool(stored_as), dtype)
+            self._keep_filled(name, lambda reader: self._each_run(reader, name, shape, write))
             return matrix
+        amend = functools.partial(self.merger.add_to_expanded, name)
         if (mode := self.quant or "") in FORMATS:
             if depth % FORMATS[mode].values:
                 raise InputError(f"{name} has rows of {depth}, which are no whole blocks of {mode}; try int8")
-            blocks, as_stored = self._layout(mode, shape, dtype), {part.dtype.lower() for part in parts} == {mode}
-            self._fill(name, blocks, dtype, None if as_stored else lambda rows: quantize_tensor(rows, mode))
-            return Compressed((Piece(blocks),), dtype)
+            blocks = self._layout(mode, shape, dtype)
+            if self.reader:
+                self._each_run(self.reader, name, shape, functools.partial(_write_blocks, blocks))
+            return Compressed((Piece(blocks),), dtype, amend)
         if any(_stays_packed(part) for part in parts):
-            return Compressed(tuple(self._piece(part, depth, dtype) for part in parts), dtype)
+            return Compressed(tuple(self._piece(part, depth, dtype) for part in parts), dtype, amend)
         return Dense(self.tensor(name, shape, dtype))
+
+    def _keep_filled(self, name: str, fill: Callable[[Reader], None]) -> None:
+        if self.reader:
+            fill(self.reader)
+            self.merger.refills[name] = fill
+
+    def _each_run(self, reader: Reader, name: str, shape: tuple[int, ...], write: Write) -> None:
+        if self.part.stored is None:
+            write(0, _random(name, shape, reader.device))
+            return
+        first, width = 0, math.prod(shape[1:])
+        for part in self.part.stored[name]:
+            reader.each_run(part, width, lambda rows, run, first=first: write(first + rows.start, run))  # type: ignore[misc]
+            first += part.count // width
+
+    def _merged(self, name: str, first: int, run: Piece | Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        deltas = self.merger.deltas.get(name, ())
+        rows = dense_rows(run, shape, torch.float32 if deltas else dtype)
+        for delta in deltas:
+            delta.add_to(rows, first)
+        return rows.to(dtype)
+
+    def _write_eight_bits(
+        self, name: str, matrix: EightBit, as_stored: bool, dtype: torch.dtype, first: int, run: Piece | Tensor
+    ) -> None:
+        depth = matrix.weight.shape[1]
+        shape = _height(run, depth), depth
+        if not (as_stored and isinstance(run, Piece)):
+            q = matrix.quantized(self._merged(name, first, run, shape, dtype))
+        elif name not in self.merger.deltas:
+            q = run.rows
+        elif run.rows.mode == "fp8":  # Each row's new scale moves it off the stored grid.
+            q = matrix.quantized(self._merged(name, first, run, shape, torch.float32))
+        else:
+            # Stored codes would round back to themselves, and lose a small delta. Dither keeps it, on average.
+            rows = rotate(self._merged(name, first, run, shape, torch.float32), matrix.group)
+            generator = torch.Generator(rows.device).manual_seed(zlib.crc32(name.encode()) + first)
+            dither = torch.empty_like(rows).uniform_(-0.5, 0.5, generator=generator)
+            q = quantize_tensor(rows.addcmul_(dither, run.rows.tensors["scale"]), "int8")
+        _write(matrix.weight, first, q)
 
     def _layout(
         self, mode: str, shape: tuple[int, ...], dtype: torch.dtype, codes: torch.dtype = torch.uint8
@@ -90,20 +145,6 @@ class Builder:
             tensors = [take(shape, codes), take((rows, 1), torch.float32)]
         return QuantizedTensor(mode, torch.Size(shape), dtype, *tensors)
 
-    def _fill(
-        self, name: str, q: QuantizedTensor, dtype: torch.dtype, quantize: Callable[[Tensor], QuantizedTensor] | None
-    ) -> None:
-        """With the parts one after another: as stored, or through `quantize`, a run of rows at a time."""
-        if not self.reader:
-            return
-        if self.part.stored is None:
-            _taker(q, 0, dtype, quantize)(slice(0, q.shape[0]), _random(name, q.shape, self.reader.device))
-            return
-        first = 0
-        for part in self.part.stored[name]:
-            self.reader.each_run(part, q.shape[1], _taker(q, first, dtype, quantize))
-            first += part.count // q.shape[1]
-
     def _piece(self, part: Stored, depth: int, dtype: torch.dtype) -> Piece | Tensor:
         shape, packing = (part.count // depth, depth), part.packing
         if not packing or not _stays_packed(part):
@@ -112,7 +153,7 @@ class Builder:
         q = self._layout(packing.mode, shape, dtype, BYTE_TYPES.get(part.dtype, torch.uint8))
         columns = self.memory.take((depth,), torch.float32) if packing.column_scale else None
         if self.reader:
-            self.reader.each_run(part, depth, _taker(q, 0, dtype, None))
+            self.reader.each_run(part, depth, lambda rows, run: _write(q, rows.start, cast(Piece, run).rows))
             if columns is not None and packing.column_scale:
                 self.reader.read([packing.column_scale], columns)
         return Piece(q, packing.group, columns)
@@ -141,19 +182,21 @@ def _eight_bits_as_stored(parts: list[Stored], quant: str | None) -> tuple[str, 
     return (mode, group) if suits and group in GROUPS else None
 
 
-def _taker(
-    q: QuantizedTensor, first: int, dtype: torch.dtype, quantize: Callable[[Tensor], QuantizedTensor] | None
-) -> Take:
-    def take(rows: slice, run: Piece | Tensor) -> None:
-        if quantize:
-            ready = quantize(dense_rows(run, (rows.stop - rows.start, q.shape[1]), dtype))
-        else:
-            assert isinstance(run, Piece)
-            ready = run.rows
-        for whole, some in zip(q.tensors.values(), ready.tensors.values(), strict=True):
-            (whole[first + rows.start : first + rows.stop] if whole.ndim else whole).copy_(some)
+def _height(run: Piece | Tensor, width: int) -> int:
+    return (run if isinstance(run, Tensor) else run.rows).shape.numel() // width
 
-    return take
+
+def _write(whole: QuantizedTensor, first: int, rows: QuantizedTensor) -> None:
+    for tensor, some in zip(whole.tensors.values(), rows.tensors.values(), strict=True):
+        (tensor[first : first + len(some)] if tensor.ndim else tensor).copy_(some)
+
+
+def _write_blocks(blocks: QuantizedTensor, first: int, run: Piece | Tensor) -> None:
+    shape = _height(run, blocks.shape[1]), blocks.shape[1]
+    if isinstance(run, Piece) and (run.rows.mode, run.rows.shape) == (blocks.mode, shape):
+        _write(blocks, first, run.rows)
+    else:
+        _write(blocks, first, quantize_tensor(dense_rows(run, shape, blocks.dtype), blocks.mode))
 
 
 def _random(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """Carries out a plan."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,9 +16,12 @@ from zimage.cuda.launch import prepare
 from zimage.formats.tensor import CODE_TYPES
 from zimage.loading.builder import Build, Builder
 from zimage.loading.memory import Memory, memory_for
+from zimage.loading.merging import Merger
 from zimage.loading.planning import Footprint, Plan
 from zimage.loading.streaming import Conveyor, from_file
+from zimage.lora.adapters import Active
 from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
+from zimage.model.control import ControlNet
 from zimage.model.dit import DiT
 from zimage.model.qwen import Qwen
 from zimage.model.vae import Decoder
@@ -30,6 +33,9 @@ class Networks:
     text_encoder: Qwen
     transformer: DiT
     vae: Decoder
+    control: ControlNet | None
+    merger: Merger
+    conveyor: Conveyor | None
 
 
 def load_networks(
@@ -38,14 +44,31 @@ def load_networks(
     device: torch.device,
     dtype: torch.dtype,
     quant: str | None,
+    loras: Active,
     meanwhile: Callable[[Networks], None],
 ) -> Networks:
     """While the weights are read, the kernels compile and then `meanwhile` runs. If it raises, the reading stops."""
+    conveyor, merger = Conveyor(device, plan.transformer.largest_layer) if plan.pinned else None, Merger(loras)
     with Reader(device) as reader:
+
+        def builder(part: Part, sizes: Footprint, away: frozenset[str], belt: Conveyor | None = None) -> Builder:
+            def place(builder: Builder, name: str, build: Build) -> Any:
+                if name not in away:
+                    return build(builder)
+                return (belt.add if belt else from_file)(builder, build, sizes.layers[name])
+
+            return Builder(
+                part, None, memory_for(sizes.total - sum(map(sizes.layers.__getitem__, away)), device), reader, place
+            )
+
+        dit = replace(builder(checkpoint.transformer, plan.transformer, plan.away[1], conveyor), quant=quant)
         networks = Networks(
-            _build(checkpoint.text_encoder, None, plan.text_encoder, reader, dtype, plan.away[0]),
-            _build(checkpoint.transformer, quant, plan.transformer, reader, dtype, plan.away[1], plan.pinned),
-            _build(checkpoint.vae, None, plan.vae, reader, dtype),
+            builder(checkpoint.text_encoder, plan.text_encoder, plan.away[0]).network(dtype),
+            replace(dit, merger=merger).network(dtype),
+            builder(checkpoint.vae, plan.vae, frozenset()).network(dtype),
+            replace(dit, part=checkpoint.control).network(dtype) if checkpoint.control else None,
+            merger,
+            conveyor,
         )
         if why_no_kernels(device) is None:
             prepare(device, _sources(checkpoint, ops.activation_dtype(dtype), quant))
@@ -53,29 +76,9 @@ def load_networks(
     return networks
 
 
-def vae_on_cpu(checkpoint: Checkpoint) -> Decoder:
-    with Reader(cpu := torch.device("cpu")) as reader:
-        return Builder(checkpoint.vae, None, Memory(cpu), reader).network(torch.float32)
-
-
-def _build(
-    part: Part,
-    quant: str | None,
-    sizes: Footprint,
-    reader: Reader,
-    dtype: torch.dtype,
-    away: frozenset[str] = frozenset(),
-    pinned: bool = False,
-) -> Any:
-    conveyor = Conveyor(reader.device, sizes.largest_layer) if pinned else None
-
-    def place(builder: Builder, name: str, build: Build) -> Any:
-        if name not in away:
-            return build(builder)
-        return (conveyor.add if conveyor else from_file)(builder, build, sizes.layers[name])
-
-    memory = memory_for(sizes.total - sum(sizes.layers[name] for name in away), reader.device)
-    return Builder(part, quant, memory, reader, place).network(dtype)
+def load_alone(part: Part, device: torch.device, dtype: torch.dtype) -> Any:
+    with Reader(device) as reader:
+        return Builder(part, None, Memory(device), reader).network(dtype)
 
 
 def _sources(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | None) -> Iterator[Source]:

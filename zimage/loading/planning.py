@@ -121,7 +121,11 @@ def make_plan(
 @functools.lru_cache(maxsize=4)
 def footprints(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | None) -> tuple[Footprint, Footprint, Footprint]:
     text_encoder, transformer, vae = checkpoint.parts
-    return footprint(text_encoder, dtype), footprint(transformer, dtype, quant), footprint(vae, dtype)
+    dit = footprint(transformer, dtype, quant)
+    if checkpoint.control:  # Its blocks are planned with the transformer's.
+        control = footprint(checkpoint.control, dtype, quant)
+        dit = Footprint(dit.fixed + control.fixed, dit.layers | control.layers)
+    return footprint(text_encoder, dtype), dit, footprint(vae, dtype)
 
 
 def _fit(

@@ -16,11 +16,11 @@ from zimage.loading.planning import SLOTS
 
 def from_file(builder: Builder, build: Build, size: int) -> Callable[..., Any]:
     """Between calls the layer takes no memory, but for the system's cache of its file."""
-    part, quant, device = builder.part, builder.quant, builder.memory.device
+    part, quant, device, merger = builder.part, builder.quant, builder.memory.device, builder.merger
 
     def call(*arguments: Any) -> Any:
         with Reader(device) as reader:
-            layer = build(Builder(part, quant, memory_for(size, device), reader))
+            layer = build(Builder(part, quant, memory_for(size, device), reader, merger=merger.for_one_use()))
         return layer(*arguments)
 
     return call
@@ -60,6 +60,11 @@ class Conveyor:
         layers = [build(builder.into(Arena(slot.buffer), None)) for slot in self.slots]
         self.waiting.append(_Waiting(weights, layers, len(self.waiting) + 1))
         return functools.partial(self._call, len(self.waiting) - 1)
+
+    def forget(self) -> None:
+        """The weights in main memory have changed."""
+        for slot in self.slots:
+            slot.holds = None
 
     def _call(self, index: int, *arguments: Any) -> Any:
         compute, waiting = torch.cuda.current_stream(self.device), self.waiting[index]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,6 +62,11 @@ class Stream(NamedTuple):
     def norm(self, scale: Tensor, eps: float, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         return ops.rms_affine(self.x, scale, eps, self.branch, self.gate, out=out)
 
+    def total(self, eps: float) -> Tensor:
+        if self.gate is not None:
+            return self.norm(self.gate, eps)[0]  # Only the sum is wanted, so any scale will do.
+        return self.x if self.branch is None else ops.add(self.x, self.branch)
+
     def norm_for(self, reader: Matrix, scale: Tensor, eps: float) -> tuple[Tensor, Operand]:
         return reader.norm(self.x, scale, eps, self.branch, self.gate)
 
@@ -101,78 +106,100 @@ class Block:
         return Stream(x, ops.linear(*self.down.operands(y)), ffn_gate)
 
 
-class DiT:
-    def __init__(self, config: DiTConfig, weights: Weights) -> None:
-        self.config = config
-        dim, refiners, time_dim = config.dim, config.refiner_layers, config.time_dim
-        patch_dim, modulated = PATCH * PATCH * config.latent_channels, refiners + config.layers
-
-        def dense(name: str, features: int, depth: int, fp32: bool = False) -> tuple[Tensor, Tensor]:
-            take = weights.fp32 if fp32 else weights.activation
-            return take(f"{name}.weight", features, depth), take(f"{name}.bias", features)
-
-        def blocks(name: str, count: int) -> list[Callable[[Stream | Joined, Tensor, Tensor], Stream]]:
-            return [weights.layer(f"{name}.{index}", functools.partial(Block, config)) for index in range(count)]
-
-        self.rope = Rope(config.rope_axes, config.rope_lengths, config.rope_theta, weights.device)
-        self.time_in = dense("time_in", config.time_hidden_dim, SINUSOIDS, fp32=True)
-        self.time_out = dense("time_out", time_dim, config.time_hidden_dim, fp32=True)
-        self.modulation = weights.matrix("modulation.weight", modulated * 4 * dim, time_dim)
-        self.modulation_bias = weights.fp32("modulation.bias", modulated * 4 * dim)
-        self.norms = weights.fp32("norms", (modulated + refiners) * 4 * dim).view(-1, 4, dim)
-        self.caption_norm = weights.fp32("caption_norm", config.text_dim)
-        self.caption_in, self.caption_pad = (
-            dense("caption_in", dim, config.text_dim),
-            weights.activation("caption_pad", dim),
-        )
-        self.image_in, self.image_pad = dense("image_in", dim, patch_dim), weights.activation("image_pad", dim)
-        self.context_refiner = blocks("context_refiner", refiners)
-        self.noise_refiner = blocks("noise_refiner", refiners)
-        self.layers = blocks("layers", config.layers)
-        self.final_modulation = dense("final_modulation", dim, time_dim, fp32=True)
-        self.image_out = dense("image_out", patch_dim, dim)
-
-    def refine_caption(self, text: Tensor) -> Tensor:
-        """Once a prompt. text: [tokens, text_dim]. Returns [padded tokens, dim]."""
-        _, normed = ops.rms_affine(text.to(self.caption_pad), self.caption_norm, self.config.eps)
-        stream = Stream(_embed(normed, *self.caption_in, self.caption_pad))
-        turns = self.rope(len(stream.x))
-        unmodulated = self.norms[len(self.noise_refiner) + len(self.layers) :]
-        for block, affine in zip(self.context_refiner, unmodulated, strict=True):
-            stream = block(stream, turns, affine)
-        return stream.norm(self.norms[0, 0], self.config.eps)[0]  # Only the sum is wanted, so any scale will do.
-
-    def modulate(self, times: Tensor) -> tuple[Tensor, Tensor]:
-        """times: [steps], from 0 to 1. Returns each step's affines, [steps, blocks, 4, dim], and final scale."""
-        half = SINUSOIDS // 2
-        frequencies = torch.exp(-math.log(10_000) * torch.arange(half, dtype=torch.float32, device=times.device) / half)
-        angles = (times * self.config.time_scale)[:, None] * frequencies
-        time = F.linear(
-            ops.silu(F.linear(torch.cat([angles.cos(), angles.sin()], dim=-1), *self.time_in)), *self.time_out
-        )
-        affines = ops.add(ops.linear(time.to(self.image_pad.dtype), self.modulation), self.modulation_bias)
-        affines = affines.view(len(times), -1, 4, self.config.dim)
-        affines[:, :, 0::2].add_(1)
-        affines[:, :, 1::2].tanh_()
-        return affines.mul_(self.norms[: affines.shape[1]]), 1 + F.linear(ops.silu(time), *self.final_modulation)
-
-    def __call__(self, patches: Tensor, caption: Tensor, turns: Tensor, affines: Tensor, final_scale: Tensor) -> Tensor:
-        """One step: the direction from noise to picture, in the shape of patches: [tokens, 4 * latent_channels]."""
-        tokens, refiners = len(patches), len(self.noise_refiner)
-        image = Stream(_embed(patches.to(self.image_pad.dtype), *self.image_in, self.image_pad))
-        for block, affine in zip(self.noise_refiner, affines[:refiners], strict=True):
-            image = block(image, turns[: len(image.x)], affine)
-        stream = self.layers[0](Joined(image, Stream(caption)), turns, affines[refiners])
-        del image
-        for block, affine in zip(self.layers[1:], affines[refiners + 1 :], strict=True):
-            stream = block(stream, turns, affine)
-        _, y = ops.rms_affine(stream.x, final_scale, self.config.eps, stream.branch, stream.gate, centred_eps=FINAL_EPS)
-        return F.linear(y[:tokens], *self.image_out)
+def dense(weights: Weights, name: str, features: int, depth: int, fp32: bool = False) -> tuple[Tensor, Tensor]:
+    take = weights.fp32 if fp32 else weights.activation
+    return take(f"{name}.weight", features, depth), take(f"{name}.bias", features)
 
 
-def _embed(x: Tensor, weight: Tensor, bias: Tensor, pad: Tensor) -> Tensor:
+def embed(x: Tensor, weight: Tensor, bias: Tensor, pad: Tensor) -> Tensor:
     """Projects x and fills up with the learned pad token, which is attended like any other."""
     out = x.new_empty((padded(len(x)), len(weight)))
     torch.addmm(bias, x, weight.T, out=out[: len(x)])
     out[len(x) :] = pad
     return out
+
+
+class Modulation:
+    """All blocks' adaLN projections as one, and their norms' weights. Blocks that have no modulation come last."""
+
+    def __init__(self, config: DiTConfig, weights: Weights, blocks: int, unmodulated: int = 0) -> None:
+        self.weight = weights.matrix("modulation.weight", blocks * 4 * config.dim, config.time_dim)
+        self.bias = weights.fp32("modulation.bias", blocks * 4 * config.dim)
+        norms = weights.fp32("norms", (blocks + unmodulated) * 4 * config.dim).view(-1, 4, config.dim)
+        self.norms, self.unmodulated = norms[:blocks], norms[blocks:]
+
+    def __call__(self, time: Tensor) -> Tensor:
+        """time: [steps, time_dim]. Returns each step's affines, [steps, blocks, 4, dim]."""
+        affines = ops.add(ops.linear(time.to(ops.activation_dtype(self.weight.dtype)), self.weight), self.bias)
+        affines = affines.view(len(time), *self.norms.shape)
+        affines[:, :, 0::2].add_(1)
+        affines[:, :, 1::2].tanh_()
+        return affines.mul_(self.norms)
+
+
+class DiT:
+    def __init__(self, config: DiTConfig, weights: Weights) -> None:
+        self.config = config
+        dim, refiners, time_dim = config.dim, config.refiner_layers, config.time_dim
+        patch_dim = PATCH * PATCH * config.latent_channels
+
+        def blocks(name: str, count: int) -> list[Callable[[Stream | Joined, Tensor, Tensor], Stream]]:
+            return [weights.layer(f"{name}.{index}", functools.partial(Block, config)) for index in range(count)]
+
+        self.rope = Rope(config.rope_axes, config.rope_lengths, config.rope_theta, weights.device)
+        self.time_in = dense(weights, "time_in", config.time_hidden_dim, SINUSOIDS, fp32=True)
+        self.time_out = dense(weights, "time_out", time_dim, config.time_hidden_dim, fp32=True)
+        self.modulation = Modulation(config, weights, refiners + config.layers, refiners)
+        self.caption_norm = weights.fp32("caption_norm", config.text_dim)
+        self.caption_in = dense(weights, "caption_in", dim, config.text_dim)
+        self.caption_pad = weights.activation("caption_pad", dim)
+        self.image_in, self.image_pad = dense(weights, "image_in", dim, patch_dim), weights.activation("image_pad", dim)
+        self.context_refiner = blocks("context_refiner", refiners)
+        self.noise_refiner = blocks("noise_refiner", refiners)
+        self.layers = blocks("layers", config.layers)
+        self.final_modulation = dense(weights, "final_modulation", dim, time_dim, fp32=True)
+        self.image_out = dense(weights, "image_out", patch_dim, dim)
+
+    def refine_caption(self, text: Tensor) -> Tensor:
+        """Once a prompt. text: [tokens, text_dim]. Returns [padded tokens, dim]."""
+        _, normed = ops.rms_affine(text.to(self.caption_pad), self.caption_norm, self.config.eps)
+        stream = Stream(embed(normed, *self.caption_in, self.caption_pad))
+        turns = self.rope(len(stream.x))
+        for block, affine in zip(self.context_refiner, self.modulation.unmodulated, strict=True):
+            stream = block(stream, turns, affine)
+        return stream.total(self.config.eps)
+
+    def embed_times(self, times: Tensor) -> Tensor:
+        """times: [steps], from 0 to 1. Returns [steps, time_dim]."""
+        half = SINUSOIDS // 2
+        frequencies = torch.exp(-math.log(10_000) * torch.arange(half, dtype=torch.float32, device=times.device) / half)
+        angles = (times * self.config.time_scale)[:, None] * frequencies
+        hidden = F.linear(torch.cat([angles.cos(), angles.sin()], dim=-1), *self.time_in)
+        return F.linear(ops.silu(hidden), *self.time_out)
+
+    def modulate(self, time: Tensor) -> tuple[Tensor, Tensor]:
+        """Each step's affines, and the scale of its final norm."""
+        return self.modulation(time), 1 + F.linear(ops.silu(time), *self.final_modulation)
+
+    def __call__(
+        self,
+        patches: Tensor,
+        caption: Tensor,
+        turns: Tensor,
+        affines: Tensor,
+        final_scale: Tensor,
+        control: Callable[..., Iterable[Tensor | None]] | None = None,
+    ) -> Tensor:
+        """One step: the direction from noise to picture, in the shape of patches: [tokens, 4 * latent_channels]."""
+        tokens, refiners, eps = len(patches), len(self.noise_refiner), self.config.eps
+        embedded = embed(patches.to(self.image_pad.dtype), *self.image_in, self.image_pad)
+        stream = Stream(embedded)
+        for block, affine in zip(self.noise_refiner, affines[:refiners], strict=True):
+            stream = block(stream, turns[: len(embedded)], affine)
+        hints = control(embedded, stream, caption, turns, affines) if control else [None] * len(self.layers)
+        del embedded
+        for index, (block, affine, hint) in enumerate(zip(self.layers, affines[refiners:], hints, strict=True)):
+            stream = block(stream if index else Joined(stream, Stream(caption)), turns, affine)
+            stream = stream if hint is None else Stream(stream.total(eps), hint)
+        _, y = ops.rms_affine(stream.x, final_scale, eps, stream.branch, stream.gate, centred_eps=FINAL_EPS)
+        return F.linear(y[:tokens], *self.image_out)

@@ -29,8 +29,15 @@ class Strips:
     """A norm, applied to each strip as it is read."""
 
     @staticmethod
-    def of(x: Tensor, spare_bytes: float) -> "Strips":
-        return Strips(x, x.device, spare_bytes, _moments(x))
+    def of(x: Tensor, device: torch.device, spare_bytes: float) -> "Strips":
+        strips = Strips(x, device, spare_bytes, x)
+        runs = strips._strips(x[0].numel())
+        return replace(
+            strips, moments=torch.stack([_moments(strips.rows(a, b)) * (b - a) for a, b in runs]).sum(0) / len(x)
+        )
+
+    def odd_pixels(self) -> "Strips":
+        return Strips.of(self.data[1::2, 1::2].contiguous(), self.device, self.spare_bytes)
 
     def rows(self, start: int, end: int) -> Tensor:
         return self.pending(self.data[start:end].to(self.device))

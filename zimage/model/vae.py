@@ -1,4 +1,4 @@
-"""The decoder of FLUX.1's autoencoder. Pictures are channels-last throughout: [height, width, channels]."""
+"""FLUX.1's autoencoder. Pictures are channels-last throughout: [height, width, channels]."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ class VaeConfig:
     latent_channels: int = 16
     groups: int = 32
     attention: bool = True
+    quant_conv: bool = False
     post_quant_conv: bool = False
     scale: float = 0.3611
     shift: float = 0.1159
@@ -87,17 +88,57 @@ class Attention:
         return self.out(ops.attention(q, k, v).reshape(x.shape), residual=x)
 
 
+def _middle(config: VaeConfig, weights: Weights, width: int) -> list[Resnet | Attention]:
+    first, second = (Resnet(config, weights / f"middle.{index}", width, width) for index in range(2))
+    return [first, Attention(config, weights / "attention", width), second] if config.attention else [first, second]
+
+
+class Encoder:
+    def __init__(self, config: VaeConfig, weights: Weights) -> None:
+        self.config, width, moments = config, config.widths[-1], 2 * config.latent_channels
+        self.conv_in = Conv(weights / "conv_in", 3, width)
+        self.levels: list[tuple[list[Resnet], Conv | None]] = []
+        for level, features in enumerate(reversed(config.widths)):
+            scope, last = weights / f"levels.{level}", level == len(config.widths) - 1
+            blocks = [
+                Resnet(config, scope / str(i), features if i else width, features) for i in range(config.blocks - 1)
+            ]
+            self.levels.append((blocks, None if last else Conv(scope / "shrink", features, features)))
+            width = features
+        self.middle = _middle(config, weights, width)
+        self.norm_out, self.conv_out = (
+            Norm(config, weights / "norm_out", width),
+            Conv(weights / "conv_out", width, moments),
+        )
+        self.quant = Conv(weights / "quant", moments, moments, taps=1) if config.quant_conv else None
+
+    def __call__(self, picture: Tensor, noise: Tensor | None = None, spare_bytes: float | None = None) -> Tensor:
+        """picture: [height, width, 3] from 0 to 1. Returns a latent: the posterior's mean, or its sample at `noise`."""
+        device = self.conv_in.weight.device
+        x: Any = ops.scale(picture.to(device), 2, -1).to(self.conv_in.weight.dtype)
+        x = self.conv_in(x if spare_bytes is None else Strips.of(x, device, spare_bytes))
+        for blocks, shrink in self.levels:
+            for block in blocks:
+                x = block(x)
+            if shrink:  # A stride of 2, padded below and on the right, keeps the odd pixels of a stride of 1.
+                x = shrink(x)
+                x = x[1::2, 1::2].contiguous() if isinstance(x, Tensor) else x.odd_pixels()
+        x = x if isinstance(x, Tensor) else x.data.to(device)
+        for middle in self.middle:
+            x = middle(x)
+        x = self.conv_out(self.norm_out(x))
+        mean, log_variance = (self.quant(x) if self.quant else x).float().permute(2, 0, 1).chunk(2)
+        latent = mean if noise is None else mean + (log_variance.clamp(-30, 20) / 2).exp() * noise.to(device)
+        return (latent - self.config.shift) * self.config.scale
+
+
 class Decoder:
     def __init__(self, config: VaeConfig, weights: Weights) -> None:
         self.config = config
         latent, width = config.latent_channels, config.widths[0]
         self.post_quant = Conv(weights / "post_quant", latent, latent, taps=1) if config.post_quant_conv else None
         self.conv_in = Conv(weights / "conv_in", latent, width)
-        self.middle: list[Resnet | Attention] = [
-            Resnet(config, weights / f"middle.{i}", width, width) for i in range(2)
-        ]
-        if config.attention:
-            self.middle.insert(1, Attention(config, weights / "attention", width))
+        self.middle = _middle(config, weights, width)
         self.levels: list[tuple[list[Resnet], Conv | None]] = []
         for level, features in enumerate(config.widths):
             scope, last = weights / f"levels.{level}", level == len(config.widths) - 1
@@ -120,7 +161,7 @@ class Decoder:
         x = self.conv_in(self.post_quant(x) if self.post_quant else x)
         for block in self.middle:
             x = block(x)
-        x = x if spare_bytes is None else Strips.of(x, spare_bytes)
+        x = x if spare_bytes is None else Strips.of(x, x.device, spare_bytes)
         for blocks, enlarge in self.levels:
             for block in blocks:
                 x = block(x)

@@ -1,5 +1,6 @@
 """The kinds of weight behind a projection. Each turns its input into a GEMM op's first two arguments."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -75,6 +76,8 @@ class Compressed(Matrix):
 
     pieces: tuple[Piece | Tensor, ...]
     dtype: torch.dtype
+    amend: Callable[[Tensor], None]
+    """Adds any LoRA to the expanded weight."""
 
     def operands(self, x: Operand) -> tuple[Operand, Operand]:
         shapes = [piece.shape if isinstance(piece, Tensor) else piece.rows.shape for piece in self.pieces]
@@ -82,4 +85,5 @@ class Compressed(Matrix):
         weight = torch.empty(sum(heights), shapes[0][1], dtype=self.dtype, device=x.device)
         for piece, rows in zip(self.pieces, weight.split(heights), strict=True):
             ops.cpy(piece, rows) if isinstance(piece, Tensor) else piece.expand(rows)
+        self.amend(weight)
         return x, weight

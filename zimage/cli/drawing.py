@@ -1,0 +1,127 @@
+"""Draws a command's pictures, and saves each while the next is drawn."""
+
+import contextlib
+import functools
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from zimage import records, saving
+from zimage.batch_folder import KEY_DIGITS, BatchFolder
+from zimage.cli.terminal import printable, tell
+from zimage.errors import InputError
+from zimage.photos import Photos, open_image
+from zimage.prompt_files import by_line
+from zimage.request import MOST_PICTURES, Request
+from zimage.saving import Destination
+from zimage.sheet import grid
+
+if TYPE_CHECKING:
+    from zimage.pipeline import ZImagePipeline
+
+WAITING_SAVES = 3
+GRID_SIDE = 8192
+
+
+@contextlib.contextmanager
+def saved_behind(paths: list[Path]) -> Iterator[Callable[[Callable[[], Path]], None]]:
+    """Runs saves in the background, and prints their files in order. Leaving waits for them, after Ctrl-C too."""
+    waiting: deque[Future[None]] = deque()
+
+    def save(write: Callable[[], Path]) -> None:
+        paths.append(write())
+        print(printable(str(paths[-1])), flush=True)
+
+    def submit(write: Callable[[], Path]) -> None:
+        waiting.append(writer.submit(save, write))
+        while waiting and (len(waiting) > WAITING_SAVES or waiting[0].done()):
+            waiting.popleft().result()
+
+    with ThreadPoolExecutor(1) as writer:
+        yield submit
+        for each in waiting:
+            each.result()
+
+
+@dataclass(frozen=True)
+class Run:
+    pipe: "ZImagePipeline"
+    photos: Photos
+    metadata: bool
+
+    def checked(self, request: Request, suffix: str) -> Request:
+        request = self.pipe.settle(request, self.photos)
+        if self.metadata and saving.FORMATS[suffix.lower()]["format"] == "JPEG":
+            records.save_options(records.entries(self.pipe.record(request, self.photos)), "JPEG")
+        return request
+
+    def announce(self, request: Request) -> None:
+        from zimage.devices import dtype_name
+
+        pipe, quant = self.pipe, self.pipe.residence.quant
+        extras = {name: getattr(request, name) for name in ("strength", "control_strength", "hires")}
+        settings = [
+            f"{request.width}x{request.height}, {request.steps} steps, seed {request.seed}",
+            f"CFG scale {(request.guidance or 0) + 1:g}, shift {request.shift:g}",
+            *(f"{name.replace('_', ' ')} {value:g}" for name, value in extras.items() if value is not None),
+            *(f"LoRA {lora.name} at {strength:g}" for lora, strength in pipe.active_loras),
+            f"{pipe.checkpoint.variant} in {dtype_name(pipe.dtype)}{f' with {quant}' * bool(quant)} on {pipe.device}",
+        ]
+        tell(", ".join(settings))
+        if not any((plan := pipe.plan).away):  # Any other plan is told as it is carried out.
+            tell(str(plan))
+
+    def one_prompt(self, request: Request, count: int, destination: Destination) -> list[Path]:
+        request = self.checked(request, destination.path.suffix)
+        self.announce(request)
+        paths: list[Path] = []
+        with saved_behind(paths) as save:
+            for seed in range(request.seed or 0, (request.seed or 0) + count):
+                picture = self.pipe.draw(replace(request, seed=seed), photos=self.photos)
+                save(functools.partial(destination.save, picture, seed, self.metadata))
+        return paths
+
+    def many_prompts(self, file: Path, rows: list[tuple[int, Request]], folder: BatchFolder) -> list[Path]:
+        from tqdm import tqdm
+
+        def check(request: Request) -> Request:
+            for prompt in filter(None, (request.prompt, request.negative_prompt)):
+                self.pipe.tokenize(prompt)
+            return self.checked(request, folder.suffix)
+
+        requests = [request for _, request in by_line(file, rows, check)]
+        places = [folder.place(n, self.pipe.record(request, self.photos)) for n, request in enumerate(requests, 1)]
+        jobs = [(request, path) for request, (path, done) in zip(requests, places, strict=True) if not done]
+        self.announce(requests[0])
+        tell(f"{len(jobs)} of {len(requests)} pictures are still to be drawn")
+        folder.sweep()
+        with saved_behind([]) as save:
+            for request, path in tqdm(jobs, unit=" pictures", smoothing=0.05, disable=not jobs):
+                picture = self.pipe.draw(request, lambda: None, self.photos)
+                save(functools.partial(Destination(path, exact=True).save, picture, 0, self.metadata))
+        return [path for path, _ in places]
+
+
+def with_seeds(file: Path, rows: list[tuple[int, Request]], first_seed: int, count: int) -> list[tuple[int, Request]]:
+    """`count` pictures a row. The seeds run on from the first, but for a row that has its own."""
+    if len(rows) * count > MOST_PICTURES:
+        raise InputError(f"that is {len(rows) * count:,} pictures, and the limit is {MOST_PICTURES:,}; split {file}")
+    seeded = (
+        (line, (row, extra + (first_seed + index * count if row.seed is None else row.seed)))
+        for index, (line, row) in enumerate(rows)
+        for extra in range(count)
+    )
+    return by_line(file, seeded, lambda each: replace(each[0], seed=each[1]))
+
+
+def save_grid(paths: list[Path]) -> None:
+    """Named after what it shows, so it replaces no other."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(path.read_bytes())
+    sheet = paths[0].with_name(f"grid-{digest.hexdigest()[: KEY_DIGITS // 2]}.png")
+    print(printable(str(saving.save_picture(grid(paths, GRID_SIDE, lambda path: open_image(path, path)), sheet))))

@@ -1,0 +1,1 @@
+"""LoRAs: reading their files, and what they add to which weights."""

@@ -1,0 +1,43 @@
+"""What a LoRA's keys mean: each trainer's spelling, matched whole against the transformer's own modules."""
+
+import re
+from typing import NamedTuple
+
+from zimage.checkpoint import names
+from zimage.checkpoint.part import Part
+
+PREFIX = r"(?:base_model\.model\.)?(?:model\.diffusion_model\.|diffusion_model\.|transformer\.|lora_unet_|lora_transformer_|lycoris_)?"  # noqa: E501
+ROLES = {
+    "down": r"(?:lora_A|lora_down|lora\.down)(?:\.\w+)?\.weight",
+    "up": r"(?:lora_B|lora_up|lora\.up)(?:\.\w+)?\.weight",
+    **{role: role for role in ("alpha", "diff", "diff_b")},
+    **{f"w{side}{end}": rf"lokr_w{side}{end}(?:\.default)?" for side in "12" for end in ("", "_a", "_b")},
+}
+KEY = re.compile(rf"{PREFIX}(?P<module>.+?)\.(?:{'|'.join(f'(?P<{role}>{ending})' for role, ending in ROLES.items())})")
+
+
+class Target(NamedTuple):
+    """Some rows of one of the network's joined tensors."""
+
+    tensor: str
+    first_row: int
+    rows: int
+    width: int
+
+
+def targets(part: Part) -> dict[str, Target]:
+    """By each stored tensor's name in either naming, with underscores for dots."""
+    found = {}
+    for hub in (False, True):
+        for own, stored in names.dit_names(part.config, hub).items():
+            height, *width = part.shapes[own]
+            for index, name in enumerate(stored):
+                rows = height // len(stored)
+                found[name.replace(".", "_")] = Target(own, index * rows, rows, *width or [1])
+    return found
+
+
+def parse(key: str) -> tuple[str, str] | None:
+    """The module, with underscores for dots, and the tensor's role."""
+    match = KEY.fullmatch(key) if len(key) < 500 else None
+    return (match["module"].replace(".", "_"), str(match.lastgroup)) if match else None

@@ -1,0 +1,88 @@
+"""ControlNet Union: a second run of the transformer's kind of block, whose outputs are added to its layers'."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zimage import ops
+from zimage.model.dit import Block, DiT, DiTConfig, Modulation, Stream, dense, embed
+from zimage.model.positions import PATCH
+from zimage.model.weights import Weights
+
+
+@dataclass(frozen=True)
+class ControlConfig:
+    dit: DiTConfig
+    places: tuple[int, ...]
+    """The transformer's layers that get a hint."""
+    channels: int
+    """The control latent's; from version 2.0 on, also a mask's and the masked picture's."""
+    refining: Literal["plain", "by layers", "by refiners"]
+    """Versions 1, 2.0 and 2.1."""
+
+    @property
+    def refiners(self) -> int:
+        return 0 if self.refining == "by layers" else self.dit.refiner_layers
+
+
+class HintBlock:
+    def __init__(self, config: DiTConfig, first: bool, weights: Weights) -> None:
+        self.block, self.after = Block(config, weights), dense(weights, "after", config.dim, config.dim)
+        self.before = dense(weights, "before", config.dim, config.dim) if first else None
+
+    def __call__(self, control: Tensor, main: Tensor, turns: Tensor, affine: Tensor) -> tuple[Tensor, Tensor]:
+        """The control stream, which the first block starts from the main one, and the hint."""
+        stream = Stream(F.linear(control, *self.before), main) if self.before else Stream(control)
+        control = self.block(stream, turns, affine).total(self.block.eps)
+        return control, F.linear(control, *self.after)
+
+
+class ControlNet:
+    def __init__(self, config: ControlConfig, weights: Weights) -> None:
+        self.config, dit = config, config.dit
+
+        def blocks(name: str, count: int, hinting: bool = True) -> list[Any]:
+            makers = (partial(HintBlock, dit, not i) if hinting else partial(Block, dit) for i in range(count))
+            return [weights.layer(f"{name}.{index}", make) for index, make in enumerate(makers)]
+
+        self.modulation = Modulation(dit, weights, config.refiners + len(config.places))
+        self.image_in = dense(weights, "image_in", dit.dim, PATCH * PATCH * config.channels)
+        self.refiner = blocks("control_noise_refiner", config.refiners, config.refining != "plain")
+        self.layers = blocks("control_layers", len(config.places))
+
+    def hints(
+        self, dit: DiT, patches: Tensor, scale: float, affines: Tensor, image: Tensor, refined: Stream, *step: Tensor
+    ) -> Iterator[Tensor | None]:
+        """For each of the transformer's layers in turn, so that one hint is held at a time.
+
+        `image` is the embedded picture and `refined` the same after the refiners. `step` is the transformer's caption,
+        turns and affines.
+        """
+        (caption, turns, main_affines), eps = step, self.config.dit.eps
+        refiner_affines, layer_affines = affines[: len(self.refiner)], affines[len(self.refiner) :]
+        control, image_turns = embed(patches.to(image.dtype), *self.image_in, dit.image_pad), turns[: len(image)]
+        if self.config.refining == "plain":
+            for block, affine in zip(self.refiner, refiner_affines, strict=True):
+                control = block(Stream(control), image_turns, affine).total(eps)
+        else:
+            # As in diffusers, these hints reach only the control stream's own copy of the refined picture.
+            refined, run = (
+                Stream(image),
+                (self.refiner, refiner_affines) if self.refiner else (self.layers, layer_affines),
+            )
+            for index, (block, affine) in enumerate(zip(*run, strict=True)):
+                control, hint = block(control, image, image_turns, affine)
+                if index < len(dit.noise_refiner):
+                    refined = dit.noise_refiner[index](refined, image_turns, main_affines[index])
+                    refined = Stream(refined.total(eps), ops.scale(hint, scale))
+        control, main = torch.cat([control, caption]), torch.cat([refined.total(eps), caption])
+        blocks = dict(zip(self.config.places, zip(self.layers, layer_affines, strict=True), strict=True))
+        for place in range(len(dit.layers)):
+            if place in blocks:
+                control, hint = blocks[place][0](control, main, turns, blocks[place][1])
+            yield ops.scale(hint, scale) if place in blocks else None
