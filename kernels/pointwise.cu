@@ -1,8 +1,8 @@
 // out = FORMULA, an expression in FP32 of x, of y if there are two OPERANDS, and of the numbers a, b, c and d.
 //
 // x and y are of ELEMENT and out of RESULT, all of one shape, with any strides: 0 broadcasts. Each row has the same
-// number of threads, which cross it in turns, side by side. `pointwise_runs` takes one turn of 16 bytes of out, from
-// aligned rows of whole runs with a stride of 1, or of 0 for y; on an H200 two and four turns were 0.5% and 2% slower.
+// number of threads, which cross it in turns, side by side. `pointwise_runs` takes RUN_TURNS turns of 16 bytes of out,
+// from aligned rows of whole runs with a stride of 1, or of 0 for y.
 // `pointwise_values` takes eight turns of one value, from any rows.
 #include "primitives/activations.cuh"
 #include "primitives/indexing.cuh"
@@ -66,7 +66,7 @@ DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Lay
 
 extern "C" __global__ void pointwise_runs(RESULT* out, const ELEMENT* x, const ELEMENT* y,
                                           const __grid_constant__ Layout layout) {
-    pointwise<16 / sizeof(RESULT), 1>(out, x, y, layout);
+    pointwise<16 / sizeof(RESULT), RUN_TURNS>(out, x, y, layout);
 }
 
 extern "C" __global__ void pointwise_values(RESULT* out, const ELEMENT* x, const ELEMENT* y,

@@ -45,12 +45,6 @@ DEVICE Packed<u8, N> to_bytes(const Values<N>& x, CodeOf code_of) {
 // Four bytes, less `centre`. A byte under the exponent of 2^23 is that float plus the byte.
 DEVICE Quad from_bytes(u32 codes, float centre) {
     Quad x;
-#ifdef I2F
-    if (centre == 128) codes ^= 0x80808080;
-    else if (centre) codes = codes + 0x01010101 * u32(128 - centre) ^ 0x80808080;
-    UNROLL for (int i = 0; i < 4; ++i) { short b = codes >> 8 * i; asm("cvt.rn.f32.s8 %0, %1;" : "=f"(x[i]) : "h"(b)); }
-    return x;
-#endif
     UNROLL for (int i = 0; i < 4; ++i)
         x[i] = __uint_as_float(__byte_perm(codes, 0x4b000000, 0x7440 + i)) - (0x1p23f + centre);
     return x;

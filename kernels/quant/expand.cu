@@ -6,16 +6,9 @@
 // value, and reads only floats. Blocks are aligned to the largest power of two, up to 4, that divides their size.
 #include "quant/rows.cuh"
 
-#ifndef AHEAD
-#define AHEAD 262144
-#endif
-#ifndef XTURNS
-#define XTURNS 4
-#endif
-constexpr int TURNS = XTURNS;
-
 template <typename From>
 constexpr bool IS_FLOAT = sizeof(From) > 1;  // A format is an empty struct.
+constexpr int TURNS = IS_FLOAT<ELEMENT> ? 2 : 4;
 
 template <int N, typename From>
 DEVICE Values<N> read(const u8* row, u64 column, u32 within) {
@@ -32,7 +25,8 @@ DEVICE Values<N> read(const u8* row, u64 column, u32 within) {
 template <int N, typename From>
 DEVICE void prefetch(const Transfer& transfer, Divisor row_threads) {
 #if __CUDA_ARCH__ >= 900
-    if constexpr (!IS_FLOAT<From> && AHEAD) {
+    constexpr int AHEAD = 5 << 16;  // In threads. On an H200, Q3_K goes from 0.74 of a copy's speed to 0.91.
+    if constexpr (!IS_FLOAT<From>) {
         i64 row = item() - threadIdx.x + AHEAD;
         const u64 column = N * (row_threads.take_remainder(row) + threadIdx.x * row_threads.divisor);
         if (threadIdx.x >= TURNS || row >= transfer.rows) return;
@@ -65,7 +59,6 @@ DEVICE void expand(const Transfer& transfer, Divisor row_threads) {
         const auto packed = IS_FLOAT<ELEMENT> ? Packed<RESULT, N>::of(values[turn]) : pack_finite<RESULT>(values[turn]);
         if (in_range) store_global(to + (column(turn) < transfer.width ? column(turn) : first), packed);
     }
-    if (!in_range) transfer.alarm.raise();
     if (threadIdx.x < 32) prefetch<N, ELEMENT>(transfer, row_threads);
 }
 

@@ -22,12 +22,11 @@ struct Rows {
 struct Transfer {
     Rows from, to;
     i64 rows, width;
-    Indices bounds;  // The least and the greatest index, if there are any.
-    i64 limit;
+    i64 limit;  // Of any indices.
     Alarm alarm;
 
-    // One index out of range stops the whole transfer before any write.
-    DEVICE bool in_range() const { return !bounds.values || (bounds[0] >= 0 & bounds[1] < limit); }
+    // One index out of range has raised the alarm, which stops the whole transfer before any write.
+    DEVICE bool in_range() const { return !limit || !alarm.raised || !*alarm.raised; }
     // Reading need not wait for that: such an index reads the last row.
     DEVICE const u8* source(i64 row) const {
         return from.data + (from.indices.values ? min(u64(from.indices[row]), u64(limit - 1)) : row) * from.stride;

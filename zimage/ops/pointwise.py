@@ -16,6 +16,7 @@ from zimage.ops.variants import FLOATS, TYPE_NAMES
 OUTER_AXES = 5
 THREADS = 256
 VALUE_TURNS = 8
+COSTLY = ("expm1_of", "gelu_erf", "softplus")
 Axis = tuple[int, tuple[int, ...]]
 
 
@@ -31,9 +32,18 @@ class Layout(ctypes.Structure):
 
 
 @functools.cache
+def _run_turns(formula: str) -> int:
+    """On an H200 a second turn costs relu 0.5%, and gains xielu 10%."""
+    return 1 + any(name in formula for name in COSTLY)
+
+
+@functools.cache
 def source(formula: str, operands: int, element: torch.dtype, result: torch.dtype) -> Source:
     macros = {"FORMULA": formula, "OPERANDS": operands, "ELEMENT": TYPE_NAMES[element], "RESULT": TYPE_NAMES[result]}
-    return Source("pointwise.cu", tuple((name, str(value)) for name, value in macros.items()))
+    return Source(
+        "pointwise.cu",
+        tuple((name, str(value)) for name, value in {**macros, "RUN_TURNS": _run_turns(formula)}.items()),
+    )
 
 
 def apply(formula: str, *operands: Tensor, numbers: Sequence[float] = (), out: Tensor | None = None) -> Tensor:
@@ -53,7 +63,10 @@ def apply(formula: str, *operands: Tensor, numbers: Sequence[float] = (), out: T
         for i in range(3)
     )
     split, variant = width // run * run if aligned else 0, source(formula, len(operands), x.dtype, out.dtype)
-    for entry, start, end, values in (("runs", 0, split, run), ("values", split, width, VALUE_TURNS)):
+    for entry, start, end, values in (
+        ("runs", 0, split, run * _run_turns(formula)),
+        ("values", split, width, VALUE_TURNS),
+    ):
         if start < end:
             layout = Layout.from_buffer_copy(_layout(((end - start, steps), *outer), values))
             layout.numbers[: len(numbers)] = numbers

@@ -18,7 +18,7 @@ from zimage.ops import pointwise, scaled
 from zimage.ops.cases import HUGE, Case, Draw, only_bf16
 from zimage.ops.launching import has_aligned_rows
 from zimage.ops.op import Cost, Op, require
-from zimage.ops.transfer import Side, Stored, check_bounds, data_of, kind_of, source, transfer
+from zimage.ops.transfer import INDEX_CHECK, Side, Stored, check_range, data_of, kind_of, source, transfer
 from zimage.ops.variants import FLOATS, TYPE_NAMES, TYPES, Variant
 
 FLOAT_NAMES = tuple(TYPE_NAMES[dtype] for dtype in FLOATS)
@@ -39,7 +39,7 @@ def _check_table(table: Stored, indices: Tensor) -> None:
 
 def _check_range(table: Stored, indices: Tensor) -> None:
     if indices.numel() and has_values(indices):
-        check_bounds(int(indices.min()), int(indices.max()), table.shape[0])
+        check_range(indices, table.shape[0])
 
 
 def _check_shape(x: Stored, needed: torch.Size) -> None:
@@ -220,7 +220,11 @@ get_rows = Op(
     "source[indices], in `dtype`",
     _get_rows,
     _launch_get_rows,
-    {Variant(dtype, kind): (source(kind, TYPE_NAMES[dtype]),) for kind in (*FLOAT_NAMES, *FORMATS) for dtype in FLOATS},
+    {
+        Variant(dtype, kind): (source(kind, TYPE_NAMES[dtype]), INDEX_CHECK)
+        for kind in (*FLOAT_NAMES, *FORMATS)
+        for dtype in FLOATS
+    },
     (
         _get("repeats, I32", lambda d: (d.stored(9, 37 * _block(d)), _ids(d, 8, 0, 3, 3, dtype=torch.int32))),
         _get("strided, more axes", lambda d: (d.stored(9, 2, _block(d), margin=1), d.order(9).view(3, 3).T)),
@@ -245,7 +249,7 @@ set_rows = Op(
     _set_rows,
     _launch_set_rows,
     {
-        Variant(dtype, to): (source(TYPE_NAMES[dtype], to),)
+        Variant(dtype, to): (source(TYPE_NAMES[dtype], to), INDEX_CHECK)
         for to in (*FLOAT_NAMES, *WRITTEN_BLOCKS)
         for dtype in FLOATS
     },

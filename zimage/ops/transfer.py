@@ -18,8 +18,10 @@ from zimage.ops.op import require
 from zimage.ops.variants import FLOATS, TYPE_NAMES
 
 Stored = Tensor | QuantizedTensor
-THREADS, TURNS = 128, 4
-AHEAD = 1 << 20
+THREADS = 128
+INDEX_CHECK = Source("quant/indices.cu")
+# As in expand.cu.
+FLOAT_TURNS, BLOCK_TURNS, AHEAD = 2, 4, 5 << 16
 
 
 class _Indices(ctypes.Structure):
@@ -36,7 +38,6 @@ class _Transfer(ctypes.Structure):
         ("destination", _Rows),
         ("rows", ctypes.c_int64),
         ("width", ctypes.c_int64),
-        ("bounds", _Indices),
         ("limit", ctypes.c_int64),
         ("alarm", ctypes.c_void_p),
     ]
@@ -76,7 +77,8 @@ def kind_of(x: Stored) -> str:
     return x.mode
 
 
-def check_bounds(least: int, most: int, rows: int) -> None:
+def check_range(indices: Tensor, rows: int) -> None:
+    least, most = map(int, indices.aminmax())
     if least < 0 or most >= rows:
         raise InputError(f"index {least if least < 0 else most} is out of range for {rows} rows; nothing was written")
 
@@ -107,22 +109,20 @@ def transfer(origin: Side, target: Side) -> None:
         return
 
     alarm = new_alarm(origin.data) if indexed or target.kind in FORMATS else None
-    bounds = seen = None
-    if indexed and indexed.indices is not None:
-        bounds = indexed.indices.new_empty((2,))
-        torch.aminmax(indexed.indices, out=(bounds[0], bounds[1]))
-        if alarm is not None:
-            # The host learns of the bounds while the kernel runs, and the kernel checks them for itself.
-            seen = bounds.to("cpu", non_blocking=True)
-            arrived = torch.cuda.current_stream(bounds.device).record_event()
-    limit = len(indexed.data) if indexed else 0
-    if width and (limit or not indexed):
-        _launch(
-            origin, target, _Transfer(origin.rows, target.rows, rows, width, _indices(bounds), limit, address(alarm))
+    limit, verdict = len(indexed.data) if indexed else 0, None
+    if indexed:
+        kernel(INDEX_CHECK, "check_indices", origin.data.device)(
+            ceil_div(rows, THREADS), THREADS, _indices(indexed.indices), rows, limit, alarm
         )
-    if seen is not None:
+        if alarm is not None:  # The host learns of it while the transfer runs.
+            verdict = alarm.to("cpu", non_blocking=True, copy=True)
+            arrived = torch.cuda.current_stream(alarm.device).record_event()
+    if width and (limit or not indexed):
+        _launch(origin, target, _Transfer(origin.rows, target.rows, rows, width, limit, address(alarm)))
+    if indexed and indexed.indices is not None and verdict is not None:
         arrived.synchronize()
-        check_bounds(int(seen[0]), int(seen[1]), limit)
+        if verdict.item():
+            check_range(indexed.indices, limit)
     if target.kind in FORMATS:
         expect_quiet(alarm, origin.data, target.kind)
 
@@ -136,8 +136,8 @@ def _launch(origin: Side, target: Side, work: _Transfer) -> None:
     run = 16 // target.data.itemsize
     if not all(has_aligned_rows(side.data, run) for side in (origin, target) if side.kind not in FORMATS):
         run = 1
-    block = FORMATS[origin.kind].values if origin.kind in FORMATS else run
-    row_threads = ceil_div(work.width, block * TURNS) * block // run
+    block, turns = (FORMATS[origin.kind].values, BLOCK_TURNS) if origin.kind in FORMATS else (run, FLOAT_TURNS)
+    row_threads = ceil_div(work.width, block * turns) * block // run
     blocks = ceil_div(work.rows * row_threads, THREADS)
     kernel(variant, "expand_runs" if run > 1 else "expand_values", device)(
         blocks, THREADS, work, divisor(row_threads, blocks * THREADS + AHEAD)
