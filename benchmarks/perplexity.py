@@ -16,10 +16,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, WINDOW_TOKENS, OUTLIERS = 16, 512, 8
 
 
+def text_windows() -> tuple[torch.Tensor, ...]:
+    ids = AutoTokenizer.from_pretrained(MODEL)("\n".join(topics.values()), return_tensors="pt").input_ids
+    return ids.split(WINDOW_TOKENS, dim=1)
+
+
 @torch.no_grad()
 def main() -> None:
-    ids = AutoTokenizer.from_pretrained(MODEL)("\n".join(topics.values()), return_tensors="pt").input_ids[0]
-    sample, *windows = ids[None].split(WINDOW_TOKENS, dim=1)[: WINDOWS + 1]
+    sample, *windows = text_windows()[: WINDOWS + 1]
     calibrated = {"outliers": OUTLIERS, "calibrate": lambda model: model(sample)}
     runs = [(None, {}), *((mode, {}) for mode in MODES), ("int8", calibrated), ("q4_0", calibrated)]
     print(f"Python {platform.python_version()}, torch {torch.__version__}\n")

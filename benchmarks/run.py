@@ -4,7 +4,7 @@
     python benchmarks/run.py FOLDER -o benchmarks/results.json
     python scripts/performance_doc.py
 
-Sections can be named with --only. `engine`, `growth` and `eight_bits` need no FOLDER.
+Sections can be named with --only. `engine`, `growth`, `eight_bits` and `throughput` need no FOLDER.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import peers
 import quantized
 import small_cards
 import startup
+import throughput
 import torch
 
 from zimage import benchmark
@@ -34,6 +35,7 @@ SECTIONS = {
     "files": quantized.measure_files,
     "small_cards": small_cards.measure,
     "loras": loras.measure,
+    "throughput": throughput.measure,
     "peers": peers.measure,
 }
 
@@ -43,8 +45,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument("--resume", action="store_true", help="add these sections to the output's")
     args = parser.parse_args()
-    if args.folder is None and set(args.only) - {"engine", "growth", "eight_bits"}:
+    if args.folder is None and set(args.only) - {"engine", "growth", "eight_bits", "throughput"}:
         parser.error("these sections need the folder that scripts/random_checkpoint.py wrote")
 
     results = {
@@ -52,6 +55,8 @@ def main() -> None:
         "card": torch.cuda.get_device_name(),
         "versions": benchmark.versions(torch.device("cuda", 0)),
     }
+    if args.resume:
+        results = json.loads(args.output.read_text())
     for name in args.only:
         results[name] = SECTIONS[name](args.folder)
         print(name, json.dumps(results[name]), flush=True)

@@ -121,8 +121,8 @@ class Painter:
     def _sample(self, noise: Tensor, posterior: Tensor | None) -> Tensor:
         request, engine, photo = self.request, self.residence.engine, self.photos.init_image
         assert engine and request.steps and request.shift
-        strength = 1 if request.strength is None else request.strength
-        sigmas, start, clean = sampling.schedule(request.steps, request.shift, request.sigmas, strength), noise, None
+        sigmas = sampling.schedule(request.steps, request.shift, request.sigmas)[-1 - request.steps_that_run :]
+        start, clean = noise, None
         if photo and posterior is not None:
             clean = self.residence.encode(editing.to_tensor(self._sized(photo)), posterior)
             start = sampling.noised(clean, noise, sigmas[0].item())

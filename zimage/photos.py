@@ -25,6 +25,10 @@ class Photo:
     sha256: str
     """Of the file or, with none, of the pixels."""
 
+    @staticmethod
+    def of(image: Image.Image, data: bytes | None = None) -> "Photo":
+        return Photo(image, "", hashlib.sha256(image.tobytes() if data is None else data).hexdigest())
+
 
 @dataclass(frozen=True)
 class Photos:
@@ -82,7 +86,7 @@ def open_photo(source: Any, background: str = "white") -> Photo | None:
         image = open_image(path, path)
         return Photo(as_rgb(image, background), path.name, file_hash(path))
     image = as_rgb(source if isinstance(source, Image.Image) else _from_values(source), background)
-    return Photo(image, "", hashlib.sha256(image.tobytes()).hexdigest())
+    return Photo.of(image)
 
 
 def open_mask(source: Any) -> Photo | None:

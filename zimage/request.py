@@ -93,6 +93,12 @@ class Request:
         if self.hires_strength is not None and self.hires is None:
             raise InputError("hires_strength is used only with hires; set that, or leave it out")
 
+    @property
+    def steps_that_run(self) -> int:
+        """From a photo, the first ones are skipped."""
+        steps = self.steps or 0
+        return steps - int(steps - steps * (1 if self.strength is None else self.strength))
+
 
 def bench_request(width: int | None, height: int | None, steps: int = BENCH_STEPS) -> Request:
     """stable-diffusion.cpp's benchmark picture."""

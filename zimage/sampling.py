@@ -25,12 +25,11 @@ def seed_of(generator: torch.Generator | None) -> int | None:
     return seed if torch.equal(generator.get_state(), torch.Generator().manual_seed(seed).get_state()) else None
 
 
-def schedule(steps: int, shift: float, levels: Sequence[float] | None = None, strength: float = 1) -> Tensor:
-    """Noise levels down to 0, on the CPU: one more than the steps that run. `levels` replace the even ones."""
+def schedule(steps: int, shift: float, levels: Sequence[float] | None = None) -> Tensor:
+    """Noise levels down to 0, on the CPU: one more than the steps. `levels` replace the even ones."""
     even = torch.linspace(1, 1 / steps, steps, dtype=torch.float32, device="cpu")
     even = even if levels is None else even.new_tensor(levels)
-    sigmas = torch.cat([shift * even / (1 + (shift - 1) * even), even.new_zeros(1)])
-    return sigmas[int(steps - steps * strength) :]
+    return torch.cat([shift * even / (1 + (shift - 1) * even), even.new_zeros(1)])
 
 
 def model_times(sigmas: Tensor) -> Tensor:

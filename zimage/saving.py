@@ -49,7 +49,9 @@ class Destination:
     """The user named this very file. Otherwise the seed is added to the name, and nothing is overwritten."""
 
     def save(self, picture: "Image.Image", seed: int, metadata: bool = True) -> Path:
-        data = encode(picture, self.path.suffix, metadata)
+        return self.write(encode(picture, self.path.suffix, metadata), seed)
+
+    def write(self, data: bytes, seed: int) -> Path:
         with unwritable(self.path):
             if self.exact:
                 files.write_atomically(self.path.resolve(), data)

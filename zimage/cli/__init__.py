@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from zimage import __version__
-from zimage.cli import bench, convert, generate, info, inspect, ops
+from zimage.cli import bench, convert, generate, info, inspect, ops, serve
 from zimage.cli.terminal import tell
 from zimage.errors import ZImageError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate.generate)
+app.command()(serve.serve)
 app.command()(bench.bench)
 app.command()(convert.convert)
 app.command()(inspect.inspect)

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import hashlib
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from zimage import records, saving
 from zimage.batch_folder import KEY_DIGITS, BatchFolder
@@ -31,20 +32,29 @@ GRID_SIDE = 8192
 def saved_behind(paths: list[Path]) -> Iterator[Callable[[Callable[[], Path]], None]]:
     """Runs saves in the background, and prints their files in order. Leaving waits for them, after Ctrl-C too."""
     waiting: deque[Future[None]] = deque()
+    results = sys.stdout
 
     def save(write: Callable[[], Path]) -> None:
         paths.append(write())
-        print(printable(str(paths[-1])), flush=True)
+        print(printable(str(paths[-1])), file=results, flush=True)
 
     def submit(write: Callable[[], Path]) -> None:
         waiting.append(writer.submit(save, write))
         while waiting and (len(waiting) > WAITING_SAVES or waiting[0].done()):
             waiting.popleft().result()
 
-    with ThreadPoolExecutor(1) as writer:
+    # Whatever a library prints meanwhile, as Ray does when a worker dies, is no result.
+    with contextlib.redirect_stdout(sys.stderr), ThreadPoolExecutor(1) as writer:
         yield submit
         for each in waiting:
             each.result()
+
+
+class Crew(NamedTuple):
+    workers: int
+    ray_address: str | None
+    device: str | None
+    open_pipeline: Callable[[], "ZImagePipeline"]
 
 
 @dataclass(frozen=True)
@@ -52,9 +62,13 @@ class Run:
     pipe: "ZImagePipeline"
     photos: Photos
     metadata: bool
+    crew: Crew | None
 
     def checked(self, request: Request, suffix: str) -> Request:
-        request = self.pipe.settle(request, self.photos)
+        from zimage.painting import settled
+
+        pipe, photos = self.pipe, self.photos
+        request = settled(request, photos, pipe.checkpoint) if self.crew else pipe.settle(request, photos)
         if self.metadata and saving.FORMATS[suffix.lower()]["format"] == "JPEG":
             records.save_options(records.entries(self.pipe.record(request, self.photos)), "JPEG")
         return request
@@ -64,15 +78,17 @@ class Run:
 
         pipe, quant = self.pipe, self.pipe.residence.quant
         extras = {name: getattr(request, name) for name in ("strength", "control_strength", "hires")}
+        place = f" in {dtype_name(pipe.dtype)}{f' with {quant}' * bool(quant)} on {pipe.device}"
+        place = f" on {self.crew.workers} workers" if self.crew else place
         settings = [
             f"{request.width}x{request.height}, {request.steps} steps, seed {request.seed}",
             f"CFG scale {(request.guidance or 0) + 1:g}, shift {request.shift:g}",
             *(f"{name.replace('_', ' ')} {value:g}" for name, value in extras.items() if value is not None),
             *(f"LoRA {lora.name} at {strength:g}" for lora, strength in pipe.active_loras),
-            f"{pipe.checkpoint.variant} in {dtype_name(pipe.dtype)}{f' with {quant}' * bool(quant)} on {pipe.device}",
+            pipe.checkpoint.variant + place,
         ]
         tell(", ".join(settings))
-        if not any((plan := pipe.plan).away):  # Any other plan is told as it is carried out.
+        if not self.crew and not any((plan := pipe.plan).away):  # Any other plan is told as it is carried out.
             tell(str(plan))
 
     def one_prompt(self, request: Request, count: int, destination: Destination) -> list[Path]:
@@ -99,11 +115,26 @@ class Run:
         self.announce(requests[0])
         tell(f"{len(jobs)} of {len(requests)} pictures are still to be drawn")
         folder.sweep()
+        drawn = self._by_crew(self.crew, jobs) if self.crew and jobs else self._here(jobs)
         with saved_behind([]) as save:
-            for request, path in tqdm(jobs, unit=" pictures", smoothing=0.05, disable=not jobs):
-                picture = self.pipe.draw(request, lambda: None, self.photos)
-                save(functools.partial(Destination(path, exact=True).save, picture, 0, self.metadata))
+            for write in tqdm(drawn, total=len(jobs), unit=" pictures", smoothing=0.05, disable=not jobs):
+                save(write)
         return [path for path, _ in places]
+
+    def _here(self, jobs: list[tuple[Request, Path]]) -> Iterator[Callable[[], Path]]:
+        for request, path in jobs:
+            picture = self.pipe.draw(request, lambda: None, self.photos)
+            yield functools.partial(Destination(path, exact=True).save, picture, 0, self.metadata)
+
+    def _by_crew(self, crew: Crew, jobs: list[tuple[Request, Path]]) -> Iterator[Callable[[], Path]]:
+        from zimage.cluster import connect
+
+        options = connect(crew.ray_address, crew.workers, crew.device)
+        from zimage.workers import draw_all
+
+        setup = crew.open_pipeline, self.photos, jobs[0][1].suffix, self.metadata
+        for index, data in draw_all([request for request, _ in jobs], crew.workers, options, *setup):
+            yield functools.partial(Destination(jobs[index][1], exact=True).write, data, 0)
 
 
 def with_seeds(file: Path, rows: list[tuple[int, Request]], first_seed: int, count: int) -> list[tuple[int, Request]]:

@@ -1,6 +1,7 @@
 """`zimage generate`"""
 
 import enum
+import functools
 import os
 import random
 from dataclasses import replace
@@ -41,9 +42,9 @@ def generate(
     seed: Annotated[int | None, Option(help="From 0 to 2^63. [default: a random one, which is printed]")] = None,
     batch_count: Annotated[int, Option(help="Pictures to draw of each prompt, with consecutive seeds.")] = 1,
     grid: Annotated[bool, Option("--grid", help="Also save a contact sheet.")] = False,
-    no_metadata: Annotated[
-        bool, Option("--no-metadata", help="Keep the prompt and settings out of the files.")
-    ] = False,
+    no_metadata: options.NoMetadata = False,
+    workers: Annotated[int | None, Option(help="Draw --prompts on so many GPUs, on Ray.")] = None,
+    ray_address: options.RayAddress = None,
     cfg_scale: Annotated[float | None, Option(help="Guidance; 1 is off. [default: 1; the base model: 5]")] = None,
     negative_prompt: Annotated[str | None, Option("--negative-prompt", "-n", help="What guidance avoids.")] = None,
     cfg_truncation: Annotated[float | None, Option(help="No guidance after this time, from 0 to 1.")] = None,
@@ -83,6 +84,9 @@ def generate(
         raise InputError("give either --prompt or --prompts, or a picture to draw again with --from")
     if steps is not None and sigmas is not None:
         raise InputError("--sigmas sets the number of steps too; leave out --steps")
+    if workers is not None and not prompts:
+        raise InputError("--workers shares out a file of prompts; give one with --prompts")
+    options.check_workers("--workers", workers, ray_address)
     if bool(control_net) != bool(control_image):
         raise InputError("--control-net and --control-image go together; give both")
     check_range("--batch-count", batch_count, 1, MOST_PICTURES, "leave it out for one picture")
@@ -136,16 +140,17 @@ def generate(
         if format and destination.path.suffix.lower().replace("jpeg", "jpg") != f".{format}":
             raise InputError(f"--format {format} is for a folder, and {output} has an ending of its own; leave it out")
 
+    strengths = [(path.absolute(), 1 if each is None else each) for path, each in loras]
+    # With workers, this process only checks the requests and writes the files.
+    pipe = options.open_pipeline(replace(flags, device="cpu") if workers else flags, strengths)
+    opener = functools.partial(options.open_pipeline, flags.absolute(), strengths)
     run = drawing.Run(
-        options.open_pipeline(flags, [(path, 1 if each is None else each) for path, each in loras]),
-        photos,
-        not no_metadata,
+        pipe, photos, not no_metadata, drawing.Crew(workers, ray_address, device, opener) if workers else None
     )
-    paths = (
-        run.many_prompts(prompts, rows, folder)
-        if prompts
-        else run.one_prompt(replace(request, seed=first), batch_count, destination)
-    )
+    if prompts:
+        paths = run.many_prompts(prompts, rows, folder)
+    else:
+        paths = run.one_prompt(replace(request, seed=first), batch_count, destination)
     if grid:
         drawing.save_grid(paths)
 

@@ -4,15 +4,16 @@ import enum
 import gc
 import importlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from zimage.cli.terminal import tell
 from zimage.cuda.wake import wake_first_gpu
-from zimage.request import DEFAULT_MODEL, QUANT_MODES, VARIANTS, check_memory_options
+from zimage.errors import InputError
+from zimage.request import DEFAULT_MODEL, QUANT_MODES, VARIANTS, check_memory_options, check_range
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +47,15 @@ Device = Annotated[str | None, Option(metavar="NAME", help="cuda, cuda:1, mps or
 Dtype = Annotated[Precision | None, Option(help="[default: what suits the device]")]
 Quant = Annotated[Mode | None, Option(help="Quantise the transformer as it loads. int8 and fp8 are also faster.")]
 MaxVram = Annotated[float | None, Option(metavar="GB", help="The most GPU memory to use. [default: what is free]")]
+NoMetadata = Annotated[bool, Option("--no-metadata", help="Keep the prompt and settings out of the pictures.")]
+RayAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="A running Ray cluster. [default: this machine]")]
+
+
+def check_workers(flag: str, count: int | None, ray_address: str | None) -> None:
+    if count is not None:
+        check_range(flag, count, 1, 10_000, "give the number of GPUs")
+    elif ray_address:
+        raise InputError(f"--ray-address is used only with {flag}; give that too")
 
 
 def import_engine(device: str | None) -> None:
@@ -78,6 +88,14 @@ class ModelFlags:
     @property
     def mode(self) -> str | None:
         return None if self.quant in (None, "none") else str(self.quant)
+
+    def absolute(self) -> "ModelFlags":
+        """For a worker, whose current folder is another."""
+        paths: dict[str, Any] = {
+            key: path.expanduser().absolute() for key, path in vars(self).items() if isinstance(path, Path)
+        }
+        folder = Path(self.model).expanduser() if self.model not in (None, "demo") and self.model else None
+        return replace(self, model=str(folder.absolute()) if folder and folder.is_dir() else self.model, **paths)
 
 
 def open_pipeline(flags: ModelFlags, loras: Sequence[tuple[Path, float]] = ()) -> "ZImagePipeline":

@@ -1,0 +1,80 @@
+"""A real server, in a process of its own or in this one."""
+
+import base64
+import contextlib
+import io
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import openai
+import uvicorn
+from PIL import Image
+
+from zimage.serve import app
+from zimage.serve.exchange import Desk
+from zimage.serve.lora_folder import LoraFolder
+from zimage.serve.studio import Studio
+
+ROOT = Path(__file__).parent.parent
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+def clients(url, key=None, **more):
+    http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "any", max_retries=0)
+    return SimpleNamespace(url=url, http=http, client=client, images=client.images, **more)
+
+
+@contextlib.contextmanager
+def in_process(open_pipeline, capacity=64, lora_dir=None, api_key=None):
+    desk, listener = (
+        Desk(Studio(open_pipeline, lora_dir, True), LoraFolder(lora_dir), capacity),
+        app.listen("127.0.0.1", 0),
+    )
+    server = uvicorn.Server(uvicorn.Config(app.make_app(desk, "demo", api_key), log_level="warning", ws="none"))
+    thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+    thread.start()
+    try:
+        yield clients(f"http://127.0.0.1:{listener.getsockname()[1]}", api_key, desk=desk)
+    finally:
+        server.should_exit = True
+        thread.join(30)
+
+
+@contextlib.contextmanager
+def command(log, *flags):
+    with log.open("w") as file:
+        arguments = [sys.executable, "-m", "zimage", "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
+        process = subprocess.Popen(arguments, cwd=ROOT, stdout=file, stderr=file, env=os.environ)
+    try:
+        yield clients(until(lambda: re.search(r"http://[\d.:]+", log.read_text()))[0], process=process)
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def data_of(item):
+    return base64.b64decode(item.b64_json)
+
+
+def picture_of(item):
+    return Image.open(io.BytesIO(data_of(item)))
+
+
+def png(image):
+    image.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()

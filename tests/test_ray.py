@@ -1,0 +1,86 @@
+"""Two CPU workers on a local Ray."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from serving import ROOT, command, data_of, until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds workers by their process titles")
+DEMO = ["--model", "demo", "--device", "cpu"]
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+def generate(*flags):
+    return subprocess.Popen(
+        [sys.executable, "-m", "zimage", "generate", *DEMO, *map(str, flags)],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def titled(process, title):
+    found = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        try:
+            found += [child] * (title in " ".join(child.cmdline()))
+        except psutil.Error:
+            continue
+    return found
+
+
+def test_every_picture_arrives_once_though_a_worker_is_killed(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"a red circle {index}\n" for index in range(60)))
+    flags = ["--prompts", tmp_path / "a.txt", "--seed", 5, "-W", 64, "-H", 64, "-o"]
+    process = generate(*flags, tmp_path / "ray", "--workers", 2)
+    until(lambda: len(list(tmp_path.glob("ray/*.png"))) >= 5 or process.poll() is not None)
+    listening = {c.laddr.ip for child in titled(process, "") for c in child.net_connections() if c.status == "LISTEN"}
+    until(lambda: titled(process, "ray::Worker.draw"))[0].kill()
+    assert len(list(tmp_path.glob("ray/*.png"))) < 50
+    printed = process.communicate(timeout=240)[0].split()
+    assert (process.returncode, len(printed), len(set(printed))) == (0, 60, 60)
+    assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    generate(*flags, tmp_path / "alone").communicate()
+    ours, alone = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("ray", "alone"))
+    assert ours == alone
+
+
+def test_replicas_serve_the_same_pictures(tmp_path):
+    generate("-p", "a secret circle", "--seed", 0, "--batch-count", 4, "-o", tmp_path).communicate()
+    with command(tmp_path / "log", "--model", "demo", "--replicas", 2) as server, ThreadPoolExecutor(4) as pool:
+
+        def draw(seed):
+            return data_of(server.images.generate(prompt="a secret circle", extra_body={"seed": seed}).data[0])
+
+        expected = [Path(tmp_path, f"zimage-{seed}.png").read_bytes() for seed in range(4)]
+        assert list(pool.map(draw, range(4))) == expected
+        assert len(list(server.images.generate(prompt="a", stream=True, partial_images=2))) == 3
+        assert (
+            server.http.post("/v1/images/generations", json={"prompt": "x " * 2000}).json()["error"]["param"]
+            == "prompt"
+        )
+        first, _ = titled(server.process, "ray::ServeReplica")
+        first.kill()
+        first.wait(30)
+        server.images = server.client.with_options(max_retries=2).images
+        assert list(pool.map(draw, range(4))) == expected
+    assert server.process.returncode == 0
+    assert "secret" not in (tmp_path / "log").read_text()
+
+
+def test_ray_is_imported_only_for_its_flags():
+    program = "import sys, zimage.cli.drawing, zimage.serve.app, zimage.serve.studio; assert 'ray' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+def test_flags_that_make_no_sense(zimage):
+    assert "--prompts" in zimage("generate", "-p", "a", "--workers", 2).err
+    assert "only with --replicas" in zimage("serve", "--ray-address", "auto").err
