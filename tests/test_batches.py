@@ -59,6 +59,7 @@ def record_of(path):
             "a.csv",
             'width, prompt, guidance_scale\r64, "a red circle, large" , 1.5\r,a "blue" 方块'.replace('" ,', '",'),
         ),
+        ("a.csv", 'prompt,width,cfg_scale,Notes\n"a\xa0red circle, large",64,2.5E+00,best\n"a ""blue"" 方块"'),
         ("a.tsv", 'prompt\twidth\tcfg_scale\na red circle, large\t64\t2.5\na "blue" 方块\t\t\n\n'),
         (
             "a.jsonl",

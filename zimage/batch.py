@@ -18,6 +18,7 @@ from zimage.sampling import Generators, seed_of
 from zimage.sheet import grid
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+CALLBACK_TENSORS = ("latents", "denoised")
 SHOWN_PIXELS = 2048
 Text = str | Tensor
 Prompts = str | Sequence[str] | None
@@ -82,7 +83,14 @@ def seeds(generator: Generators, count: int) -> list[int | None]:
     return [seed if seed is None or seed <= LARGEST_SEED else None for seed in found]
 
 
-def watcher(pipe: object, callback: Callable[..., dict[str, Tensor] | None]) -> Watcher:
+def watcher(
+    pipe: object, callback: Callable[..., dict[str, Tensor] | None] | None, wanted: Sequence[str]
+) -> Watcher | None:
+    if unknown := sorted(set(wanted) - set(CALLBACK_TENSORS)):
+        raise InputError(f"a callback cannot be given {unknown[0]}; it gets {' and '.join(CALLBACK_TENSORS)}")
+    if callback is None:
+        return None
+
     def watch(index: int, sigma: float, latent: Tensor, finished: Tensor) -> Tensor:
         tensors = {"latents": latent[None], "denoised": finished[None]}
         changed = (callback(pipe, index, torch.tensor(1000 * sigma), tensors) or tensors).get("latents", latent[None])

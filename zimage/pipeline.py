@@ -218,6 +218,7 @@ class ZImagePipeline(Adapters):
         prompt_embeds: Sequence[Tensor] | None = None,
         negative_prompt_embeds: Sequence[Tensor] | None = None,
         callback_on_step_end: Callable[..., dict[str, Tensor] | None] | None = None,
+        callback_on_step_end_tensor_inputs: Sequence[str] = batch.CALLBACK_TENSORS,
         output_type: str = "pil",
         return_dict: bool = True,
     ) -> Any:
@@ -236,7 +237,7 @@ class ZImagePipeline(Adapters):
         request = self.settle(request, photos[0])
         texts = [(self._ids(wanted), self._ids(unwanted) if request.guidance else None) for wanted, unwanted in pairs]
         seeds = batch.seeds(generator if latents is None else None, len(pairs))
-        watcher = batch.watcher(self, callback_on_step_end) if callback_on_step_end else None
+        watcher = batch.watcher(self, callback_on_step_end, callback_on_step_end_tensor_inputs)
         painted = self._paint(request, texts, photos, generator, latents, None, watcher, output_type != "latent")
 
         def recorded(index: int, picture: Tensor | Image.Image) -> Image.Image:

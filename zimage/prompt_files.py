@@ -24,6 +24,8 @@ COLUMNS: dict[str, tuple[str, type]] = {
     "flow_shift": ("shift", float),
     "strength": ("strength", float),
 }
+# Any other column is refused, since it may be a misspelt setting.
+REMARKS = ("note", "notes", "remark", "remarks", "comment", "comments", "id")
 Row = TypeVar("Row")
 Result = TypeVar("Result")
 
@@ -76,13 +78,13 @@ def _text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: it is not UTF-8; {way_out}") from None
     if "\0" in text or text.startswith("{\\rtf"):
         raise InputError(f"{path} is not plain UTF-8 text; {way_out}")
-    return text
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # Pasted text has them, unseen.
 
 
 def _column(name: str) -> str:
     column = re.sub(r"[\s-]+", "_", name.strip().lower())
-    if column not in COLUMNS:
-        raise InputError(f"{name[:40]!r} is not a setting; the columns are {', '.join(COLUMNS)}")
+    if column not in (*COLUMNS, *REMARKS):
+        raise InputError(f"{name[:40]!r} is not a setting; the columns are {', '.join(COLUMNS)} and notes")
     return column
 
 
@@ -123,6 +125,8 @@ def _request(base: Request, row: list[tuple[str, Any]]) -> Request:
     for column, cell in row:
         if not column:
             raise InputError(f"{cell[:40]!r} is in no column; put a prompt that has commas in double quotes")
+        if column in REMARKS:
+            continue
         field, kind = COLUMNS[column]
         if field in settings:
             raise InputError(f"{column} is set twice; keep one")
@@ -143,7 +147,7 @@ def _value(column: str, cell: Any, kind: type) -> Any:
     text = str(cell).strip() if isinstance(cell, str | int | float) and kind is not str else ""
     if kind is int and (whole := re.fullmatch(r"([+-]?\d{1,30})(?:[.,]00?)?", text)):
         return int(whole[1])
-    if kind is float and re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)", text):
+    if kind is float and re.fullmatch(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", text):
         return float(text.replace(",", "."))
     wanted = {str: "text", int: "a whole number in plain digits", float: "a number"}[kind]
     raise InputError(f"{column} {str(cell)[:40]!r} is not {wanted}")
