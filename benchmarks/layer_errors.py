@@ -7,14 +7,14 @@ from perplexity import MODEL, text_windows
 from transformers import AutoModelForCausalLM
 
 from zimage import ops
-from zimage.formats.rotation import largest_group
+from zimage.formats.rotation import group_for
 from zimage.quant import QuantizedTensor
 
 SCHEMES = [("int8", True), ("int8", False), ("fp8", True), ("fp8", False)]
 
 
 def error(x: torch.Tensor, weight: torch.Tensor, mode: str, rotated: bool) -> float:
-    group, exact = largest_group(x.shape[1]) if rotated else 1, x @ weight.T
+    group, exact = group_for("int8", x.shape[1]) if rotated else 1, x @ weight.T
     a, b = (QuantizedTensor(mode, t.shape, t.dtype, *ops.rotate_quantize(t, mode, group)) for t in (x, weight))
     return ((ops.linear(a, b) - exact).norm(dim=1) / exact.norm(dim=1)).mean().item()
 

@@ -15,7 +15,7 @@ from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.stored import BYTE_TYPES, FLOAT_TYPES, SWIZZLED_ROWS, Stored, swizzled
 from zimage.errors import CheckpointError, InputError
 from zimage.formats.blocks import FORMATS
-from zimage.formats.rotation import largest_group
+from zimage.formats.rotation import group_for
 from zimage.formats.tensor import NVFP4_BLOCK, count_blocks
 from zimage.quant import quantize_tensor
 
@@ -79,7 +79,7 @@ def _cast_to(dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
 
 
 def _quantized(layer: str, shape: tuple[int, ...], mode: str) -> tuple[Entries, Callable[[Tensor], list[Tensor]]]:
-    (rows, depth), group = shape, largest_group(shape[1])
+    (rows, depth), group = shape, group_for(mode, shape[1])
     if mode in FORMATS:
         count_blocks(shape, FORMATS[mode].values)
         return {f"{layer}.weight": (mode.upper(), shape)}, lambda values: [quantize_tensor(values, mode).data]

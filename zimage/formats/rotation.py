@@ -8,8 +8,9 @@ from torch import Tensor
 GROUPS = (256, 64, 16, 4, 1)
 
 
-def largest_group(depth: int) -> int:
-    return next(group for group in GROUPS if depth % group == 0)
+def group_for(mode: str, depth: int) -> int:
+    """The largest that divides the rows. FP8 holds outliers by itself, and measures worse when it is rotated."""
+    return 1 if mode == "fp8" else next(group for group in GROUPS if depth % group == 0)
 
 
 def hadamard(group: int, like: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from zimage.checkpoint.stored import BYTE_TYPES, Stored, dense_rows
 from zimage.checkpoint.table import StoredTable
 from zimage.errors import InputError
 from zimage.formats.blocks import FORMATS
-from zimage.formats.rotation import GROUPS, largest_group, rotate
+from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.memory import Memory
 from zimage.loading.merging import Merger
@@ -75,7 +75,7 @@ class Builder:
         parts, depth = [] if self.part.stored is None else self.part.stored[name], shape[1]
         stored_as = _eight_bits_as_stored(parts, self.quant)
         if stored_as or self.quant in CODE_TYPES:
-            mode, group = stored_as or (str(self.quant), largest_group(depth))
+            mode, group = stored_as or (str(self.quant), group_for(str(self.quant), depth))
             matrix = EightBit(self._layout(mode, shape, activation_dtype(dtype), CODE_TYPES[mode]), group)
             write = functools.partial(self._write_eight_bits, name, matrix, bool(stored_as), dtype)
             self._keep_filled(name, lambda reader: self._each_run(reader, name, shape, write))

@@ -11,7 +11,7 @@ from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.formats.codec import encode_scaled
-from zimage.formats.rotation import GROUPS, rotate
+from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES
 from zimage.ops.cases import Case, Draw, beyond_fp16
 from zimage.ops.launching import EIGHT_BIT_SM, ceil_div, require_rows
@@ -29,7 +29,7 @@ def _source(file: str, mode: str, group: int) -> Source:
 
 def _sources(file: str) -> dict[Variant, tuple[Source, ...]]:
     return {
-        Variant(dtype, mode): (_source(file, mode, GROUPS[0]),) * (dtype == torch.bfloat16)
+        Variant(dtype, mode): (_source(file, mode, group_for(mode, GROUPS[0])),) * (dtype == torch.bfloat16)
         for mode in CODE_TYPES
         for dtype in FLOATS
     }
@@ -96,16 +96,20 @@ def _plain_rotate_quantize(x: Tensor, mode: str, group: int) -> Tensor:
 
 
 def _cases(arguments: Callable[[Draw, Tensor], tuple[object, ...]], widest: int) -> tuple[Case, ...]:
-    def case(name: str, tokens: int, dim: int, group: int, size: float = 1, strided: bool = False) -> Case:
+    def case(name: str, tokens: int, dim: int, group: int | None, size: float = 1, strided: bool = False) -> Case:
         return Case(
             name,
-            lambda draw: (*arguments(draw, draw.rows(tokens, dim, size=size, strided=strided)), draw.other, group),
+            lambda draw: (
+                *arguments(draw, draw.rows(tokens, dim, size=size, strided=strided)),
+                draw.other,
+                group or group_for(draw.other, dim),
+            ),
             large=tokens > 1000,
             only=lambda variant: size < 1e3 or beyond_fp16(variant),
         )
 
     return (
-        case("1024x1024", 4128, widest, 256),
+        case("1024x1024", 4128, widest, None),
         case("strided", 7, 3840, 256, strided=True),
         case("beyond FP16", 4, 256, 256, size=1e5),
         *(case(f"groups of {group}", 5, 576, group) for group in GROUPS[1:]),
