@@ -1,6 +1,7 @@
 """Every trainer's files, against diffusers with PEFT or against weights merged by hand."""
 
 import json
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from tiny import make_lora, paint, psnr
 from zimage import ZImagePipeline
 from zimage.checkpoint import reader
 from zimage.errors import CheckpointError, InputError
+from zimage.quant.deltas import Delta
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -199,6 +201,17 @@ def test_bf16_with_a_lora_is_as_close_to_float32_as_without(folder, reference, f
     without = psnr(paint(pipe), paint(reference))
     pipe.load_lora_weights(spelled(factors))
     assert psnr(paint(pipe), paint(merged(products(factors)))) > without - 1
+
+
+def test_changes_use_the_same_few_threads(own, factors, monkeypatch):
+    """On a GPU, each new thread or stream that multiplies would take a cuBLAS workspace for good."""
+    threads, add_to = set(), Delta.add_to
+    monkeypatch.setattr(Delta, "add_to", lambda *args: threads.add(threading.current_thread()) or add_to(*args))
+    own.load_lora_weights(spelled(factors), "a")
+    for strength in range(1, 5):
+        own.set_adapters("a", strength)
+        own.load()
+    assert 0 < len(threads) <= reader.THREADS
 
 
 def test_a_change_that_is_cut_short_is_mended(own, factors, pipe, monkeypatch):

@@ -3,6 +3,7 @@
 import gc
 import random
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from zimage import ZImagePipeline, ops
 from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.errors import CheckpointError, NotEnoughMemoryError
 from zimage.loading import planning
+from zimage.loading.memory import Memory
 from zimage.model.vae import Decoder
 from zimage.request import Request
 
@@ -81,6 +83,21 @@ def test_streaming_gives_the_same_latents(folder, device, blocks, quant, capsys)
         assert torch.equal(paint(pipe, prompt, **settings), paint(roomy, prompt, **settings))
     assert f"{6 - blocks} of 6 blocks are streamed" in capsys.readouterr().err
     assert pipe.plan.pinned == (device == "cuda")
+
+
+@pytest.mark.parametrize("quant", [None, "int8", "q4_0"])
+def test_a_layer_from_its_file_is_freed_at_once(folder, quant, monkeypatch):
+    """By its references alone: the collector comes only after many layers, and a small card is full by then."""
+    pipe, taken, take = squeezed(folder, "cpu", 0, quant=quant), [], Memory.take
+    pipe.load()
+    monkeypatch.setattr(Memory, "take", lambda *args: taken.append(weakref.ref(tensor := take(*args))) or tensor)
+    gc.disable()
+    try:
+        paint(pipe)
+        assert len(taken) > 50
+        assert not any(tensor() is not None for tensor in taken)
+    finally:
+        gc.enable()
 
 
 def test_a_larger_picture_gets_a_new_plan(folder):

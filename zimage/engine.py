@@ -59,7 +59,8 @@ class Engine:
 
     def use_loras(self, active: Active) -> None:
         self.recent_captions.clear()
-        self.graphs = self.graphs and GraphCache(self.device)
+        if self.graphs:
+            self.graphs.clear()
         if self.networks.conveyor:
             self.networks.conveyor.forget()
         self.networks.merger.change(active, self.device)

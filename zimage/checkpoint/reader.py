@@ -1,9 +1,10 @@
 """Reads tensors on several threads, straight into their joined and converted layout on the device."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self
 
 import torch
@@ -21,12 +22,28 @@ BLOCK_ROWS = 256
 Take = Callable[[slice, Piece | Tensor], object]
 
 
+_streams = threading.local()
+
+
+@functools.cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """All readers share the threads, and each keeps its streams: cuBLAS never frees the workspace of such a pair."""
+    return ThreadPoolExecutor(THREADS, "zimage-reader")
+
+
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    own = vars(_streams)
+    if str(device) not in own:
+        own[str(device)] = torch.cuda.Stream(device)
+    return own[str(device)]
+
+
 class _Lane:
     """One thread's buffer, stream and open file. Every call that it saves is one wait fewer for Python's lock."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.stream = _stream(device) if device.type == "cuda" else None
         if self.stream is not None:
             torch.cuda.set_stream(self.stream)
         self.file: OpenFile | None = None
@@ -75,7 +92,7 @@ class Reader:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.pool = ThreadPoolExecutor(THREADS, "zimage-reader")
+        self.pool = _threads(os.getpid())  # A forked process has none of its parent's.
         self.jobs: list[Future[None]] = []
         self.lanes: dict[int, _Lane] = {}
 
@@ -90,7 +107,8 @@ class Reader:
             for job in [] if failure else self.jobs:
                 job.result()
         finally:
-            self.pool.shutdown(cancel_futures=True)
+            wait([job for job in self.jobs if not job.cancel()])
+            self.jobs.clear()
             self.lanes.clear()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # What the lanes' streams cached is of no use to any other.

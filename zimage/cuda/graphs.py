@@ -33,7 +33,10 @@ class GraphCache:
     def __init__(self, device: torch.device, capacity: int = 8) -> None:
         self.capacity = capacity
         self.stream = torch.cuda.Stream(device)
-        self.pool = torch.cuda.graph_pool_handle()
+        self.clear()
+
+    def clear(self) -> None:
+        self.pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.
         self.graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self.seen_once: OrderedDict[Hashable, None] = OrderedDict()
 

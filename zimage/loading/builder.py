@@ -40,6 +40,8 @@ class Builder:
     place: Callable[["Builder", str, Build], Any] = lambda builder, _, build: build(builder)
     """Makes a layer, here or elsewhere."""
     merger: Merger = field(default_factory=Merger)
+    stays: bool = True
+    """Off for a layer that is dropped after its call: a refill would keep its memory alive."""
 
     def network(self, dtype: torch.dtype) -> Any:
         return self.part.kind.network(self.part.config, Weights(self, self.memory.device, dtype))
@@ -95,7 +97,8 @@ class Builder:
     def _keep_filled(self, name: str, fill: Callable[[Reader], None]) -> None:
         if self.reader:
             fill(self.reader)
-            self.merger.refills[name] = fill
+            if self.stays:
+                self.merger.refills[name] = fill
 
     def _each_run(self, reader: Reader, name: str, shape: tuple[int, ...], write: Write) -> None:
         if self.part.stored is None:

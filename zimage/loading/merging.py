@@ -31,12 +31,6 @@ class Merger:
         self.active, self.deltas = active, dict(deltas)
         self.on_device: dict[str, list[Delta]] = {}
 
-    def for_one_use(self) -> "Merger":
-        """For a layer that is dropped after its call, and so must not be remembered."""
-        passing = Merger()
-        passing.deltas = self.deltas
-        return passing
-
     def holds(self, active: Active) -> bool:
         return active == self.active and not self.stale
 
