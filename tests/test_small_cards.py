@@ -89,11 +89,11 @@ def test_streaming_gives_the_same_latents(folder, device, blocks, quant, capsys)
 def test_a_layer_from_its_file_is_freed_at_once(folder, quant, monkeypatch):
     """By its references alone: the collector comes only after many layers, and a small card is full by then."""
     pipe, taken, take = squeezed(folder, "cpu", 0, quant=quant), [], Memory.take
-    pipe.load()
+    paint(pipe)
     monkeypatch.setattr(Memory, "take", lambda *args: taken.append(weakref.ref(tensor := take(*args))) or tensor)
     gc.disable()
     try:
-        paint(pipe)
+        paint(pipe, prompt="a dog")
         assert len(taken) > 50
         assert not any(tensor() is not None for tensor in taken)
     finally:
