@@ -59,6 +59,8 @@ def main() -> None:
         results = json.loads(args.output.read_text())
     for name in args.only:
         results[name] = SECTIONS[name](args.folder)
+        if args.resume:
+            results.setdefault("other_runs", {})[name] = torch.cuda.get_device_name()
         print(name, json.dumps(results[name]), flush=True)
         args.output.write_text(json.dumps(results, indent=1) + "\n")
         gc.collect()

@@ -1,11 +1,13 @@
-"""Writes the figures of README.md and docs/performance.md, and the chart, from benchmarks/results.json."""
+"""Writes the figures of README.md and docs/, and the chart, from benchmarks/results.json."""
 
+import itertools
 import json
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 GIB = 1 << 30
+UNMEASURED = "Not measured yet."
 
 
 def table(*rows: list[str]) -> str:
@@ -25,6 +27,11 @@ def conditions(results: dict) -> str:
     )
 
 
+def from_its_run(results: dict, section: str, text: str) -> str:
+    card = results.get("other_runs", {}).get(section)
+    return f"{text}\n\nFrom a run of its own, on one {card}." if card else text
+
+
 def headline(results: dict) -> str:
     engine, peers, startup = results["engine"]["1024"], results["peers"], results["startup"]
     rows = [
@@ -41,13 +48,11 @@ def headline(results: dict) -> str:
 
 def targets(results: dict) -> str:
     large, small, startup = results["engine"]["1024"], results["engine"]["512"], results["startup"]
-    first = max(row["first"] / row["warm"] for row in results["growth"]["rows"])
     rows = [
         ("step at 1024x1024, over the floor", large["step"] / large["floor_step"], 1.03),
         ("step at 512x512, over the floor", small["step"] / small["floor_step"], 1.05),
         ("warm 1024x1024 picture, over 8 floor steps", large["picture"] / (8 * large["floor_step"]), 1.10),
         ("new process to saved picture, over diffusers", startup["hub_folder"] / startup["diffusers"], 0.25),
-        ("first picture at a new size or length, over a warm one (worst)", first, 1.5),
         ("peak GPU memory at 1024x1024, GiB reserved by torch", large["peak_memory_bytes"] / GIB, 21),
         ("VAE at 1024x1024, ms", 1000 * results["engine"]["vae"], 35),
         ("`zimage --help`, over `import torch`", startup["help"] / startup["import_torch"], 0.4),
@@ -101,7 +106,11 @@ def growth(results: dict) -> str:
         + [f"{row['flop'] / row['warm'] / 1e12:.0f}", f"{row['peak_memory_bytes'] / GIB:.1f}"]
         for row in results["growth"]["rows"]
     )
-    return table(["size", "prompt tokens", "batch", "first, s", "warm, s", "TFLOP/s", "peak GiB"], *rows)
+    first = max(row["first"] / row["warm"] for row in results["growth"]["rows"])
+    text = table(["size", "prompt tokens", "batch", "first, s", "warm, s", "TFLOP/s", "peak GiB"], *rows)
+    return from_its_run(
+        results, "growth", f"{text}\n\nAt worst a first picture takes {first:.2f} warm ones (target: 1.5)."
+    )
 
 
 def mixed(results: dict) -> str:
@@ -128,6 +137,67 @@ def exactness(results: dict) -> str:
     return table(["BF16", "dB from diffusers in FP32"], *([name, f"{value:.1f}"] for name, value in psnr.items()))
 
 
+def eight_bits(results: dict) -> str:
+    sizes, rows = [results["eight_bits"][size] for size in ("512", "1024")], []
+    for name in ("floor_step", "int8_step", "fp8_step", "int8_picture", "fp8_picture"):
+        if name in sizes[0]:
+            floors = 8 if name.endswith("picture") else 1
+            cells = ((ms(times[name]), f"{times[name] / (floors * times['floor_step']):.2f}") for times in sizes)
+            rows.append([name.replace("_", " "), *itertools.chain(*cells)])
+    header = ["ms", "512x512", "over the BF16 floor", "1024x1024", "over the BF16 floor"]
+    return from_its_run(results, "eight_bits", table(header, *rows))
+
+
+def files(results: dict) -> str:
+    times, sizes, loads = (results["files"][key] for key in ("steps", "transformer_bytes", "load_seconds"))
+    rows = ([name.upper(), f"{sizes[name] / GIB:.1f}", ms(t), f"{t / times['bf16']:.2f}"] for name, t in times.items())
+    text = table(["transformer", "GiB on the GPU", "ms a step, 1024x1024", "over BF16"], *rows)
+    loading = f"A BF16 file loads in {loads['None']:.1f} s, and in {loads['int8']:.1f} s with `--quant int8`."
+    return from_its_run(results, "files", f"{text}\n\n{loading}")
+
+
+def loras(results: dict) -> str:
+    single, hub = results["loras"]["single_files"], results["loras"]["hub_folder"]
+    text = table(
+        ["a rank-32 LoRA on every block", ""],
+        ["ms a step with it", ms(single["step_with"])],
+        ["ms a step without", ms(single["step_without"])],
+        ["s to change it, from a BF16 file", f"{single['change_seconds']:.2f}"],
+        ["s to change it, from the hub's F32 files", f"{hub['change_seconds']:.2f}"],
+        ["GiB more on the GPU during a change", f"{max(single['extra_bytes'], hub['extra_bytes']) / GIB:.1f}"],
+    )
+    return from_its_run(results, "loras", text)
+
+
+def small_cards(results: dict) -> str:
+    if "small_cards" not in results:
+        return UNMEASURED
+    rows = (
+        [str(row["cap"] or "none"), row["quant"] or "BF16", str(row["side"]), str(row["streamed_blocks"])]
+        + [f"{row[key]:.2f}" for key in ("text", "steps", "decode")]
+        + [{True: "yes", False: "no", None: ""}[row["same_latents"]]]
+        for row in results["small_cards"]
+    )
+    header = ["cap, GiB", "type", "side", "streamed blocks", "text, s", "steps, s", "decoding, s", "same latents"]
+    return from_its_run(results, "small_cards", table(header, *rows))
+
+
+def throughput(results: dict) -> str:
+    if "throughput" not in results:
+        return UNMEASURED
+    rows = (
+        [name, f"{rates['bare']:.2f}", f"{rates['served']:.2f}", f"{rates['served'] / rates['bare']:.2f}"]
+        for name, rates in results["throughput"].items()
+    )
+    return from_its_run(results, "throughput", table(["pictures a second", "bare loop", "served", "ratio"], *rows))
+
+
+def capacity(results: dict) -> str:
+    rates = {size: 3600 / results["engine"][size]["picture"] for size in ("512", "1024")}
+    rows = ([f"{size}x{size}", *(f"{round(gpus * rate, -2):,.0f}" for gpus in (1, 8))] for size, rate in rates.items())
+    return table(["estimated pictures an hour, BF16", f"one {results['card']}", "eight"], *rows)
+
+
 def chart(results: dict) -> str:
     parts = ['<rect width="760" height="240" fill="white"/>']
     for left, size in ((190, "512"), (480, "1024")):
@@ -151,7 +221,7 @@ def generated() -> dict[Path, str]:
     def fill(match: re.Match[str]) -> str:
         return f"<!-- {match[1]} -->\n{globals()[match[1]](results)}\n<!-- end -->"
 
-    pages = (ROOT / "README.md", ROOT / "docs/performance.md")
+    pages = (ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/serving.md")
     texts = {page: re.sub(r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", fill, page.read_text("utf-8")) for page in pages}
     return texts | {ROOT / "docs/performance.svg": chart(results)}
 

@@ -66,6 +66,16 @@ def harsh(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """With layers enough for a ControlNet."""
+    import tiny
+
+    pipe = tiny.make_reference(transformer={"n_layers": 6})
+    pipe.save_pretrained(folder := tmp_path_factory.mktemp("deep"))
+    return pipe, folder
+
+
+@pytest.fixture(scope="session")
 def pipe(folder):
     return ZImagePipeline.from_pretrained(folder, torch_dtype=torch.float32).to("cpu")
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import ops_doc
 import performance_doc
 import pytest
 import typer
@@ -13,9 +14,10 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_figures_are_those_of_the_last_benchmark():
-    stale = [path.name for path, text in performance_doc.generated().items() if path.read_text("utf-8") != text]
-    assert not stale, "run scripts/performance_doc.py"
+@pytest.mark.parametrize("script", [performance_doc, ops_doc], ids=["figures", "ops"])
+def test_generated_tables_are_not_stale(script):
+    stale = [path.name for path, text in script.generated().items() if path.read_text("utf-8") != text]
+    assert not stale, f"run scripts/{script.__name__}.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -41,6 +43,12 @@ def test_the_quantisation_example_runs():
     names = {}
     exec(example("quantization.md"), names)
     assert names["x"].shape == (256, 512)
+
+
+def test_the_ops_example_runs():
+    names = {}
+    exec(example("ops.md"), names)
+    assert [names[name].shape for name in ("gated", "sums", "rows")] == [(8, 256), (8, 8), (2, 512)]
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch):

@@ -242,13 +242,6 @@ def test_a_vae_with_no_encoder_draws_but_cannot_edit(files, tensors, tmp_path):
 VERSIONS = {"1": (16, None), "2.0": (33, "control_layers"), "2.1": (33, "control_noise_refiner")}
 
 
-@pytest.fixture(scope="module")
-def deep(tmp_path_factory):
-    pipe = tiny.make_reference(transformer={"n_layers": 6})
-    pipe.save_pretrained(folder := tmp_path_factory.mktemp("deep"))
-    return pipe, folder
-
-
 def control_net(version, path):
     net = diffusers.ZImageControlNetModel([0, 2, 4], [0, 1], *VERSIONS[version], dim=384, n_heads=3, n_kv_heads=3)
     for name, weight in net.eval().state_dict().items():

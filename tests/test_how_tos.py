@@ -1,0 +1,65 @@
+"""The how-to pages' commands and programs run as they are written, with a tiny model in the published one's place."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+from PIL import Image
+from serving import in_process
+from test_edits import box_mask, control_net
+from test_loras import spelled
+
+from zimage import ZImagePipeline
+from zimage.request import BASE_MODEL, DEFAULT_MODEL
+
+DOCS = Path(__file__).parent.parent / "docs"
+PAGES = ["loras", "guidance", "edits", "controlnet", "batches", "metadata", "notebooks", "small-cards"]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (DOCS / f"{page}.md").read_text("utf-8"))
+
+
+@pytest.fixture(scope="module")
+def belongings(deep, tmp_path_factory):
+    """The files that the pages speak of."""
+    (reference, hub), path = deep, tmp_path_factory.mktemp("belongings")
+    index = shutil.copytree(hub, path / "model") / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"_default_size": 64}))
+    scheduler = shutil.copytree(path / "model", path / BASE_MODEL) / "scheduler/scheduler_config.json"
+    scheduler.write_text(json.dumps(json.loads(scheduler.read_text()) | {"shift": 6.0}))
+    for seed, name in enumerate(["film", "detail"]):
+        tiny.save(path / f"{name}.safetensors", spelled(tiny.make_lora(reference, seed)))
+    tiny.save(path / "z_image_bf16.safetensors", tiny.single_file_tensors(reference)["diffusion_model"])
+    control_net("2.1", path / "union.safetensors")
+    for name in ("photo.jpg", "edges.png"):
+        tiny.photo(200, 150).save(path / name)
+    box_mask((200, 150), (20, 20, 90, 70)).save(path / "hat.png")
+    (path / "prompts.txt").write_text("a cat\na dog\n")
+    (path / "prompts.csv").write_text(blocks("batches", "csv")[0])
+    return path
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page(page, belongings, zimage):
+    for path in belongings.iterdir():
+        Path(path.name).symlink_to(path)
+    commands = [shlex.split(line)[1:] for block in blocks(page, "sh") for line in block.splitlines()]
+    programs = blocks(page, "python")
+    assert commands or programs
+    for command in commands:
+        result = zimage(*command, *["--model", "model"] * (not {"inspect", "--model"} & set(command)))
+        assert result.code == 0, (command, result.err)
+        assert result.out
+    for program in programs:
+        exec(program.replace(DEFAULT_MODEL, "model"), {"pipe": ZImagePipeline.from_pretrained("model")})
+
+
+def test_the_servers_example(zimage):
+    with in_process(lambda: ZImagePipeline.from_pretrained("demo")) as server:
+        exec(blocks("serving", "python")[0].replace("http://127.0.0.1:8000", server.url), {})
+    assert Image.open("circle.png").size == (128, 128)
