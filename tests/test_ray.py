@@ -1,5 +1,6 @@
 """Two CPU workers on a local Ray."""
 
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -84,3 +85,13 @@ def test_ray_is_imported_only_for_its_flags():
 def test_flags_that_make_no_sense(zimage):
     assert "--prompts" in zimage("generate", "-p", "a", "--workers", 2).err
     assert "only with --replicas" in zimage("serve", "--ray-address", "auto").err
+
+
+def test_an_address_where_nothing_listens_is_an_error(zimage):
+    Path("prompts.txt").write_text("a red circle")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        flags = ["--workers", 2, "--ray-address", f"127.0.0.1:{deaf.getsockname()[1]}"]
+        result = zimage("generate", "--model", "demo", "--prompts", "prompts.txt", "-o", "out", *flags)
+    assert result.code == 1
+    assert "no Ray answers at 127.0.0.1" in result.err

@@ -2,10 +2,25 @@
 
 import logging
 import os
+import re
 import secrets
+import socket
 from typing import Any
 
 from zimage.errors import InputError
+
+ANSWER_SECONDS = 10
+
+
+def _knock(address: str) -> None:
+    """Ray itself would go on trying a mistyped address for minutes."""
+    if match := re.fullmatch(r"\[?([^/\]]+)\]?:(\d{1,5})", address):
+        try:
+            socket.create_connection((match[1], int(match[2])), ANSWER_SECONDS).close()
+        except (OSError, UnicodeError) as error:
+            raise InputError(
+                f"no Ray answers at {address} ({error}); give the address that `ray start` printed"
+            ) from None
 
 
 def connect(address: str | None, workers: int, device: str | None) -> dict[str, Any]:
@@ -19,6 +34,8 @@ def connect(address: str | None, workers: int, device: str | None) -> dict[str, 
         # Ray runs whatever reaches its ports, so ours are for this machine only, and behind a token.
         os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    else:
+        _knock(address)
     try:
         import ray
     except ImportError:

@@ -80,7 +80,7 @@ class Plan:
         if blocks:
             origin = "main memory" if self.pinned else "their file"
             choices.append(f"{len(blocks)} of {len(self.transformer.layers)} blocks are streamed from {origin}")
-        summary = f"{self.resident_bytes / GIB:.1f} GiB of weights in {self.room / GIB:.1f} GiB"
+        summary = f"{self.resident_bytes / GIB:.2f} GiB of weights in {self.room / GIB:.1f} GiB"
         return f"{summary}: {', and '.join(choices) or 'everything is resident'}"
 
 
