@@ -12,7 +12,7 @@ from zimage import ops
 from zimage.checkpoint import gguf_file, names
 from zimage.checkpoint.part import SETTINGS_KEY, Part
 from zimage.checkpoint.reader import Reader
-from zimage.checkpoint.stored import BYTE_TYPES, FLOAT_TYPES, SWIZZLED_ROWS, Stored, swizzled
+from zimage.checkpoint.stored import BYTE_TYPES, FLOAT_TYPES, Stored, swizzled, swizzled_shape
 from zimage.errors import CheckpointError, InputError
 from zimage.formats.blocks import FORMATS
 from zimage.formats.rotation import group_for
@@ -91,8 +91,7 @@ def _quantized(layer: str, shape: tuple[int, ...], mode: str) -> tuple[Entries, 
     elif mode == "fp8":
         settings, entries = {"format": "float8_e4m3fn"}, {"weight": ("F8_E4M3", shape), "weight_scale": ("F32", ())}
     else:
-        blocks = count_blocks(shape, NVFP4_BLOCK)
-        tiled = rows + -rows % SWIZZLED_ROWS, blocks + -blocks % 4
+        tiled = swizzled_shape(rows, count_blocks(shape, NVFP4_BLOCK))
         settings = {"format": "nvfp4"}
         entries = {
             "weight": ("U8", (rows, depth // 2)),

@@ -134,11 +134,7 @@ def _request(base: Request, row: list[tuple[str, Any]]) -> Request:
         settings[field] = guidance_of(value) if column == "cfg_scale" else value
     if not settings.get("prompt"):
         raise InputError("it has no prompt")
-    if settings.get("guidance") == 0:
-        settings.setdefault("negative_prompt", "")
-    if "steps" in settings:
-        settings["sigmas"] = None
-    return replace(base, **settings)
+    return base.overridden(settings)
 
 
 def _value(column: str, cell: Any, kind: type) -> Any:

@@ -4,8 +4,8 @@ import itertools
 import math
 import numbers
 import operator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from zimage.errors import InputError
 
@@ -92,6 +92,12 @@ class Request:
             )
         if self.hires_strength is not None and self.hires is None:
             raise InputError("hires_strength is used only with hires; set that, or leave it out")
+
+    def overridden(self, settings: dict[str, Any]) -> "Request":
+        """A setting also takes away what would contradict it."""
+        dropped: dict[str, Any] = {"sigmas": None} if "steps" in settings else {}
+        dropped |= {"negative_prompt": ""} if settings.get("guidance") == 0 else {}
+        return replace(self, **dropped | settings)
 
     @property
     def steps_that_run(self) -> int:

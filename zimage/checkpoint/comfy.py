@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from zimage.checkpoint.headers import Header
-from zimage.checkpoint.stored import FLOAT_TYPES, SWIZZLED_ROWS, OpenFile, Packing, Stored
+from zimage.checkpoint.stored import FLOAT_TYPES, OpenFile, Packing, Stored, swizzled_shape
 from zimage.errors import CheckpointError
 from zimage.formats.tensor import NVFP4_BLOCK
 
@@ -97,7 +97,7 @@ def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[
     if mode == "nvfp4":
         shape, scale = (shape[0], 2 * shape[1]), tensors.pop(f"{layer}.weight_scale", None)
         tensor_scale, blocks = take("weight_scale_2", 1), shape[1] // NVFP4_BLOCK
-        tiled = shape[0] + -shape[0] % SWIZZLED_ROWS, blocks + -blocks % 4
+        tiled = swizzled_shape(shape[0], blocks)
         if scale and (scale.shape != tiled or scale.dtype not in ("F8_E4M3", "U8") or shape[1] % NVFP4_BLOCK):
             raise refuse(f"has a weight_scale of {list(scale.shape)} {scale.dtype}, not {list(tiled)} F8_E4M3")
     else:

@@ -124,6 +124,10 @@ class OpenFile:
         return tiles.view(-1, columns // 4, 32, 4, 4).transpose(1, 3).reshape(-1, columns)[skipped : skipped + rows]
 
 
+def swizzled_shape(rows: int, blocks: int) -> tuple[int, int]:
+    return rows + -rows % SWIZZLED_ROWS, blocks + -blocks % 4
+
+
 def swizzled(scale: Tensor) -> Tensor:
     """The way into the layout that `OpenFile` reads."""
     rows, columns = scale.shape

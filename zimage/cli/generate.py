@@ -13,7 +13,7 @@ from typer import Option
 from zimage.cli import options
 from zimage.errors import InputError
 from zimage.request import LARGEST_SEED, MOST_PICTURES, Request, check_range, guidance_of
-from zimage.saving import choose_destination
+from zimage.saving import FORMATS, choose_destination
 
 
 class Format(enum.StrEnum):
@@ -126,7 +126,7 @@ def generate(
         request = replace(Request("", seed=None), **settings)
 
     if prompts:
-        if output is None or Path(output).suffix.lower() in (".png", ".jpg", ".jpeg", ".webp"):
+        if output is None or Path(output).suffix.lower() in FORMATS:
             raise InputError("--prompts draws into a folder; name one with -o, such as -o pictures/")
         rows = read_prompts(prompts.expanduser(), request)
         folder = BatchFolder(Path(output).expanduser(), f".{format or 'png'}")

@@ -25,10 +25,7 @@ class Recalled:
     def request(self, flags: dict[str, Any]) -> Request:
         if "seed" not in self.record and "seed" not in flags:
             raise InputError(f"{self.path} was drawn from a generator that no seed repeats; choose one with --seed")
-        # A flag also takes away what would contradict it.
-        dropped: dict[str, Any] = {"sigmas": None} if "steps" in flags else {}
-        dropped |= {"negative_prompt": ""} if flags.get("guidance") == 0 else {}
-        return replace(records.request_of(self.record), **dropped | flags)
+        return records.request_of(self.record).overridden(flags)
 
     def model(self, flags: ModelFlags) -> ModelFlags:
         record, own_model = self.record, flags.model or flags.diffusion_model

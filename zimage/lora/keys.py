@@ -27,10 +27,10 @@ class Target(NamedTuple):
 
 def targets(part: Part) -> dict[str, Target]:
     """By each stored tensor's name in either naming, with underscores for dots."""
-    found = {}
+    found, shapes = {}, part.shapes
     for hub in (False, True):
         for own, stored in names.dit_names(part.config, hub).items():
-            height, *width = part.shapes[own]
+            height, *width = shapes[own]
             for index, name in enumerate(stored):
                 rows = height // len(stored)
                 found[name.replace(".", "_")] = Target(own, index * rows, rows, *width or [1])
