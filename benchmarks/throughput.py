@@ -1,12 +1,16 @@
-"""Pictures a second for 16 clients of the server, beside a bare loop. As a program, it is those clients."""
+"""Pictures a second for 16 clients of the server and for a batch, beside a bare loop. Run, it is those clients."""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 CLIENTS, REQUESTS, BARE_PICTURES = 16, 24, 8
 
@@ -39,6 +43,19 @@ def _served(pipe) -> float:
     return (len(times) - 1) / (times[-1] - times[0])
 
 
+def _batch(pipe) -> float:
+    """As `generate --prompts` draws and saves, from the first file to the last."""
+    from zimage.batch_folder import BatchFolder
+    from zimage.cli.drawing import Run
+    from zimage.photos import Photos
+    from zimage.request import Request
+
+    rows = [(line, Request(f"a lovely dog, number {line}", seed=line)) for line in range(1, 2 + BARE_PICTURES)]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        paths = Run(pipe, Photos(), True, None).many_prompts(Path("prompts"), rows, BatchFolder(Path(folder), ".png"))
+        return (len(paths) - 1) / (paths[-1].stat().st_mtime - paths[0].stat().st_mtime)
+
+
 def measure(_: object) -> dict:
     from engine import full_size, seconds
 
@@ -50,7 +67,11 @@ def measure(_: object) -> dict:
         times = [
             seconds(lambda i=i, pipe=pipe: pipe.draw(Request(f"a cat, number {i}"))) for i in range(2 + BARE_PICTURES)
         ]
-        result[quant or "bf16"] = {"bare": BARE_PICTURES / sum(times[2:]), "served": _served(pipe)}
+        result[quant or "bf16"] = {
+            "bare": BARE_PICTURES / sum(times[2:]),
+            "served": _served(pipe),
+            "batch": _batch(pipe),
+        }
     return result
 
 

@@ -55,6 +55,9 @@ DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Lay
         if (column(turn) < layout.width) xs[turn] = load_packed<N>(x + offset(turn, 1));
         if (column(turn) < layout.width && OPERANDS == 2 && !y_repeats) ys[turn] = load_packed<N>(y + offset(turn, 2));
     }
+    if constexpr (N > 1 && sizeof(ELEMENT) == sizeof(RESULT))
+        UNROLL for (int turn = 0; turn < TURNS; ++turn)
+            prefetch_ahead<1 << 20>(x + column(turn), N * blockDim.x, layout.width - column(turn));
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
         Values<N> values = xs[turn].unpack();
         const Values<N> others = ys[turn].unpack();

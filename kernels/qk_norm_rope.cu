@@ -3,19 +3,20 @@
 // qkv: [tokens, q_width + k_width + ...] of T. weights: [2, head_dim] FP32, for q and k.
 // turns: [tokens, head_dim / 2, 2] FP32, cos and sin.
 // RoPE pairs neighbours or, if `half_split`, value i with value i + head_dim / 2.
-// head_dim is a power of two from 16 to 256. A row a block in x, its columns in y. A thread takes the same fragment
-// of TURNS heads, so that it loads the turns once.
+// head_dim is a power of two from 16 to 256. A row has `row_blocks` neighbouring blocks. A thread takes the same
+// fragment of TURNS heads, so that it loads the turns once.
 #include "primitives/rope.cuh"
 
 using T = ELEMENT;
 
-constexpr int TURNS = 4;
+constexpr int TURNS = 3;
 
 extern "C" __global__ void qk_norm_rope(T* qkv, i64 stride, const float* weights, const float* turns, int q_width,
-                                        int k_width, int head_dim, float eps, int half_split) {
-    const auto column = [](int turn) -> int { return 8 * ((blockIdx.y * TURNS + turn) * blockDim.x + threadIdx.x); };
+                                        int k_width, int head_dim, float eps, int half_split, u32 row_blocks) {
+    const u32 row = blockIdx.x / row_blocks, part = blockIdx.x % row_blocks;
+    const auto column = [&](int turn) -> int { return 8 * ((part * TURNS + turn) * blockDim.x + threadIdx.x); };
     const int within = column(0) & head_dim - 1, lanes = head_dim / 8, end = q_width + k_width;
-    qkv += blockIdx.x * stride, turns += i64(blockIdx.x) * head_dim;
+    qkv += row * stride, turns += i64(row) * head_dim;
     await_previous_kernel();
 
     // Lanes past the end stay for the shuffles.

@@ -16,6 +16,8 @@ using T = ELEMENT;
 
 constexpr int N = 16 / sizeof(T), FRAGMENTS = 16 / N;
 using Run = Values<N>;
+// A block waits at up to three barriers with no read in flight, so it asks L2 for the row that is this far on.
+constexpr u32 BYTES_AHEAD = 3 << 19;
 
 #define FOR_EACH_FRAGMENT \
     UNROLL for (int f = 0, column = N * MY_FRAGMENT; f < FRAGMENTS; ++f, column += N * blockDim.x) if (column < dim)
@@ -31,6 +33,8 @@ rms_affine(const T* x, i64 x_stride, const T* branch, i64 branch_stride, const f
     FOR_EACH_FRAGMENT stream[f] = load_packed<N>(x + row * x_stride + column);
     if (branch) {
         FOR_EACH_FRAGMENT added[f] = load_packed<N>(branch + row * branch_stride + column);
+        const i64 later = threadIdx.x == 0 ? row + BYTES_AHEAD / u32(dim * sizeof(T)) : gridDim.x;
+        if (later < gridDim.x) prefetch(x + later * x_stride, dim), prefetch(branch + later * branch_stride, dim);
         float inverse_rms = 1;
         if (gate) {
             float squares = 0;

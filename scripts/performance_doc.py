@@ -186,10 +186,12 @@ def throughput(results: dict) -> str:
     if "throughput" not in results:
         return UNMEASURED
     rows = (
-        [name, f"{rates['bare']:.2f}", f"{rates['served']:.2f}", f"{rates['served'] / rates['bare']:.2f}"]
+        [name, f"{rates['bare']:.2f}"]
+        + [f"{value:.2f}" for way in ("served", "batch") for value in (rates[way], rates[way] / rates["bare"])]
         for name, rates in results["throughput"].items()
     )
-    return from_its_run(results, "throughput", table(["pictures a second", "bare loop", "served", "ratio"], *rows))
+    header = ["pictures a second", "bare loop", "served", "over the loop", "batch", "over the loop"]
+    return from_its_run(results, "throughput", table(header, *rows))
 
 
 def capacity(results: dict) -> str:

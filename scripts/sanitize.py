@@ -20,19 +20,19 @@ def launch_all(names: list[str]) -> None:
     from zimage.conformance.trials import choose_ops, compile_ahead, trials
     from zimage.errors import InputError
 
-    device, chosen, count = torch.device("cuda", 0), choose_ops(names), 0
+    device, chosen = torch.device("cuda", 0), choose_ops(names)
     compile_ahead(chosen, device)
-    for trial in (trial for op in chosen for trial in trials(op, device)):
-        if not (trial.case.large or trial.case.huge or trial.why_unsupported(device)):
+    for op in chosen:
+        small = [t for t in trials(op, device) if not (t.case.large or t.case.huge or t.why_unsupported(device))]
+        for trial in small:
             try:
                 with ops.policy(demand=True, hopper=trial.hopper):
-                    trial.op(*trial.arguments(device))
+                    op(*trial.arguments(device))
             except InputError:
                 if not trial.case.raises:
                     raise
-            count += 1
-    torch.cuda.synchronize(device)
-    print(f"{count} cases ran")
+        torch.cuda.synchronize(device)
+        print(f"{op.name}: {len(small)} cases ran", flush=True)
 
 
 if __name__ == "__main__":
@@ -44,6 +44,8 @@ if __name__ == "__main__":
     else:
         # API errors are off: cuda-python learns what a driver can do from calls that fail.
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        # Only the libraries' kernels have mangled names. initcheck must see what they write.
+        sanitizer += ["--kernel-name-exclude", "kns=_Z"] * (tool != "initcheck")
         # Without torch's caching every tensor is an allocation of its own, so no stray access lands in a neighbour.
         environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         sys.exit(subprocess.call([*sanitizer, sys.executable, __file__, "--inside", *names], env=environment))

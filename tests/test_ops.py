@@ -8,8 +8,11 @@ from zimage.conformance.checking import Outcome, check
 from zimage.conformance.trials import compile_ahead, trials
 from zimage.cuda.card import card
 from zimage.errors import InputError
+from zimage.formats.tensor import WRITTEN_BLOCKS
 from zimage.ops import main_loops
+from zimage.ops.cases import Draw
 from zimage.ops.tiles import tiles_for
+from zimage.ops.variants import Variant
 from zimage.quant import dequantize_tensor, quantize_tensor
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -157,3 +160,19 @@ def test_indexed_ops_can_be_captured():
     ids += 5
     graph.replay()
     assert torch.equal(rows, dequantize_tensor(table)[6:8])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mode", [*WRITTEN_BLOCKS, "nvfp4"])
+def test_blocks_of_every_size_and_sign_are_encoded_as_by_the_reference(mode, dtype):
+    draw = Draw(GPU, Variant(dtype))
+    x = draw.normal(6, 4096, 32)
+    x[1], x[2], x[3], x[4] = x[1].abs(), -x[2].abs(), (2 * x[3]).round() / 2, 1 + x[4] / 64
+    x = (x * torch.logspace(-44 if dtype != torch.float16 else -8, 3.5, 4096, device=GPU)[:, None]).to(dtype)
+    with ops.policy(demand=True):
+        ours = ops.quantize(x, mode)
+    with ops.policy(kernels=False):
+        reference = ops.quantize(x, mode)
+    for own, theirs in zip(ours, reference, strict=True):
+        assert torch.equal(own.flatten().view(torch.uint8), theirs.flatten().view(torch.uint8))

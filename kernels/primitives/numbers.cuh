@@ -135,6 +135,22 @@ DEVICE void store_global(T* to, const Packed<T, N>& x) {
         store(to, x);
 }
 
+// Asks L2 for values that a later block will read, so that memory stays busy while this one computes.
+// They are whole, aligned runs of 16 bytes. Too far ahead, they are evicted before their use: 4 MB is about the most.
+template <typename T>
+DEVICE void prefetch(const T* from, u32 count) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(u32(count * sizeof(T))));
+#endif
+}
+
+// For a block that reads `count` values from its first thread's `from`, where `left` values remain.
+template <int BYTES_AHEAD, typename T>
+DEVICE void prefetch_ahead(const T* from, u32 count, i64 left) {
+    constexpr int AHEAD = BYTES_AHEAD / sizeof(T);
+    if (threadIdx.x == 0 && AHEAD + count <= left) prefetch(from + AHEAD, count);
+}
+
 template <typename T>
 DEVICE void store(T* to, const Fragment& x) { store(to, Packed<T>::of(x)); }
 

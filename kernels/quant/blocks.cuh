@@ -4,7 +4,18 @@
 #pragma once
 #include "quant/codes.cuh"
 
-using Block = Values<32>;
+struct Block : Values<32>, Range {
+    template <typename T>
+    DEVICE explicit Block(const Packed<T, 32>& x) : Values<32>(x.unpack()), Range(range_of(x)) {}
+
+    // The first value of the largest size, with its sign.
+    DEVICE float signed_peak() const {
+        float peak = fabsf(most) > fabsf(least) ? most : least;
+        if (most == -least)
+            UNROLL for (int i = 31; i >= 0; --i) peak = fabsf(values[i]) == fabsf(most) ? values[i] : peak;
+        return peak;
+    }
+};
 
 DEVICE Quad operator*(Quad x, float scale) {
     UNROLL for (int i = 0; i < 4; ++i) x[i] = __fmul_rn(x[i], scale);
@@ -69,26 +80,18 @@ struct Format {
 // Four one-byte codes, less `centre`, times `scale`.
 DEVICE Quad scaled(u32 codes, float centre, float scale) { return from_bytes(codes, centre) * scale; }
 
-// The whole part of x, which is not negative, in the lowest byte; at most the largest code of BITS bits.
-template <int BITS>
-DEVICE u32 truncated(float x) { return __float_as_uint(__fadd_rz(fminf(x, (1 << BITS) - 1), 0x1p23f)); }
+// The whole part of x, which is not negative, in the lowest byte.
+DEVICE u32 truncated(float x) { return __float_as_uint(__fadd_rz(x, 0x1p23f)); }
 
 // ggml multiplies by this rather than dividing, and the ties depend on it.
 DEVICE float inverse_of(float scale) { return fabsf(scale) <= 0x1p-128f ? 0 : __frcp_rn(scale); }
-
-// The first value of the largest size, with its sign.
-DEVICE float signed_peak(const Block& x) {
-    float peak = x[0];
-    UNROLL for (int i = 1; i < 32; ++i) peak = fabsf(x[i]) > fabsf(peak) ? x[i] : peak;
-    return peak;
-}
 
 struct q8_0 : Format<32, 34> {
     DEVICE static Quad decode(const u8* block, u32 i) {
         return scaled(word(block + 2 + i) ^ 0x80808080, 128, half(block));
     }
     DEVICE static bool encode(const Block& x, u8* block) {
-        const float scale = largest_size(x) / 127, inverse = inverse_of(scale);
+        const float scale = x.size() / 127, inverse = inverse_of(scale);
         const auto codes = to_bytes(x, [&](float value) {
             return int(__fadd_rz(__fmul_rn(value, inverse), copysignf(0.5f, value)));  // Ties go away from zero.
         });
@@ -105,9 +108,10 @@ struct Centred : Base {
         return scaled(Base::template codes<BITS>(block, i), MIDDLE, Base::half(block));
     }
     DEVICE static bool encode(const Block& x, u8* block) {
-        const float scale = signed_peak(x) * (-1 / MIDDLE), inverse = inverse_of(scale);
-        Base::template write_codes<BITS>(
-            block, to_bytes(x, [&](float value) { return truncated<BITS>(__fmul_rn(value, inverse) + (MIDDLE + 0.5f)); }));
+        const float scale = x.signed_peak() * (-1 / MIDDLE), inverse = inverse_of(scale);
+        auto codes = to_bytes(x, [&](float value) { return truncated(__fmul_rn(value, inverse) + (MIDDLE + 0.5f)); });
+        UNROLL for (u32& quad : codes.words) quad -= quad >> BITS & 0x01010101;  // The peak's opposite is one too many.
+        Base::template write_codes<BITS>(block, codes);
         return Base::write_half(block, scale);
     }
 };
@@ -120,11 +124,9 @@ struct Ranged : Base {
         return scaled(Base::template codes<BITS>(block, i), 0, Base::half(block)) + Base::half(block + 2);
     }
     DEVICE static bool encode(const Block& x, u8* block) {
-        float least = x[0], most = x[0];
-        UNROLL for (int i = 1; i < 32; ++i) least = fminf(least, x[i]), most = fmaxf(most, x[i]);
-        const float scale = (most - least) / ((1 << BITS) - 1), inverse = inverse_of(scale);
+        const float least = x.least, scale = (x.most - least) / ((1 << BITS) - 1), inverse = inverse_of(scale);
         Base::template write_codes<BITS>(
-            block, to_bytes(x, [&](float value) { return truncated<BITS>(__fmul_rn(value - least, inverse) + 0.5f); }));
+            block, to_bytes(x, [&](float value) { return truncated(__fmul_rn(value - least, inverse) + 0.5f); }));
         return Base::write_half(block, scale) & Base::write_half(block + 2, least);
     }
 };
@@ -146,16 +148,17 @@ struct Iq4 {
     }
 };
 
-// Half units from -256 to 255 fall into 32 buckets of 16, each with at most one edge between levels. A lane holds its
-// bucket's bias, such that the code is (half units + 256 + bias) / 16.
+// Half units, rounded up, from -255 to 256 fall into 32 buckets of 16, each with at most one edge between levels.
+// A lane holds its bucket's bias, such that the lowest byte of half units + bias is the code times 16, and a rest.
 struct Iq4Buckets {
-    int biases[32] = {};
+    float biases[32] = {};
 
     DEVICE constexpr Iq4Buckets() {
         for (int bucket = 0; bucket < 32; ++bucket) {
-            biases[bucket] = -16 * bucket;
+            const int start = 16 * bucket - 255;
+            biases[bucket] = ROUNDER - start;
             for (int code = 0; code < 15; ++code) {
-                const int past_edge = 16 * bucket + 16 - (Iq4::level(code) + Iq4::level(code + 1) + 257);
+                const int past_edge = start + 15 - Iq4::level(code) - Iq4::level(code + 1);
                 biases[bucket] += past_edge < 0 ? 0 : past_edge > 16 ? 16 : past_edge;
             }
         }
@@ -168,13 +171,16 @@ struct iq4_nl : Format<32, 18> {
         return scaled(Iq4::levels(codes<4>(block, i)), 128, half(block));
     }
     DEVICE static bool encode(const Block& x, u8* block) {
-        const int bias = IQ4_BUCKETS.biases[threadIdx.x % 32];
-        const bool fits = write_half(block, signed_peak(x) / Iq4::level(0));
+        const float bias = IQ4_BUCKETS.biases[threadIdx.x % 32];
+        const bool fits = write_half(block, x.signed_peak() / Iq4::level(0));
         const float to_halves = 2 * inverse_of(half(block));
-        auto codes = to_bytes(x, [&](float value) {
-            const float place = __fadd_ru(fminf(fmaxf(value * to_halves, -256), 255), 0x1p23f + 256);
-            const float bucket = __fmaf_rz(place, 0x1p-4f, 0x1p23f);  // A shift, but not on the busy integer units.
-            return __float_as_uint(place) + __shfl_sync(0xffffffff, bias, __float_as_uint(bucket));
+        Values<32> halves;
+        UNROLL for (int i = 0; i < 32; ++i) halves[i] = __fmul_rn(x[i], to_halves);
+        if (x.size() * fabsf(to_halves) > 255)  // Only a subnormal scale is rounded down so far.
+            UNROLL for (float& value : halves.values) value = fminf(fmaxf(value, -255), 255);
+        auto codes = to_bytes(halves, [&](float value) {
+            const u32 bucket = __float_as_uint(__fadd_ru(value, 16 * ROUNDER + 240));
+            return __float_as_uint(__fadd_ru(value, __shfl_sync(0xffffffff, bias, bucket)));
         });
         UNROLL for (u32& quad : codes.words) quad = quad >> 4 & 0x0f0f0f0f;
         write_codes<4>(block, codes);
@@ -187,10 +193,13 @@ struct mxfp4 : Format<32, 17> {
         return e2m1::decode(codes<4>(block, i)) * __uint_as_float(max(block[0] << 23, 1 << 22));
     }
     DEVICE static bool encode(const Block& x, u8* block) {
-        const int exponent = max(int(__float_as_uint(largest_size(x)) >> 23) - 2, 0);
+        const int exponent = max(int(__float_as_uint(x.size()) >> 23) - 2, 0);
         const float inverse = __uint_as_float((254 - exponent) << 23);
         block[0] = exponent;
-        write_codes<4>(block, encode_all<e2m1>(x, [&](float value) { return value * inverse; }));
+        Packed<u8, 32> codes;
+        UNROLL for (int i = 0; i < 32; i += 4)
+            codes.words[i / 4] = e2m1::encode({x[i], x[i + 1], x[i + 2], x[i + 3]}, inverse);
+        write_codes<4>(block, codes);
         return true;
     }
 };

@@ -24,12 +24,37 @@ DEVICE u32 peak_bits(const Packed<T, N>& x) {
     }
 }
 
-// NaN is passed over.
-template <int N>
-DEVICE float largest_size(const Values<N>& x) {
-    float size = 0;
-    UNROLL for (int i = 0; i < N; ++i) size = fmaxf(size, fabsf(x[i]));
-    return size;
+// The least and the most of some values, where -0 is below 0. A NaN is one or the other.
+struct Range {
+    float least, most;
+
+    DEVICE float size() const { return __uint_as_float(max(size_bits(least), size_bits(most))); }
+};
+
+// From the order of their bits as integers, in which negative floats run backwards. Hopper compares three pairs of
+// 16-bit integers in one instruction.
+template <typename T, int N>
+DEVICE Range range_of(const Packed<T, N>& x) {
+    u32 top = 0;
+    i32 high = 1 << 31, low = ~high;
+#if __CUDA_ARCH__ >= 900
+    if constexpr (sizeof(T) == 2) {
+        top = high = low = x.words[0];
+        UNROLL for (int i = 1; i < N / 2; ++i)
+            asm("max.u16x2 %0, %0, %3;\n max.s16x2 %1, %1, %3;\n min.s16x2 %2, %2, %3;"
+                : "+r"(top), "+r"(high), "+r"(low) : "r"(x.words[i]));
+        top = max(top, top << 16), high = max(high, high << 16), low = min(low, low << 16);
+        return {T::unpack(i32(top) < 0 ? top : low, true), T::unpack(high < 0 ? low : high, true)};
+    } else
+#endif
+    {
+        const Values<N> values = x.unpack();
+        UNROLL for (float value : values.values) {
+            const u32 bits = __float_as_uint(value);
+            top = max(top, bits), high = max(high, i32(bits)), low = min(low, i32(bits));
+        }
+        return {__uint_as_float(i32(top) < 0 ? top : low), __uint_as_float(high < 0 ? low : high)};
+    }
 }
 
 // The lowest byte of each value's `code_of`.
@@ -67,14 +92,18 @@ struct int8 {
 struct e2m1 {
     static constexpr float LARGEST = 6;
 
-    // As a function of the size, the code is three ramps, one after another. Saturation costs no instruction.
-    DEVICE static u32 encode(const Quad& x) {
-        const auto sizes = to_bytes(x, [](float unit) {
-            const auto ramp = [&](float start) { return __saturatef(fmaf(fabsf(unit), 0.5f, -start / 2)); };
-            return __float_as_uint(ramp(4) + fmaf(ramp(2), 2, fmaf(ramp(0), 4, ROUNDER)));
-        });
+    // Of x times a power of two. As a function of the size, the code is the lowest of three lines, and the last ends
+    // at 7 by saturation, which costs no instruction. They count in halves, so that no slope overflows.
+    DEVICE static u32 encode(const Quad& x, float power = 1) {
+        constexpr float ZERO = ROUNDER / 2;
+        u32 sizes = 0 - __float_as_uint(ZERO) * 0x01010101;  // So that only the four codes are left of the sum.
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const auto line = [&](float slope, float start) { return fmaf(fabsf(x[i]), slope * power, start); };
+            const u32 last = __float_as_uint(fmaf(__saturatef(line(0.5f, -2)), 0.5f, ZERO + 3));
+            sizes += min(min(__float_as_uint(line(1, ZERO)), __float_as_uint(line(0.5f, ZERO + 1))), last) << 8 * i;
+        }
         const auto tops = [&](int i) { return __byte_perm(__float_as_uint(x[i]), __float_as_uint(x[i + 1]), 0x73); };
-        return sizes.words[0] | __byte_perm(tops(0), tops(2), 0x5410) >> 4 & 0x08080808;
+        return sizes | __byte_perm(tops(0), tops(2), 0x5410) >> 4 & 0x08080808;
     }
     // Its subnormals line up with FP16's.
     DEVICE static Quad decode(u32 codes) {
@@ -146,16 +175,17 @@ DEVICE Values<N> join_quads(QuadAt quad_at) {
 
 // x / scale, correctly rounded, for many x of about the scale's size. It corrects a product with the inverse once
 // (Markstein), after a power of two has moved both away from underflow. Over a scale of 0, the caller writes zeros.
-struct Units {
+struct alignas(16) Units {
     float boost, scale, inverse;
 
+    Units() = default;
     DEVICE explicit Units(float unboosted) {
         boost = fabsf(unboosted) < 0x1p-40f ? 0x1p64f : fabsf(unboosted) > 0x1p40f ? 0x1p-64f : 1;
         scale = unboosted * boost;
         inverse = scale == 0 ? 0 : __frcp_rn(scale);
     }
-    DEVICE float of(float x) const {
-        x = __fmul_rn(x, boost);
+    DEVICE float of(float x) const { return of_boosted(__fmul_rn(x, boost)); }
+    DEVICE float of_boosted(float x) const {
         const float guess = __fmul_rn(x, inverse);
         return fmaf(-fmaf(guess, scale, -x), inverse, guess);
     }

@@ -26,6 +26,9 @@ compress(const Transfer transfer, Divisor row_bytes) {
     Run runs[BLOCK_RUNS] = {};
     UNROLL for (int i = 0; i < BLOCK_RUNS; ++i)
         if (32 * i + lane < blocks * BLOCK_RUNS) runs[i] = load_packed<N>(from + 32 * N * i);
+    // FP32 has twice the bytes in flight, and is faster without this.
+    if (sizeof(ELEMENT) == 2)
+        prefetch_ahead<1 << 22>(from, 32 * 32 * WARPS, transfer.rows * transfer.width - 32 * first);
     i64 first_row = first * RESULT::BYTES;
     const i64 start = row_bytes.take_remainder(first_row);
     if (blocks <= 0) return;
@@ -33,14 +36,14 @@ compress(const Transfer transfer, Divisor row_bytes) {
     UNROLL for (int i = 0; i < BLOCK_RUNS; ++i) staged_runs[warp][swizzled(32 * i + lane)] = runs[i];
     __syncwarp();  // The values have been staged.
 
-    Block x;
-    float zero = 0;  // NaN, if a value is not finite.
+    Packed<ELEMENT, 32> mine;
     UNROLL for (int i = 0; i < BLOCK_RUNS; ++i) {
         const Run run = staged_runs[warp][swizzled(BLOCK_RUNS * lane + i)];
-        const Values<N> values = run.unpack();
-        UNROLL for (int j = 0; j < N; ++j) x[N * i + j] = values[j], zero = fmaf(values[j], 0, zero);
+        UNROLL for (int j = 0; j < 4; ++j) mine.words[4 * i + j] = run.words[j];
     }
-    const bool good = RESULT::encode(x, staged_bytes[warp] + lane * RESULT::BYTES) && zero == 0;
+    const Block x(mine);
+    const bool fits = RESULT::encode(x, staged_bytes[warp] + lane * RESULT::BYTES);
+    const bool good = fits && size_bits(x.size()) < INFINITY_BITS;
     if (__any_sync(0xffffffff, !good | !transfer.in_range())) return transfer.alarm.raise();
     __syncwarp();  // The blocks have been staged.
 

@@ -4,20 +4,28 @@
 
 constexpr int TURNS = 4;
 
-// A thread takes whole blocks, so that a scale is worked out once.
+// A thread takes whole blocks, so that a scale is worked out once. There are 128 threads, each of which inverts one
+// scale code for all. The last code is NaN, which no block has, so its place holds the tensor's own scale.
 extern "C" __global__ void quantize(const ELEMENT* x, const float* tensor_scale, u8* codes, u8* scales, i64 values) {
     constexpr int BLOCKS = TURNS / 2;
+    __shared__ Units code_units[128];
     await_previous_kernel();
     Packed<ELEMENT, 16> blocks[BLOCKS];
     UNROLL for (int turn = 0; turn < BLOCKS; ++turn)
         blocks[turn] = load_packed<16>(x + min(16 * item<BLOCKS>(turn), values - 16));
+    const i64 first = 16 * item<BLOCKS>();
+    if (sizeof(ELEMENT) == 2) prefetch_ahead<1 << 22>(x + first, 16 * BLOCKS * blockDim.x, values - first);
     const float outer = *tensor_scale;
-    const Units outer_units(outer);
+    code_units[threadIdx.x] = Units(threadIdx.x == 127 ? outer : fp8::decode_one(threadIdx.x) * outer);
+    __syncthreads();
+    const Units outer_units = code_units[127];
     UNROLL for (int turn = 0; turn < BLOCKS; ++turn) {
-        const Values<16> block = blocks[turn].unpack();
-        const u32 code = fp8::encode_one(outer_units.of(largest_size(block) / e2m1::LARGEST));
-        const Units units(fp8::decode_one(code) * outer);
-        const auto bytes = encode_all<e2m1>(block, [&](float value) { return units.of(value); });
+        Values<16> block = blocks[turn].unpack();
+        const u32 code = fp8::encode_one(outer_units.of(__uint_as_float(peak_bits(blocks[turn])) / e2m1::LARGEST));
+        const Units units = code_units[code & 127];
+        if (units.boost != 1)
+            UNROLL for (float& value : block.values) value = __fmul_rn(value, units.boost);
+        const auto bytes = encode_all<e2m1>(block, [&](float value) { return units.of_boosted(value); });
         const auto nibbles = [&](int i) -> u32 {
             const u32 a = bytes.words[i], b = bytes.words[i + 1];
             return units.scale == 0 ? 0 : __byte_perm(a, b, 0x6420) * 16 + __byte_perm(a, b, 0x7531);

@@ -1,4 +1,5 @@
-// What expand.cu and compress.cu share: to[to.indices[row]] = from[from.indices[row]], where no indices mean the row.
+// What expand.cu, compress.cu and copy_rows.cu share: to[to.indices[row]] = from[from.indices[row]], where no indices
+// mean the row.
 #pragma once
 #include "quant/blocks.cuh"
 

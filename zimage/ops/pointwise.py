@@ -16,7 +16,7 @@ from zimage.ops.variants import FLOATS, TYPE_NAMES
 OUTER_AXES = 5
 THREADS = 256
 VALUE_TURNS = 8
-COSTLY = ("expm1_of", "gelu_erf", "softplus")
+COSTLY = ("expm1_of", "gelu_erf", "softplus", "tanhf")
 Axis = tuple[int, tuple[int, ...]]
 
 

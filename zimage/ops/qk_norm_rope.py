@@ -14,7 +14,7 @@ from zimage.ops.rms_affine import rms
 from zimage.ops.variants import Variant
 
 SOURCES = float_sources("qk_norm_rope.cu")
-THREADS, TURNS = 128, 4
+THREADS, TURNS = 64, 3
 
 
 class Heads(NamedTuple):
@@ -63,10 +63,12 @@ def launch(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
     require_rows(qkv, qkv)
     require_tables(qkv, weights, turns, heads)
     q_width, k_width = heads.queries * heads.dim, heads.keys * heads.dim
+    row_blocks = ceil_div(q_width + k_width, 8 * THREADS * TURNS)
     kernel(SOURCES[Variant(qkv.dtype)][0], "qk_norm_rope", qkv.device)(
-        (len(qkv), ceil_div(q_width + k_width, 8 * THREADS * TURNS)),
+        len(qkv) * row_blocks,
         THREADS,
         *(qkv, qkv.stride(0), weights, turns, q_width, k_width, heads.dim, float(heads.eps), heads.half_split),
+        row_blocks,
     )
     return qkv
 

@@ -1,4 +1,4 @@
-"""Launches expand.cu and compress.cu: rows from one type or block format to another, perhaps by index."""
+"""Launches expand.cu, compress.cu and copy_rows.cu: rows from one type or block format to another, perhaps by index."""
 
 import ctypes
 import functools
@@ -20,8 +20,8 @@ from zimage.ops.variants import FLOATS, TYPE_NAMES
 Stored = Tensor | QuantizedTensor
 THREADS = 128
 INDEX_CHECK = Source("quant/indices.cu")
-# As in expand.cu.
-FLOAT_TURNS, BLOCK_TURNS, AHEAD = 2, 4, 5 << 16
+# As in copy_rows.cu and expand.cu.
+COPY_TURNS, EXPAND_TURNS, SHORT_SPAN = 2, 4, 256
 
 
 class _Indices(ctypes.Structure):
@@ -61,7 +61,8 @@ class Side(NamedTuple):
 
 @functools.cache
 def source(kind: str, to: str) -> Source:
-    return Source("quant/compress.cu" if to in FORMATS else "quant/expand.cu", (("ELEMENT", kind), ("RESULT", to)))
+    file = "compress" if to in FORMATS else "expand" if kind in FORMATS else "copy_rows"
+    return Source(f"quant/{file}.cu", (("ELEMENT", kind), ("RESULT", to)))
 
 
 def data_of(x: Stored) -> Tensor:
@@ -128,17 +129,22 @@ def transfer(origin: Side, target: Side) -> None:
 
 
 def _launch(origin: Side, target: Side, work: _Transfer) -> None:
-    variant, device = source(origin.kind, target.kind), origin.data.device
+    variant, device, run = source(origin.kind, target.kind), origin.data.device, 16 // target.data.itemsize
     if target.kind in FORMATS:
         row_bytes = divisor(target.data.shape[1], work.rows * target.data.shape[1] - 1)
         kernel(variant, "compress", device)(ceil_div(work.rows * work.width, 32 * THREADS), THREADS, work, row_bytes)
-        return
-    run = 16 // target.data.itemsize
-    if not all(has_aligned_rows(side.data, run) for side in (origin, target) if side.kind not in FORMATS):
-        run = 1
-    block, turns = (FORMATS[origin.kind].values, BLOCK_TURNS) if origin.kind in FORMATS else (run, FLOAT_TURNS)
-    row_threads = ceil_div(work.width, block * turns) * block // run
-    blocks = ceil_div(work.rows * row_threads, THREADS)
-    kernel(variant, "expand_runs" if run > 1 else "expand_values", device)(
-        blocks, THREADS, work, divisor(row_threads, blocks * THREADS + AHEAD)
-    )
+    elif origin.kind in FORMATS:
+        long_span = 32 * EXPAND_TURNS * run
+        entry, span = ("expand_long", long_span) if work.width >= long_span else ("expand_short", SHORT_SPAN)
+        row_spans = ceil_div(work.width, span)
+        blocks = ceil_div(work.rows * row_spans * span, THREADS * EXPAND_TURNS * run)
+        end = origin.data[-1].data_ptr() + origin.data.shape[1]
+        kernel(variant, entry, device)(blocks, THREADS, work, divisor(row_spans, blocks * THREADS), end)
+    else:
+        if not (has_aligned_rows(origin.data, run) and has_aligned_rows(target.data, run)):
+            run = 1
+        row_threads = ceil_div(work.width, run * COPY_TURNS)
+        blocks = ceil_div(work.rows * row_threads, THREADS)
+        kernel(variant, "copy_runs" if run > 1 else "copy_values", device)(
+            blocks, THREADS, work, divisor(row_threads, blocks * THREADS)
+        )

@@ -1,0 +1,34 @@
+// Rows of ELEMENT to rows of RESULT, both float types. See rows.cuh for which rows.
+//
+// Each row has `row_threads` threads, which cross it in TURNS turns, side by side. `copy_runs` writes 16 bytes a turn,
+// and takes aligned rows of whole runs. `copy_values` writes one value.
+#include "quant/rows.cuh"
+
+constexpr int TURNS = 2;
+
+template <int N>
+DEVICE void copy(const Transfer& transfer, Divisor row_threads) {
+    i64 row = item();
+    const i64 first = N * row_threads.take_remainder(row);
+    // A turn past the end repeats the first, so that no branch keeps the loads apart.
+    const auto column = [&](int turn) {
+        const i64 at = first + turn * N * row_threads.divisor;
+        return at < transfer.width ? at : first;
+    };
+    await_previous_kernel();
+    if (row >= transfer.rows) return;
+    const ELEMENT* from = reinterpret_cast<const ELEMENT*>(transfer.source(row));
+    RESULT* to = reinterpret_cast<RESULT*>(transfer.to[row]);
+    const bool in_range = transfer.in_range();
+
+    Values<N> values[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) values[turn] = load_packed<N>(from + column(turn)).unpack();
+    UNROLL for (int turn = 0; turn < TURNS; ++turn)
+        if (in_range) store_global(to + column(turn), Packed<RESULT, N>::of(values[turn]));
+}
+
+extern "C" __global__ void copy_runs(const Transfer transfer, Divisor row_threads) {
+    copy<16 / sizeof(RESULT)>(transfer, row_threads);
+}
+
+extern "C" __global__ void copy_values(const Transfer transfer, Divisor row_threads) { copy<1>(transfer, row_threads); }
