@@ -50,19 +50,23 @@ DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Lay
     if (!live) return;
 
     Packed<ELEMENT, N> xs[TURNS] = {}, ys[TURNS] = {};
-    const float repeated = OPERANDS == 2 && y_repeats ? load_packed<1>(y).unpack()[0] : 0;
+    if (OPERANDS == 2 && y_repeats) {
+        const u32 word = load_packed<1>(y).words[0] * (sizeof(ELEMENT) == 2 ? 0x10001 : 1);
+        UNROLL for (auto& run : ys) UNROLL for (auto& each : run.words) each = word;
+    }
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
         if (column(turn) < layout.width) xs[turn] = load_packed<N>(x + offset(turn, 1));
         if (column(turn) < layout.width && OPERANDS == 2 && !y_repeats) ys[turn] = load_packed<N>(y + offset(turn, 2));
     }
-    if constexpr (N > 1 && sizeof(ELEMENT) == sizeof(RESULT))
-        UNROLL for (int turn = 0; turn < TURNS; ++turn)
+    // Conversions and broadcasts measure slower with it.
+    if (N > 1 && sizeof(ELEMENT) == sizeof(RESULT) && !layout.outer_axes && threadIdx.x == 0)
+        _Pragma("unroll 1") for (int turn = 0; turn < TURNS; ++turn)
             prefetch_ahead<1 << 20>(x + column(turn), N * blockDim.x, layout.width - column(turn));
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
         Values<N> values = xs[turn].unpack();
         const Values<N> others = ys[turn].unpack();
         UNROLL for (int i = 0; i < N; ++i)
-            values[i] = formula(values[i], y_repeats ? repeated : others[i], layout.a, layout.b, layout.c, layout.d);
+            values[i] = formula(values[i], others[i], layout.a, layout.b, layout.c, layout.d);
         if (column(turn) < layout.width) store_global(out + offset(turn, 0), Packed<RESULT, N>::of(values));
     }
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from zimage.ops.op import Cost
 
 ROUNDS = 7
 SPACER_BYTES = 1 << 30
+# With no rest after the last trial's memory is freed, an H200 runs some trials 10% slower, others each time.
+REST_SECONDS = 0.05
 
 
 class Timing(NamedTuple):
@@ -62,6 +65,8 @@ def _race(device: torch.device, rivals: dict[str, Callable[[], object]]) -> dict
     """Median times. Before each call a large fill empties L2, and keeps the GPU busy while Python launches."""
     stream, spacer = torch.cuda.current_stream(device), torch.empty(SPACER_BYTES, dtype=torch.uint8, device=device)
     marks: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in rivals}
+    stream.synchronize()
+    time.sleep(REST_SECONDS)
     for name, rival in list(rivals.items()) * ROUNDS:
         spacer.zero_()
         start = stream.record_event(torch.cuda.Event(enable_timing=True))
