@@ -13,7 +13,7 @@ from torch import Tensor
 from zimage import ops
 
 # Of the device's spare bytes, what one picture may keep, and what one strip may take in FP32.
-PICTURE_SHARE, STRIP_SHARE = 1 / 8, 1 / 16
+PICTURE_SHARE, STRIP_SHARE = 1 / 4, 1 / 16
 MOST_STRIP_BYTES = 128 << 20
 
 
@@ -40,7 +40,10 @@ class Strips:
         return Strips.of(self.data[1::2, 1::2].contiguous(), self.device, self.spare_bytes)
 
     def rows(self, start: int, end: int) -> Tensor:
-        return self.pending(self.data[start:end].to(self.device))
+        rows = self.data[start:end]
+        if rows.is_cpu and self.device.type == "cuda":
+            rows = rows.pin_memory().to(self.device, non_blocking=True)
+        return self.pending(rows.to(self.device))
 
     def group_norm(self, weight: Tensor, bias: Tensor, groups: int, eps: float) -> "Strips":
         """With SiLU."""
@@ -50,18 +53,21 @@ class Strips:
         return replace(self, pending=lambda x: ops.silu(torch.addcmul(shift, x, factor)).to(x.dtype))
 
     def conv(self, weight: Tensor, bias: Tensor, residual: "Strips | None", enlarge: bool) -> "Strips":
+        """The result takes the residual's place, if there is one."""
         (height, width, _), (features, taps) = self.data.shape, weight.shape[:2]
         zoom = 1 + enlarge
         shape = torch.Size([zoom * height, zoom * width, features])
         fits = shape.numel() * self.data.itemsize <= PICTURE_SHARE * self.spare_bytes
-        out = torch.empty(shape, dtype=self.data.dtype, device=self.device if fits else "cpu")
+        out = residual.data if residual else self.data.new_empty(shape, device=self.device if fits else "cpu")
         moments = torch.zeros(2, features, dtype=torch.float64, device="cpu")
         for start, end in self._strips(max(self.data[0].numel(), zoom * out[0].numel())):
             top, bottom = max(0, start - taps // 2), min(height, end + taps // 2)
             y = ops.conv(self.rows(top, bottom), weight, bias, None, enlarge)[zoom * (start - top) : zoom * (end - top)]
             y = ops.add(y, residual.rows(start, end)) if residual else y
+            # Through pinned memory, since the driver fills any other on one thread. The moments wait for the copy.
+            arriving = y.to(out.device, non_blocking=y.is_cuda)
             moments += _moments(y) * (end - start) / height
-            out[zoom * start : zoom * end] = y
+            out[zoom * start : zoom * end] = arriving
         return Strips(out, self.device, self.spare_bytes, moments)
 
     def _strips(self, row_values: int) -> Iterator[tuple[int, int]]:
