@@ -217,11 +217,9 @@ def test_changes_use_the_same_few_threads(own, factors, monkeypatch):
 def test_a_change_that_is_cut_short_is_mended(own, factors, pipe, monkeypatch):
     own.load()
     own.load_lora_weights(spelled(factors))
-    last = list(own.residence.engine.networks.merger.refills)[-5]
+    last = list(own.residence.engine.networks.refills)[-5]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setitem(
-            own.residence.engine.networks.merger.refills, last, lambda _: (_ for _ in ()).throw(KeyboardInterrupt)
-        )
+        patch.setitem(own.residence.engine.networks.refills, last, lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
         paint(own)
     own.unload_lora_weights()
     assert np.array_equal(paint(own), paint(pipe))

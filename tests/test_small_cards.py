@@ -100,6 +100,21 @@ def test_a_layer_from_its_file_is_freed_at_once(folder, quant, monkeypatch):
         gc.enable()
 
 
+@pytest.mark.parametrize("quant", [None, "int8", "q8_0"])
+def test_a_dropped_pipeline_frees_its_weights_at_once(folder, quant, monkeypatch):
+    taken, take = [], Memory.take
+    pipe = ZImagePipeline.from_pretrained(folder, quant=quant)
+    monkeypatch.setattr(Memory, "take", lambda *args: taken.append(weakref.ref(tensor := take(*args))) or tensor)
+    gc.disable()
+    try:
+        paint(pipe.to("cpu"))
+        del pipe
+        assert len(taken) > 50
+        assert not any(tensor() is not None and not tensor().is_meta for tensor in taken)
+    finally:
+        gc.enable()
+
+
 def test_a_larger_picture_gets_a_new_plan(folder):
     pipe = squeezed(folder, "cpu", 3)
     paint(pipe)

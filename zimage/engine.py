@@ -63,7 +63,7 @@ class Engine:
             self.graphs.clear()
         if self.networks.conveyor:
             self.networks.conveyor.forget()
-        self.networks.merger.change(active, self.device)
+        self.networks.merger.change(active, self.networks.refills, self.device)
 
     def sample(
         self,

@@ -19,7 +19,7 @@ from zimage.formats.blocks import FORMATS
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.memory import Memory
-from zimage.loading.merging import Merger
+from zimage.loading.merging import Merger, Refills
 from zimage.model.weights import Provider, Table, Weights
 from zimage.ops import activation_dtype
 from zimage.quant import quantize_tensor
@@ -40,8 +40,8 @@ class Builder:
     place: Callable[["Builder", str, Build], Any] = lambda builder, _, build: build(builder)
     """Makes a layer, here or elsewhere."""
     merger: Merger = field(default_factory=Merger)
-    stays: bool = True
-    """Off for a layer that is dropped after its call: a refill would keep its memory alive."""
+    refills: Refills | None = None
+    """Takes a refill for each weight, which keeps that weight's memory alive."""
 
     def network(self, dtype: torch.dtype) -> Any:
         return self.part.kind.network(self.part.config, Weights(self, self.memory.device, dtype))
@@ -51,18 +51,7 @@ class Builder:
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = self.memory.take(shape, dtype)
-
-        def write(first: int, run: Piece | Tensor) -> None:
-            rows = tensor.view(len(tensor), -1)[first : first + _height(run, tensor[0].numel())]
-            rows.copy_(self._merged(name, first, run, rows.shape, dtype))
-
-        def fill(reader: Reader) -> None:
-            if self.part.stored is None or name in self.merger.deltas:
-                self._each_run(reader, name, shape, write)
-            else:
-                reader.read(self.part.stored[name], tensor)
-
-        self._keep_filled(name, fill)
+        self._keep_filled(name, Builder._fill, tensor)
         return tensor
 
     def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table:
@@ -79,8 +68,7 @@ class Builder:
         if stored_as or self.quant in CODE_TYPES:
             mode, group = stored_as or (str(self.quant), group_for(str(self.quant), depth))
             matrix = EightBit(self._layout(mode, shape, activation_dtype(dtype), CODE_TYPES[mode]), group)
-            write = functools.partial(self._write_eight_bits, name, matrix, bool(stored_as), dtype)
-            self._keep_filled(name, lambda reader: self._each_run(reader, name, shape, write))
+            self._keep_filled(name, Builder._fill_eight_bits, matrix, bool(stored_as), dtype)
             return matrix
         amend = functools.partial(self.merger.add_to_expanded, name)
         if (mode := self.quant or "") in FORMATS:
@@ -94,11 +82,29 @@ class Builder:
             return Compressed(tuple(self._piece(part, depth, dtype) for part in parts), dtype, amend)
         return Dense(self.tensor(name, shape, dtype))
 
-    def _keep_filled(self, name: str, fill: Callable[[Reader], None]) -> None:
+    def _keep_filled(self, name: str, fill: Callable[..., None], *arguments: object) -> None:
         if self.reader:
-            fill(self.reader)
-            if self.stays:
-                self.merger.refills[name] = fill
+            # A refill that held the refills would be a cycle, and keep a dropped model until the collector ran.
+            refill = functools.partial(fill, replace(self, refills=None), name, *arguments)
+            refill(self.reader)
+            if self.refills is not None:
+                self.refills[name] = refill
+
+    def _fill(self, name: str, tensor: Tensor, reader: Reader) -> None:
+        def write(first: int, run: Piece | Tensor) -> None:
+            rows = tensor.view(len(tensor), -1)[first : first + _height(run, tensor[0].numel())]
+            rows.copy_(self._merged(name, first, run, rows.shape, tensor.dtype))
+
+        if self.part.stored is None or name in self.merger.deltas:
+            self._each_run(reader, name, tensor.shape, write)
+        else:
+            reader.read(self.part.stored[name], tensor)
+
+    def _fill_eight_bits(
+        self, name: str, matrix: EightBit, as_stored: bool, dtype: torch.dtype, reader: Reader
+    ) -> None:
+        write = functools.partial(self._write_eight_bits, name, matrix, as_stored, dtype)
+        self._each_run(reader, name, matrix.weight.shape, write)
 
     def _each_run(self, reader: Reader, name: str, shape: tuple[int, ...], write: Write) -> None:
         if self.part.stored is None:

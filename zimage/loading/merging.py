@@ -16,10 +16,12 @@ from zimage.checkpoint.reader import Reader
 from zimage.lora.adapters import Active
 from zimage.quant.deltas import Delta
 
+# How each weight is read again, by name.
+Refills = dict[str, Callable[[Reader], None]]
+
 
 class Merger:
     def __init__(self, active: Active = ()) -> None:
-        self.refills: dict[str, Callable[[Reader], None]] = {}
         self.stale: set[str] = set()
         self._choose(active)
 
@@ -34,13 +36,13 @@ class Merger:
     def holds(self, active: Active) -> bool:
         return active == self.active and not self.stale
 
-    def change(self, active: Active, device: torch.device) -> None:
+    def change(self, active: Active, refills: Refills, device: torch.device) -> None:
         """If this is cut short, the next change mends what it left."""
         self.stale |= self.deltas.keys()
         self._choose(active)
         self.stale |= self.deltas.keys()
         with Reader(device) as reader:
-            for name, refill in self.refills.items():
+            for name, refill in refills.items():
                 if name in self.stale:
                     refill(reader)
         self.stale.clear()

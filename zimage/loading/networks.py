@@ -16,7 +16,7 @@ from zimage.cuda.launch import prepare
 from zimage.formats.tensor import CODE_TYPES
 from zimage.loading.builder import Build, Builder
 from zimage.loading.memory import Memory, memory_for
-from zimage.loading.merging import Merger
+from zimage.loading.merging import Merger, Refills
 from zimage.loading.planning import Footprint, Plan
 from zimage.loading.streaming import Conveyor, from_file
 from zimage.lora.adapters import Active
@@ -35,6 +35,7 @@ class Networks:
     vae: Decoder
     control: ControlNet | None
     merger: Merger
+    refills: Refills
     conveyor: Conveyor | None
 
 
@@ -49,6 +50,7 @@ def load_networks(
 ) -> Networks:
     """While the weights are read, the kernels compile and then `meanwhile` runs. If it raises, the reading stops."""
     conveyor, merger = Conveyor(device, plan.transformer.largest_layer) if plan.pinned else None, Merger(loras)
+    refills: Refills = {}
     with Reader(device) as reader:
 
         def builder(part: Part, sizes: Footprint, away: frozenset[str], belt: Conveyor | None = None) -> Builder:
@@ -64,10 +66,11 @@ def load_networks(
         dit = replace(builder(checkpoint.transformer, plan.transformer, plan.away[1], conveyor), quant=quant)
         networks = Networks(
             builder(checkpoint.text_encoder, plan.text_encoder, plan.away[0]).network(dtype),
-            replace(dit, merger=merger).network(dtype),
+            replace(dit, merger=merger, refills=refills).network(dtype),
             builder(checkpoint.vae, plan.vae, frozenset()).network(dtype),
             replace(dit, part=checkpoint.control).network(dtype) if checkpoint.control else None,
             merger,
+            refills,
             conveyor,
         )
         if why_no_kernels(device) is None:

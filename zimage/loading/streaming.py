@@ -20,7 +20,7 @@ def from_file(builder: Builder, build: Build, size: int) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         with Reader(device) as reader:
-            layer = build(Builder(part, quant, memory_for(size, device), reader, merger=merger, stays=False))
+            layer = build(Builder(part, quant, memory_for(size, device), reader, merger=merger))
         return layer(*arguments)
 
     return call
