@@ -7,7 +7,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 GIB = 1 << 30
-UNMEASURED = "Not measured yet."
 
 
 def table(*rows: list[str]) -> str:
@@ -140,10 +139,9 @@ def exactness(results: dict) -> str:
 def eight_bits(results: dict) -> str:
     sizes, rows = [results["eight_bits"][size] for size in ("512", "1024")], []
     for name in ("floor_step", "int8_step", "fp8_step", "int8_picture", "fp8_picture"):
-        if name in sizes[0]:
-            floors = 8 if name.endswith("picture") else 1
-            cells = ((ms(times[name]), f"{times[name] / (floors * times['floor_step']):.2f}") for times in sizes)
-            rows.append([name.replace("_", " "), *itertools.chain(*cells)])
+        floors = 8 if name.endswith("picture") else 1
+        cells = ((ms(times[name]), f"{times[name] / (floors * times['floor_step']):.2f}") for times in sizes)
+        rows.append([name.replace("_", " "), *itertools.chain(*cells)])
     header = ["ms", "512x512", "over the BF16 floor", "1024x1024", "over the BF16 floor"]
     return from_its_run(results, "eight_bits", table(header, *rows))
 
@@ -170,8 +168,6 @@ def loras(results: dict) -> str:
 
 
 def small_cards(results: dict) -> str:
-    if "small_cards" not in results:
-        return UNMEASURED
     rows = (
         [str(row["cap"] or "none"), row["quant"] or "BF16", str(row["side"]), str(row["streamed_blocks"])]
         + [f"{row[key]:.2f}" for key in ("text", "steps", "decode")]
@@ -183,8 +179,6 @@ def small_cards(results: dict) -> str:
 
 
 def throughput(results: dict) -> str:
-    if "throughput" not in results:
-        return UNMEASURED
     rows = (
         [name, f"{rates['bare']:.2f}"]
         + [f"{value:.2f}" for way in ("served", "batch") for value in (rates[way], rates[way] / rates["bare"])]
