@@ -1,6 +1,5 @@
 """A rank-32 LoRA on every block: what it adds to a step, and how long changing it takes."""
 
-import gc
 import statistics
 from pathlib import Path
 
@@ -26,7 +25,6 @@ def _lora(pipe: ZImagePipeline) -> dict[str, torch.Tensor]:
 
 
 def _changes(pipe: ZImagePipeline, steps: bool) -> dict:
-    gc.collect()  # An earlier pipeline must not be freed while memory is counted.
     pipe.to("cuda").load_lora_weights(_lora(pipe), "a")
     held, rounds = torch.cuda.memory_allocated(), []
     torch.cuda.reset_peak_memory_stats()

@@ -2,12 +2,11 @@
 
 import inspect
 import json
-import re
 import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from performance_doc import ROOT, table
+from performance_doc import ROOT, filled, table
 
 from zimage.conformance.support import BACKENDS, support
 from zimage.ops import OPS
@@ -71,10 +70,7 @@ def speeds() -> str:
 
 
 def generated() -> dict[Path, str]:
-    def fill(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n{globals()[match[1]]()}\n<!-- end -->"
-
-    return {PAGE: re.sub(r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", fill, PAGE.read_text("utf-8"))}
+    return {PAGE: filled(PAGE, lambda name: globals()[name]())}
 
 
 if __name__ == "__main__":

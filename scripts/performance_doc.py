@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -210,15 +211,20 @@ def chart(results: dict) -> str:
     return "\n".join([opening, *parts, "</svg>\n"])
 
 
+def filled(page: Path, block: Callable[[str], str]) -> str:
+    """The page's text, with `block(name)` between each <!-- name --> and <!-- end -->."""
+    return re.sub(
+        r"(?s)<!-- (\w+) -->\n.*?<!-- end -->",
+        lambda match: f"<!-- {match[1]} -->\n{block(match[1])}\n<!-- end -->",
+        page.read_text("utf-8"),
+    )
+
+
 def generated() -> dict[Path, str]:
-    """Each file's text, with what stands between <!-- name --> and <!-- end --> made by the function of that name."""
+    """Each file's text, with each block made by the function of its name."""
     results = json.loads((ROOT / "benchmarks/results.json").read_text())
-
-    def fill(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n{globals()[match[1]](results)}\n<!-- end -->"
-
     pages = (ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/serving.md")
-    texts = {page: re.sub(r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", fill, page.read_text("utf-8")) for page in pages}
+    texts = {page: filled(page, lambda name: globals()[name](results)) for page in pages}
     return texts | {ROOT / "docs/performance.svg": chart(results)}
 
 

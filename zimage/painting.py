@@ -1,6 +1,7 @@
 """One picture, from its start (noise, or a noised photo) to its pixels."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -108,7 +109,7 @@ class Painter:
             if not decode and not request.hires:
                 return latent
             drawn = self.residence.decode(latent)
-            picture = editing.pasted(drawn, photo.image, self._mask()) if photo and mask else drawn  # type: ignore[assignment]
+            picture = editing.pasted(drawn, photo.image, self._mask) if photo and mask else drawn  # type: ignore[assignment]
         if not request.hires:
             return picture
         larger = second_pass(request)
@@ -156,7 +157,7 @@ class Painter:
             return None
         parts = [encode(editing.to_tensor(self._sized(photos.control_image)))]
         if photos.init_image and _control_inpaints(photos, checkpoint):
-            hidden = editing.to_tensor(self._sized(photos.init_image)).masked_fill(self._mask()[..., None] > 0, 0.5)
+            hidden = editing.to_tensor(self._sized(photos.init_image)).masked_fill(self._mask[..., None] > 0, 0.5)
             parts += (1 - self._latent_mask()[None]).to(parts[0].device), encode(hidden)
         unused = checkpoint.control.config.channels - sum(map(len, parts))
         return Control(
@@ -166,10 +167,11 @@ class Painter:
     def _sized(self, photo: Photo) -> Image.Image:
         return self.photos.sized(photo, *size_of(self.request))
 
+    @functools.cached_property
     def _mask(self) -> Tensor:
         assert self.photos.mask
         return editing.binary_mask(self._sized(self.photos.mask))
 
     def _latent_mask(self) -> Tensor:
         zoom = self.residence.checkpoint.vae.config.zoom
-        return self._mask()[::zoom, ::zoom]
+        return self._mask[::zoom, ::zoom]
