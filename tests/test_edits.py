@@ -11,13 +11,12 @@ import tiny
 import torch
 from PIL import Image, ImageCms
 from test_small_cards import squeezed
-from tiny import paint, photo, psnr
+from tiny import DEVICES, paint, photo, psnr
 
 from zimage import ZImagePipeline, photos
 from zimage.errors import CheckpointError, InputError
 from zimage.request import Request
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SIZE = {"width": 160, "height": 128}
 
 

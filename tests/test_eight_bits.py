@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny import paint, psnr
+from tiny import DEVICES, paint, psnr
 
 from zimage import ZImagePipeline, ops, quality
 from zimage.errors import InputError, NotFiniteError
@@ -14,7 +14,6 @@ from zimage.formats.rotation import rotate
 from zimage.quant import QuantizedTensor
 from zimage.request import QUANT_MODES
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LARGE = {"width": 528, "height": 400}
 
 

@@ -10,14 +10,12 @@ import tiny
 import torch
 from safetensors.torch import save_file
 from test_small_cards import squeezed
-from tiny import make_lora, paint, psnr
+from tiny import DEVICES, make_lora, paint, psnr
 
 from zimage import ZImagePipeline
 from zimage.checkpoint import reader
 from zimage.errors import CheckpointError, InputError
 from zimage.quant.deltas import Delta
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(autouse=True)

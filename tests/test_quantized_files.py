@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import paint, psnr
+from tiny import DEVICES, paint, psnr
 
 from zimage import ZImagePipeline, ops
 from zimage.checkpoint import reader
@@ -20,7 +20,6 @@ from zimage.errors import CheckpointError
 from zimage.formats.blocks import FORMATS
 
 Type = gguf.GGMLQuantizationType
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PROJECTIONS = ("qkv.weight", "out.weight", "w1.weight", "w2.weight", "w3.weight", "_proj.weight")
 
 

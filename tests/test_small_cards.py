@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from tiny import paint, psnr
+from tiny import DEVICES, paint, psnr
 
 from zimage import ZImagePipeline, ops
 from zimage.checkpoint.checkpoint import random_checkpoint
@@ -19,7 +19,6 @@ from zimage.model.vae import Decoder
 from zimage.request import Request
 
 GIB = 1 << 30
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def full_size(room, quant=None, side=1024, device="cuda", host=64):

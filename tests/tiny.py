@@ -2,12 +2,14 @@
 
 import diffusers
 import numpy as np
+import pytest
 import random_checkpoint as published
 import torch
 from PIL import Image
 from safetensors.torch import save_file
 from transformers import Qwen3Config, Qwen3Model
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 VOCABULARY = 1000
 TEXT_ENCODER = published.TEXT_ENCODER | {
     "vocab_size": VOCABULARY,
