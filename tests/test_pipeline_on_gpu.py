@@ -1,5 +1,6 @@
 """Whole pictures on the kernels."""
 
+import contextlib
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -114,6 +115,19 @@ def test_cuda_generators_other_streams_and_other_threads(gpu):
 
     with ThreadPoolExecutor(1) as pool:
         assert np.array_equal(pool.submit(elsewhere).result(), expected)
+
+
+def test_a_new_thread_draws_a_shape_that_another_drew_once(gpu):
+    """The threads live on, so that the later ones find no cuBLAS handle to inherit."""
+    engine = gpu.load()
+    with contextlib.ExitStack() as stack:
+        for _ in range(12):
+            engine.graphs.clear()
+            engine.recent_captions.clear()
+            expected = paint(gpu)
+            engine.recent_captions.clear()
+            thread = stack.enter_context(ThreadPoolExecutor(1))
+            assert np.array_equal(thread.submit(paint, gpu).result(), expected)
 
 
 def test_running_out_of_memory_leaves_the_pipeline_usable(gpu):

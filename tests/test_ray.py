@@ -1,4 +1,4 @@
-"""Two CPU workers on a local Ray."""
+"""Two CPU workers on a local Ray, and one on a GPU."""
 
 import socket
 import subprocess
@@ -75,6 +75,24 @@ def test_replicas_serve_the_same_pictures(tmp_path):
         assert list(pool.map(draw, range(4))) == expected
     assert server.process.returncode == 0
     assert "secret" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.gpu
+def test_a_worker_and_a_replica_draw_on_their_gpu(tmp_path):
+    def pictures(name, *flags):
+        batch = ["--prompts", tmp_path / "a.txt", "--seed", 0, "-o", tmp_path / name]
+        process = generate(*batch, *flags)
+        process.communicate(timeout=240)
+        assert process.returncode == 0
+        return [path.read_bytes() for path in sorted((tmp_path / name).glob("*.png"))]
+
+    (tmp_path / "a.txt").write_text("a red circle\na blue square\n")
+    expected = pictures("alone", "--device", "cuda")
+    assert len(expected) == 2
+    assert pictures("ray", "--device", "cuda", "--workers", 1) == expected
+    with command(tmp_path / "log", "--model", "demo", "--device", "cuda", "--replicas", 1) as server:
+        assert data_of(server.images.generate(prompt="a red circle", extra_body={"seed": 0}).data[0]) == expected[0]
+        assert titled(server.process, "ray::ServeReplica")
 
 
 def test_ray_is_imported_only_for_its_flags():

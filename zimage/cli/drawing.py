@@ -79,7 +79,7 @@ class Run:
         pipe, quant = self.pipe, self.pipe.residence.quant
         extras = {name: getattr(request, name) for name in ("strength", "control_strength", "hires")}
         place = f" in {dtype_name(pipe.dtype)}{f' with {quant}' * bool(quant)} on {pipe.device}"
-        place = f" on {self.crew.workers} workers" if self.crew else place
+        place = f" on {self.crew.workers} worker{'s' * (self.crew.workers > 1)}" if self.crew else place
         settings = [
             f"{request.width}x{request.height}, {request.steps} steps, seed {request.seed}",
             f"CFG scale {(request.guidance or 0) + 1:g}, shift {request.shift:g}",

@@ -1,6 +1,7 @@
 """CUDA graphs for work that is quicker to run than to launch."""
 
 import contextlib
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -43,14 +44,16 @@ class GraphCache:
     def run(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """`function(*inputs)`, where `key` names the function.
 
-        A shape's first call is a plain one. That loads its kernels, and spares a one-off shape the capture.
+        A shape's first call is a plain one. That loads its kernels, and spares a one-off shape the capture. It counts
+        only for its own thread, as each sets up cuBLAS and cuDNN for itself, which a capture forbids.
         """
         key = (key, *(tensor.shape for tensor in inputs))
         if key not in self.graphs:
-            if key not in self.seen_once:
-                self._remember(self.seen_once, key, None)
+            sighting = (key, threading.current_thread())
+            if sighting not in self.seen_once:
+                self._remember(self.seen_once, sighting, None)
                 return function(*inputs)
-            del self.seen_once[key]
+            del self.seen_once[sighting]
             self._remember(self.graphs, key, self._capture(function, inputs))
         self.graphs.move_to_end(key)
         entry = self.graphs[key]
