@@ -18,13 +18,14 @@ DEVICE void copy(const Transfer& transfer, Divisor row_threads) {
     await_previous_kernel();
     if (row >= transfer.rows) return;
     const ELEMENT* from = reinterpret_cast<const ELEMENT*>(transfer.source(row));
+    Packed<ELEMENT, N> values[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) values[turn] = load_packed<N>(from + column(turn));
+
+    // After the loads, so that they do not wait for the target's index.
     RESULT* to = reinterpret_cast<RESULT*>(transfer.to[row]);
     const bool in_range = transfer.in_range();
-
-    Values<N> values[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) values[turn] = load_packed<N>(from + column(turn)).unpack();
     UNROLL for (int turn = 0; turn < TURNS; ++turn)
-        if (in_range) store_global(to + column(turn), Packed<RESULT, N>::of(values[turn]));
+        if (in_range) store_global(to + column(turn), Packed<RESULT, N>::of(values[turn].unpack()));
 }
 
 extern "C" __global__ void copy_runs(const Transfer transfer, Divisor row_threads) {
