@@ -7,9 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+ROUNDS = 3
 DIFFUSERS = """
 import sys, torch, diffusers
 pipe = diffusers.ZImagePipeline.from_pretrained(sys.argv[1], dtype=torch.bfloat16).to("cuda")
@@ -22,39 +24,36 @@ SINGLE_FILES = {
 }
 
 
-def _run(*arguments: object, repeats: int = 3, saves: Path | None = None, **environment: str) -> float:
+def _run(*arguments: object, saves: Path | None = None, **environment: str) -> float:
     """Seconds until the process has ended or, with `saves`, until it last wrote that file."""
-
-    def once() -> float:
-        start = time.time()
-        command = [sys.executable, *map(str, arguments)]
-        subprocess.run(command, cwd=ROOT, env=os.environ | environment, check=True, capture_output=True)
-        return (saves.stat().st_mtime if saves else time.time()) - start
-
-    return statistics.median(once() for _ in range(repeats))
+    # An installed package has its bytecode, so no rival may be kept from caching its own.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | environment
+    start = time.time()
+    subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, check=True, capture_output=True)
+    return (saves.stat().st_mtime if saves else time.time()) - start
 
 
 def measure(folder: Path | None) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         picture = Path(scratch, "picture.png")
         generate = ["-m", "zimage", "generate", "-p", "a lovely cat", "-o", picture]
-        result = {
-            "import_torch": _run("-c", "import torch"),
-            "help": _run("-m", "zimage", "--help"),
-            "demo": _run(*generate, "--model", "demo"),
+        rivals = {
+            "import_torch": partial(_run, "-c", "import torch"),
+            "help": partial(_run, "-m", "zimage", "--help"),
+            "demo": partial(_run, *generate, "--model", "demo"),
         }
-        if folder is None:
-            return result
-        hub = folder.absolute() / "hub"
-        singles = [part for flag, name in SINGLE_FILES.items() for part in (flag, hub.parent / name)]
-        return result | {
-            "hub_folder": _run(*generate, "--model", hub, saves=picture),
-            "single_files": _run(*generate, "--model", hub, *singles, saves=picture),
-            "first_ever": _run(
-                *generate, "--model", hub, repeats=1, saves=picture, XDG_CACHE_HOME=scratch, CUDA_CACHE_DISABLE="1"
-            ),
-            "diffusers": _run("-c", DIFFUSERS, hub, picture, repeats=1, saves=picture),
-        }
+        if folder:
+            hub = folder.absolute() / "hub"
+            singles = [part for flag, name in SINGLE_FILES.items() for part in (flag, hub.parent / name)]
+            rivals["single_files"] = partial(_run, *generate, "--model", hub, *singles, saves=picture)
+            rivals["hub_folder"] = partial(_run, *generate, "--model", hub, saves=picture)
+            rivals["diffusers"] = partial(_run, "-c", DIFFUSERS, hub, picture, saves=picture)
+        # A host's speed drifts by half within minutes, so the rivals take turns.
+        rounds = [{name: run() for name, run in rivals.items()} for _ in range(ROUNDS)]
+        result = {name: statistics.median(one[name] for one in rounds) for name in rivals}
+        if folder:
+            result["first_ever"] = rivals["hub_folder"](XDG_CACHE_HOME=scratch, CUDA_CACHE_DISABLE="1")
+        return result | {"rounds": rounds}
 
 
 if __name__ == "__main__":
