@@ -32,16 +32,20 @@ def _changes(pipe: ZImagePipeline, steps: bool) -> dict:
         pipe.set_adapters("a", strength)
         rounds.append(seconds(pipe.load))
     result = {"change_seconds": statistics.median(rounds), "extra_bytes": torch.cuda.max_memory_allocated() - held}
-    if steps:
-        result["step_with"] = step(pipe, 1024, 25)
-        pipe.set_adapters([])
-        result["step_without"] = step(pipe, 1024, 25)
-    return result
+    return result | _steps(pipe) if steps else result
+
+
+def _steps(pipe: ZImagePipeline) -> dict:
+    with_it = step(pipe, 1024, 25)
+    pipe.set_adapters([])
+    return {"step_with": with_it, "step_without": step(pipe, 1024, 25)}
 
 
 def measure(folder: Path) -> dict:
     files = [folder / name for name in SINGLE_FILES.values()]
+    gguf = folder / "z_image_turbo-Q4_K.gguf"
     return {
         "single_files": _changes(ZImagePipeline.from_files(*files, model=folder / "hub"), steps=True),
         "hub_folder": _changes(ZImagePipeline.from_pretrained(folder / "hub"), steps=False),
+        "gguf": _changes(ZImagePipeline.from_files(gguf, *files[1:], model=folder / "hub"), steps=True),
     }

@@ -129,7 +129,8 @@ def startup(results: dict) -> str:
         "demo": "`zimage generate --model demo`, to its exit",
         "help": "`zimage --help`, to its exit",
     }
-    return table(["new process", "s"], *([name, f"{results['startup'][key]:.2f}"] for key, name in names.items()))
+    rows = ([name, f"{results['startup'][key]:.2f}"] for key, name in names.items())
+    return from_its_run(results, "startup", table(["new process", "s"], *rows))
 
 
 def exactness(results: dict) -> str:
@@ -156,11 +157,13 @@ def files(results: dict) -> str:
 
 
 def loras(results: dict) -> str:
-    single, hub = results["loras"]["single_files"], results["loras"]["hub_folder"]
+    single, hub, gguf = (results["loras"][name] for name in ("single_files", "hub_folder", "gguf"))
     text = table(
         ["a rank-32 LoRA on every block", ""],
         ["ms a step with it", ms(single["step_with"])],
         ["ms a step without", ms(single["step_without"])],
+        ["ms a step from a Q4_K file, with it", ms(gguf["step_with"])],
+        ["ms a step from a Q4_K file, without", ms(gguf["step_without"])],
         ["s to change it, from a BF16 file", f"{single['change_seconds']:.2f}"],
         ["s to change it, from the hub's F32 files", f"{hub['change_seconds']:.2f}"],
         ["GiB more on the GPU during a change", f"{max(single['extra_bytes'], hub['extra_bytes']) / GIB:.1f}"],
