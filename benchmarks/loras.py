@@ -32,13 +32,11 @@ def _changes(pipe: ZImagePipeline, steps: bool) -> dict:
         pipe.set_adapters("a", strength)
         rounds.append(seconds(pipe.load))
     result = {"change_seconds": statistics.median(rounds), "extra_bytes": torch.cuda.max_memory_allocated() - held}
-    return result | _steps(pipe) if steps else result
-
-
-def _steps(pipe: ZImagePipeline) -> dict:
-    with_it = step(pipe, 1024, 25)
-    pipe.set_adapters([])
-    return {"step_with": with_it, "step_without": step(pipe, 1024, 25)}
+    if steps:
+        result["step_with"] = step(pipe, 1024, 25)
+        pipe.set_adapters([])
+        result["step_without"] = step(pipe, 1024, 25)
+    return result
 
 
 def measure(folder: Path) -> dict:

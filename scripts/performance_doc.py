@@ -27,11 +27,6 @@ def conditions(results: dict) -> str:
     )
 
 
-def from_its_run(results: dict, section: str, text: str) -> str:
-    card = results.get("other_runs", {}).get(section)
-    return f"{text}\n\nFrom a run of its own, on one {card}." if card else text
-
-
 def headline(results: dict) -> str:
     engine, peers, startup = results["engine"]["1024"], results["peers"], results["startup"]
     rows = [
@@ -108,9 +103,7 @@ def growth(results: dict) -> str:
     )
     first = max(row["first"] / row["warm"] for row in results["growth"]["rows"])
     text = table(["size", "prompt tokens", "batch", "first, s", "warm, s", "TFLOP/s", "peak GiB"], *rows)
-    return from_its_run(
-        results, "growth", f"{text}\n\nAt worst a first picture takes {first:.2f} warm ones (target: 1.5)."
-    )
+    return f"{text}\n\nAt worst a first picture takes {first:.2f} warm ones (target: 1.5)."
 
 
 def mixed(results: dict) -> str:
@@ -130,7 +123,7 @@ def startup(results: dict) -> str:
         "help": "`zimage --help`, to its exit",
     }
     rows = ([name, f"{results['startup'][key]:.2f}"] for key, name in names.items())
-    return from_its_run(results, "startup", table(["new process", "s"], *rows))
+    return table(["new process", "s"], *rows)
 
 
 def exactness(results: dict) -> str:
@@ -145,7 +138,7 @@ def eight_bits(results: dict) -> str:
         cells = ((ms(times[name]), f"{times[name] / (floors * times['floor_step']):.2f}") for times in sizes)
         rows.append([name.replace("_", " "), *itertools.chain(*cells)])
     header = ["ms", "512x512", "over the BF16 floor", "1024x1024", "over the BF16 floor"]
-    return from_its_run(results, "eight_bits", table(header, *rows))
+    return table(header, *rows)
 
 
 def files(results: dict) -> str:
@@ -153,12 +146,12 @@ def files(results: dict) -> str:
     rows = ([name.upper(), f"{sizes[name] / GIB:.1f}", ms(t), f"{t / times['bf16']:.2f}"] for name, t in times.items())
     text = table(["transformer", "GiB on the GPU", "ms a step, 1024x1024", "over BF16"], *rows)
     loading = f"A BF16 file loads in {loads['None']:.1f} s, and in {loads['int8']:.1f} s with `--quant int8`."
-    return from_its_run(results, "files", f"{text}\n\n{loading}")
+    return f"{text}\n\n{loading}"
 
 
 def loras(results: dict) -> str:
     single, hub, gguf = (results["loras"][name] for name in ("single_files", "hub_folder", "gguf"))
-    text = table(
+    return table(
         ["a rank-32 LoRA on every block", ""],
         ["ms a step with it", ms(single["step_with"])],
         ["ms a step without", ms(single["step_without"])],
@@ -168,7 +161,6 @@ def loras(results: dict) -> str:
         ["s to change it, from the hub's F32 files", f"{hub['change_seconds']:.2f}"],
         ["GiB more on the GPU during a change", f"{max(single['extra_bytes'], hub['extra_bytes']) / GIB:.1f}"],
     )
-    return from_its_run(results, "loras", text)
 
 
 def small_cards(results: dict) -> str:
@@ -179,7 +171,7 @@ def small_cards(results: dict) -> str:
         for row in results["small_cards"]
     )
     header = ["cap, GiB", "type", "side", "streamed blocks", "text, s", "steps, s", "decoding, s", "same latents"]
-    return from_its_run(results, "small_cards", table(header, *rows))
+    return table(header, *rows)
 
 
 def throughput(results: dict) -> str:
@@ -189,7 +181,7 @@ def throughput(results: dict) -> str:
         for name, rates in results["throughput"].items()
     )
     header = ["pictures a second", "bare loop", "served", "over the loop", "batch", "over the loop"]
-    return from_its_run(results, "throughput", table(header, *rows))
+    return table(header, *rows)
 
 
 def capacity(results: dict) -> str:
@@ -226,8 +218,13 @@ def filled(page: Path, block: Callable[[str], str]) -> str:
 def generated() -> dict[Path, str]:
     """Each file's text, with each block made by the function of its name."""
     results = json.loads((ROOT / "benchmarks/results.json").read_text())
+
+    def block(name: str) -> str:
+        text, card = globals()[name](results), results.get("other_runs", {}).get(name)
+        return f"{text}\n\nFrom a run of its own, on one {card}." if card else text
+
     pages = (ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/serving.md")
-    texts = {page: filled(page, lambda name: globals()[name](results)) for page in pages}
+    texts = {page: filled(page, block) for page in pages}
     return texts | {ROOT / "docs/performance.svg": chart(results)}
 
 
