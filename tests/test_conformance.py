@@ -68,6 +68,12 @@ def test_a_fault_fails(monkeypatch, op, reference, case, message):
     assert message in reason
 
 
+def test_a_broken_import_is_not_taken_for_a_missing_oracle(monkeypatch):
+    broken = with_fault(monkeypatch, ops.relu, lambda x: __import__("zimage.moved_away"))
+    with pytest.raises(ImportError, match="moved_away"):
+        check(next(trials(broken, CPU)), CPU)
+
+
 def test_the_command_counts_each_outcome_apart(zimage, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     run = zimage("ops", "test", "--device", "cpu", "relu", "get_rows")

@@ -11,7 +11,7 @@ from tiny import paint, psnr
 
 from zimage import ZImagePipeline, ops
 from zimage.checkpoint.checkpoint import random_checkpoint
-from zimage.cuda import compiler
+from zimage.cuda import launch
 from zimage.cuda.card import card
 from zimage.errors import NotEnoughMemoryError
 from zimage.model import PICTURE_OPS
@@ -89,8 +89,12 @@ def test_graphs_give_the_bytes_of_plain_calls_and_stay_bounded(gpu, monkeypatch)
     assert held[4] <= held[2]
 
 
-def test_a_new_size_compiles_nothing(gpu, monkeypatch):
-    monkeypatch.setattr(compiler, "nvrtc_version", lambda: pytest.fail("a kernel was looked up after loading"))
+def test_a_new_size_compiles_nothing(folder, monkeypatch):
+    # Other tests have loaded every kernel, which would hide one that loading leaves out.
+    launch.library.cache_clear()
+    launch.kernel.cache_clear()
+    gpu = ZImagePipeline.from_pretrained(folder, dtype=torch.bfloat16).to("cuda")
+    monkeypatch.setattr(launch, "cubin", lambda source, *_: pytest.fail(f"{source} was looked up after loading"))
     for width in (16, 496, 1040):
         assert paint(gpu, width=width, height=720).shape == (1, 720, width, 3)
 

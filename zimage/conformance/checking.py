@@ -15,6 +15,7 @@ from zimage import ops
 from zimage.conformance.guards import Guards, storage_bytes
 from zimage.conformance.trials import Trial
 from zimage.errors import InputError, KernelError
+from zimage.formats.oracles import OracleMissing
 from zimage.formats.tensor import QuantizedTensor
 from zimage.ops.op import tensors_in
 
@@ -54,8 +55,8 @@ def check(trial: Trial, device: torch.device) -> Verdict:
     try:
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             _check(trial, device)
-    except ImportError as error:
-        return Verdict(Outcome.NOT_RUN, f"the oracle {error.name} is not installed")
+    except OracleMissing as error:
+        return Verdict(Outcome.NOT_RUN, str(error))
     except torch.OutOfMemoryError:
         return Verdict(Outcome.NOT_RUN, "the card has too little memory")
     except (_Failure, InputError, KernelError) as error:

@@ -1,9 +1,7 @@
-"""The formats again, from packages that we did not write: gguf, ml_dtypes and NumPy. Only checks use this.
-
-Each function raises ImportError if its package is not installed.
-"""
+"""The formats again, from packages that we did not write: gguf, ml_dtypes and NumPy. Only checks use this."""
 
 import importlib
+import importlib.util
 from typing import Any
 
 import numpy as np
@@ -15,13 +13,23 @@ from zimage.formats.tensor import LARGEST_CODES, QuantizedTensor
 F32 = np.float32
 
 
+class OracleMissing(Exception):
+    """An oracle's package is not installed. Any other failure to import is a fault."""
+
+
+def _package(name: str) -> Any:
+    if importlib.util.find_spec(name) is None:
+        raise OracleMissing(f"the oracle {name} is not installed")
+    return importlib.import_module(name)
+
+
 def _gguf(mode: str) -> tuple[Any, Any]:
-    gguf = importlib.import_module("gguf")
+    gguf = _package("gguf")
     return gguf, gguf.GGMLQuantizationType[mode.upper()]
 
 
 def _small(name: str) -> Any:
-    return getattr(importlib.import_module("ml_dtypes"), name)
+    return getattr(_package("ml_dtypes"), name)
 
 
 def _bytes(tensor: Tensor) -> np.ndarray:
