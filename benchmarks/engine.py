@@ -11,10 +11,11 @@ import psutil
 import torch
 from floor import Floor, step_flop
 
-from zimage import ZImagePipeline, benchmark, ops
+from zimage import ZImagePipeline, ops
+from zimage.bench import timing as benchmark
 from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.model.positions import padded
-from zimage.request import Request, bench_request
+from zimage.request.request import Request, bench_request
 
 ROUNDS = 3
 CHAT_TOKENS = 8

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zimage.progress import StepClock
+from zimage.engine.observers import StepClock
 
 BLOCKS, DIM, FFN_DIM, HEADS = 32, 3840, 10_240, 30
 PRODUCTS = ((3 * DIM, DIM), (DIM, DIM), (2 * FFN_DIM, DIM), (DIM, FFN_DIM))

@@ -9,7 +9,7 @@ from quantized import step
 from startup import SINGLE_FILES
 
 from zimage import ZImagePipeline
-from zimage.lora import keys
+from zimage.checkpoint.lora import keys
 
 RANK = 32
 

@@ -8,9 +8,10 @@ import torch
 from engine import seconds
 from torch import Tensor
 
-from zimage import ZImagePipeline, benchmark
-from zimage.progress import StepClock
-from zimage.request import bench_request
+from zimage import ZImagePipeline
+from zimage.bench import timing as benchmark
+from zimage.engine.observers import StepClock
+from zimage.request.request import bench_request
 
 SIZES = (1024, 512)
 

@@ -8,9 +8,10 @@ import torch
 from engine import ROUNDS, full_size, seconds
 from floor import Floor
 
-from zimage import ZImagePipeline, benchmark
+from zimage import ZImagePipeline
+from zimage.bench import timing as benchmark
 from zimage.checkpoint.checkpoint import open_transformer, random_checkpoint
-from zimage.request import bench_request
+from zimage.request.request import bench_request
 
 
 def step(pipe: ZImagePipeline, size: int, steps: int) -> float:

@@ -25,7 +25,7 @@ import startup
 import throughput
 import torch
 
-from zimage import benchmark
+from zimage.bench import timing as benchmark
 
 SECTIONS = {
     "startup": startup.measure,

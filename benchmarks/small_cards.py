@@ -8,7 +8,7 @@ from engine import seconds
 from startup import SINGLE_FILES
 
 from zimage import ZImagePipeline, devices
-from zimage.request import Request
+from zimage.request.request import Request
 
 # The cap in GiB, the quantisation, and the picture's side. No cap comes first, for the latents to compare with.
 RUNS = [

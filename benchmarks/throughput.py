@@ -29,7 +29,7 @@ def _served(pipe) -> float:
     from zimage.serve import app
     from zimage.serve.exchange import Desk
     from zimage.serve.lora_folder import LoraFolder
-    from zimage.serve.studio import Studio
+    from zimage.service.worker import Studio
 
     desk, listener = Desk(Studio(lambda: pipe, None, True), LoraFolder(None), 64), app.listen("127.0.0.1", 0)
     server = uvicorn.Server(uvicorn.Config(app.make_app(desk, "random", None), log_level="warning", ws="none"))
@@ -45,10 +45,10 @@ def _served(pipe) -> float:
 
 def _batch(pipe) -> float:
     """As `generate --prompts` draws and saves, from the first file to the last."""
-    from zimage.batch_folder import BatchFolder
-    from zimage.cli.drawing import Run
-    from zimage.photos import Photos
-    from zimage.request import Request
+    from zimage.batch.drawing import Run
+    from zimage.batch.folder import BatchFolder
+    from zimage.pictures.reading import Photos
+    from zimage.request.request import Request
 
     rows = [(line, Request(f"a lovely dog, number {line}", seed=line)) for line in range(1, 2 + BARE_PICTURES)]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -59,7 +59,7 @@ def _batch(pipe) -> float:
 def measure(_: object) -> dict:
     from engine import full_size, seconds
 
-    from zimage.request import Request
+    from zimage.request.request import Request
 
     result = {}
     for quant in (None, "int8"):

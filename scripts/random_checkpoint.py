@@ -26,8 +26,8 @@ from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3Model
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from zimage.checkpoint import gguf_file
-from zimage.checkpoint.stored import FLOAT_TYPES
+from zimage.checkpoint.containers import gguf_file
+from zimage.checkpoint.containers.stored import FLOAT_TYPES
 from zimage.formats.blocks import FORMATS
 from zimage.quant import dequantize_tensor, from_blocks
 

@@ -20,7 +20,7 @@ from PIL import Image
 from zimage.serve import app
 from zimage.serve.exchange import Desk
 from zimage.serve.lora_folder import LoraFolder
-from zimage.serve.studio import Studio
+from zimage.service.worker import Studio
 
 ROOT = Path(__file__).parent.parent
 

@@ -7,7 +7,7 @@ from diffusers.loaders import single_file_utils
 from tiny import paint, psnr
 
 from zimage import ZImagePipeline
-from zimage.request import Request
+from zimage.request.request import Request
 
 EXACT = 90  # dB. Anything above 65 is the same picture; FP32's rounding alone leaves more than 100.
 

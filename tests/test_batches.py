@@ -15,12 +15,13 @@ import torch
 from PIL import Image, PngImagePlugin
 from test_loras import spelled
 
-from zimage import ZImagePipeline, records, save_picture
-from zimage.batch_folder import BatchFolder
+from zimage import ZImagePipeline, save_picture
+from zimage.batch.folder import BatchFolder
+from zimage.batch.prompt_files import read_prompts
 from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.sources import Hub
-from zimage.prompt_files import read_prompts
-from zimage.request import Request
+from zimage.pictures import metadata as records
+from zimage.request.request import Request
 
 QUICK = ["--model", "demo", "--device", "cpu", "--steps", 1, "-W", 32, "-H", 32]
 ROWS = [("a red circle, large", 64, 2.5), ('a "blue" 方块', None, None)]

@@ -11,10 +11,11 @@ import torch
 from tiny import paint
 
 from zimage import ZImagePipeline
-from zimage.checkpoint import reader, tokenizer, tokenizer_file
-from zimage.checkpoint.headers import read_header
+from zimage.checkpoint import reader
+from zimage.checkpoint.containers.headers import read_header
+from zimage.checkpoint.tokenizer import tokenizer, tokenizer_file
 from zimage.errors import CheckpointError, NotFiniteError
-from zimage.request import Request
+from zimage.request.request import Request
 
 
 def load(files, **changes):

@@ -14,8 +14,8 @@ from zimage.conformance.trials import trials
 from zimage.cuda import card, compiler
 from zimage.errors import KernelError
 from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
-from zimage.ops.tiles import band_rows, choose_tile
-from zimage.ops.variants import Variant
+from zimage.ops.core.variants import Variant
+from zimage.ops.matmul.tiles import band_rows, choose_tile
 
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 SOURCES = list(dict.fromkeys(s for op in ops.OPS.values() for sources in op.sources.values() for s in sources))

@@ -35,9 +35,9 @@ def last_unwritten(x):
 
 
 def into_a_gap(source, destination):
-    data = ops.op.tensors_in(destination)[0]
+    data = ops.core.op.tensors_in(destination)[0]
     data.as_strided([1], [1], 0).fill_(3)
-    return ops.rows._cpy(source, destination)
+    return ops.convert.rows._cpy(source, destination)
 
 
 def one_bit_off(*arguments):
@@ -114,5 +114,6 @@ def test_bench_gives_rates_beside_torch_and_a_copy(zimage):
 
 
 def test_nothing_is_registered_until_something_is_compiled():
-    program = "import sys, zimage.pipeline; assert not {'zimage.ops.registered', 'torch._dynamo'} & set(sys.modules)"
+    unwanted = {"zimage.ops.core.registered", "torch._dynamo"}
+    program = f"import sys, zimage.pipeline.pipeline; assert not {unwanted} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -12,7 +12,7 @@ from PIL import Image
 from tiny import paint, psnr
 
 from zimage import ZImagePipeline, files
-from zimage.request import Request
+from zimage.request.request import Request
 
 FOLDER = files.shipped("models") / "demo"
 

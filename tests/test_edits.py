@@ -13,9 +13,10 @@ from PIL import Image, ImageCms
 from test_small_cards import squeezed
 from tiny import DEVICES, paint, photo, psnr
 
-from zimage import ZImagePipeline, photos
+from zimage import ZImagePipeline
 from zimage.errors import CheckpointError, InputError
-from zimage.request import Request
+from zimage.pictures import reading as photos
+from zimage.request.request import Request
 
 SIZE = {"width": 160, "height": 128}
 

@@ -8,11 +8,12 @@ import torch
 from PIL import Image
 from tiny import DEVICES, paint, psnr
 
-from zimage import ZImagePipeline, ops, quality
+from zimage import ZImagePipeline, ops
+from zimage.bench import quality
 from zimage.errors import InputError, NotFiniteError
 from zimage.formats.rotation import rotate
 from zimage.quant import QuantizedTensor
-from zimage.request import QUANT_MODES
+from zimage.request.request import QUANT_MODES
 
 LARGE = {"width": 528, "height": 400}
 

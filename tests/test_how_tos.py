@@ -14,7 +14,7 @@ from test_edits import box_mask, control_net
 from test_loras import spelled
 
 from zimage import ZImagePipeline
-from zimage.request import BASE_MODEL, DEFAULT_MODEL
+from zimage.request.request import BASE_MODEL, DEFAULT_MODEL
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGES = ["loras", "guidance", "edits", "controlnet", "batches", "metadata", "notebooks", "small-cards"]

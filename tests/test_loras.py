@@ -14,8 +14,8 @@ from tiny import DEVICES, make_lora, paint, psnr
 
 from zimage import ZImagePipeline
 from zimage.checkpoint import reader
+from zimage.checkpoint.lora.deltas import Delta
 from zimage.errors import CheckpointError, InputError
-from zimage.quant.deltas import Delta
 
 
 @pytest.fixture(autouse=True)

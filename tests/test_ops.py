@@ -9,10 +9,10 @@ from zimage.conformance.trials import compile_ahead, trials
 from zimage.cuda.card import card
 from zimage.errors import InputError
 from zimage.formats.tensor import WRITTEN_BLOCKS
-from zimage.ops import main_loops
-from zimage.ops.cases import Draw
-from zimage.ops.tiles import tiles_for
-from zimage.ops.variants import Variant
+from zimage.ops.core.cases import Draw
+from zimage.ops.core.variants import Variant
+from zimage.ops.matmul import main_loops
+from zimage.ops.matmul.tiles import tiles_for
 from zimage.quant import dequantize_tensor, quantize_tensor
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -128,7 +128,7 @@ class TestAsALibrary:
         trial = next(t for t in reversed([*trials(op, CPU)]) if not (t.case.large or t.case.huge or t.case.raises))
         torch._dynamo.reset()
         ours = torch.compile(lambda *args: op(*args), backend="aot_eager", fullgraph=True)(*trial.arguments(device))
-        got, expected = (ops.op.tensors_in(result) for result in (ours, op(*trial.arguments(device))))
+        got, expected = (ops.core.op.tensors_in(result) for result in (ours, op(*trial.arguments(device))))
         torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
     @pytest.mark.parametrize(

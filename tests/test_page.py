@@ -12,7 +12,8 @@ from serving import in_process
 from test_loras import spelled
 from test_serve import demo
 
-from zimage import ZImagePipeline, records
+from zimage import ZImagePipeline
+from zimage.pictures import metadata as records
 
 BROWSER = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium on the PATH, or in CHROMIUM")

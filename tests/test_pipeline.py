@@ -7,11 +7,12 @@ import pytest
 import torch
 from tiny import paint
 
-from zimage import ZImagePipeline, devices, engine, ops
+from zimage import ZImagePipeline, devices, ops
 from zimage.checkpoint.reader import Reader
+from zimage.engine import runner as engine
 from zimage.errors import InputError, NotEnoughMemoryError
 from zimage.model.positions import patchify, unpatchify
-from zimage.request import Request
+from zimage.request.request import Request
 
 
 def test_the_model_cards_snippet(folder, tmp_path):

@@ -15,9 +15,9 @@ from zimage.cuda import launch
 from zimage.cuda.card import card
 from zimage.errors import NotEnoughMemoryError
 from zimage.model import PICTURE_OPS
-from zimage.ops import contest
-from zimage.ops.cases import Draw
-from zimage.ops.variants import Variant
+from zimage.ops.core import autotune as contest
+from zimage.ops.core.cases import Draw
+from zimage.ops.core.variants import Variant
 
 pytestmark = pytest.mark.gpu
 # Enough tokens for our GEMMs, and not a multiple of 32.

@@ -15,7 +15,7 @@ from tiny import DEVICES, paint, psnr
 
 from zimage import ZImagePipeline, ops
 from zimage.checkpoint import reader
-from zimage.checkpoint.headers import read_header
+from zimage.checkpoint.containers.headers import read_header
 from zimage.errors import CheckpointError
 from zimage.formats.blocks import FORMATS
 

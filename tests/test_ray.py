@@ -96,7 +96,9 @@ def test_a_worker_and_a_replica_draw_on_their_gpu(tmp_path):
 
 
 def test_ray_is_imported_only_for_its_flags():
-    program = "import sys, zimage.cli.drawing, zimage.serve.app, zimage.serve.studio; assert 'ray' not in sys.modules"
+    program = (
+        "import sys, zimage.batch.drawing, zimage.serve.app, zimage.service.worker; assert 'ray' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 

@@ -23,7 +23,7 @@ from serving import command, data_of, in_process, picture_of, png, until
 from test_loras import spelled
 
 from zimage import ZImagePipeline
-from zimage.engine import Engine
+from zimage.engine.runner import Engine
 from zimage.serve import jobs, replies
 
 GENERATIONS = "/v1/images/generations"

@@ -16,7 +16,7 @@ from zimage.errors import CheckpointError, NotEnoughMemoryError
 from zimage.loading import planning
 from zimage.loading.memory import Memory
 from zimage.model.vae import Decoder
-from zimage.request import Request
+from zimage.request.request import Request
 
 GIB = 1 << 30
 

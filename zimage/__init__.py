@@ -9,10 +9,10 @@ pipe("a lovely cat").images[0].save("cat.png")
 from typing import TYPE_CHECKING
 
 from zimage.errors import ZImageError
-from zimage.saving import save_picture
+from zimage.pictures.saving import save_picture
 
 if TYPE_CHECKING:
-    from zimage.pipeline import ZImagePipeline
+    from zimage.pipeline.pipeline import ZImagePipeline
 
 __version__ = "0.1.0"
 __all__ = ["ZImageError", "ZImagePipeline", "save_picture"]
@@ -21,7 +21,7 @@ __all__ = ["ZImageError", "ZImagePipeline", "save_picture"]
 def __getattr__(name: str) -> object:
     # Importing torch takes seconds, which `zimage --help` and a mistyped flag should not wait for.
     if name == "ZImagePipeline":
-        from zimage.pipeline import ZImagePipeline
+        from zimage.pipeline.pipeline import ZImagePipeline
 
         return ZImagePipeline
     raise AttributeError(f"module 'zimage' has no attribute {name!r}")

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from zimage.checkpoint import llama_cpp
+from zimage.checkpoint.containers import llama_cpp
 from zimage.checkpoint.kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
 from zimage.checkpoint.part import Part, checked, list_folder, list_named
 from zimage.checkpoint.sources import Folder, Source, open_source, read_json
-from zimage.checkpoint.tokenizer import Tokenizer, WordTokenizer, find_tokenizer
+from zimage.checkpoint.tokenizer.tokenizer import Tokenizer, WordTokenizer, find_tokenizer
 from zimage.errors import CheckpointError, InputError
 from zimage.model.dit import DiTConfig
 from zimage.model.positions import PATCH
 from zimage.model.qwen import QwenConfig
 from zimage.model.vae import VaeConfig
-from zimage.request import BASE_MODEL, DEFAULT_MODEL, DEFAULT_SIZE, VARIANTS, Recipe, check_variant
+from zimage.request.request import BASE_MODEL, DEFAULT_MODEL, DEFAULT_SIZE, VARIANTS, Recipe, check_variant
 
 OTHER_SCHEDULES = (
     "use_dynamic_shifting",

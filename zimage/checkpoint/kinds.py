@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from zimage.checkpoint import names
-from zimage.checkpoint.stored import OpenFile, Stored
+from zimage.checkpoint.containers.stored import OpenFile, Stored
 from zimage.errors import CheckpointError
 from zimage.model.control import ControlConfig, ControlNet
 from zimage.model.dit import DiT, DiTConfig

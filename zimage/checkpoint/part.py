@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from zimage.checkpoint import comfy, llama_cpp
-from zimage.checkpoint.headers import Header, read_header
+from zimage.checkpoint.containers import comfy, llama_cpp
+from zimage.checkpoint.containers.headers import Header, read_header
+from zimage.checkpoint.containers.stored import FLOAT_TYPES, Stored
 from zimage.checkpoint.kinds import KINDS, TEXT_ENCODER, Kind, Settings, Tensors
 from zimage.checkpoint.sources import Folder, Source, read_json
-from zimage.checkpoint.stored import FLOAT_TYPES, Stored
 from zimage.errors import CheckpointError
 from zimage.model.weights import Provider, Weights
 

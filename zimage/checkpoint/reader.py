@@ -10,8 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from zimage.checkpoint.stored import FLOAT_TYPES, OpenFile, Stored, dense_rows
-from zimage.quant.matrices import Piece
+from zimage.checkpoint.containers.stored import FLOAT_TYPES, OpenFile, Stored, dense_rows
+from zimage.model.matrices import Piece
 
 THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from zimage.checkpoint.stored import OpenFile, Stored, dense_rows
+from zimage.checkpoint.containers.stored import OpenFile, Stored, dense_rows
 from zimage.formats.blocks import FORMATS
 
 

@@ -9,7 +9,8 @@ from typer import Option
 from zimage.cli import options
 from zimage.cli.terminal import print_table, printable, tell
 from zimage.errors import InputError
-from zimage.request import (
+from zimage.pictures.saving import Destination, choose_destination
+from zimage.request.request import (
     BENCH_STEPS,
     BENCH_WARM_UP_STEPS,
     DEFAULT_MODEL,
@@ -20,10 +21,9 @@ from zimage.request import (
     bench_request,
     check_range,
 )
-from zimage.saving import Destination, choose_destination
 
 if TYPE_CHECKING:
-    from zimage.pipeline import ZImagePipeline
+    from zimage.pipeline.pipeline import ZImagePipeline
 
 PROFILED_KERNELS = 12
 
@@ -62,9 +62,9 @@ def bench(
 
     flags = options.ModelFlags(model, diffusion_model, llm, vae, tokenizer, device, dtype, quant, max_vram)
 
-    from zimage import benchmark
+    from zimage.bench import timing as benchmark
     from zimage.checkpoint.checkpoint import random_checkpoint
-    from zimage.pipeline import ZImagePipeline
+    from zimage.pipeline.pipeline import ZImagePipeline
 
     if random_weights:
         pipe = options.placed(ZImagePipeline(random_checkpoint(), dtype, flags.mode, max_vram), device)
@@ -86,9 +86,10 @@ def bench(
 
 
 def _compare_quality(pipe: "ZImagePipeline", request: Request, destination: Destination, as_json: bool) -> None:
-    from zimage import devices, quality
-    from zimage.residence import why_not
-    from zimage.sheet import contact_sheet
+    from zimage import devices
+    from zimage.bench import quality
+    from zimage.engine.placement import why_not
+    from zimage.pictures.sheets import contact_sheet
 
     asked, plain, results = pipe.residence.quant, devices.dtype_name(pipe.dtype), []
     modes = [asked] if asked else [mode for mode in QUANT_MODES if not why_not(mode, pipe.device)]
@@ -113,7 +114,8 @@ def _compare_quality(pipe: "ZImagePipeline", request: Request, destination: Dest
 
 
 def _print_comparison(pipe: "ZImagePipeline", requests: list[Request]) -> None:
-    from zimage import benchmark, ops
+    from zimage import ops
+    from zimage.bench import timing as benchmark
     from zimage.cuda.card import why_no_kernels
 
     def cells(result: dict[str, Any]) -> list[str]:

@@ -10,8 +10,8 @@ from zimage import files
 from zimage.cli import options
 from zimage.cli.terminal import printable
 from zimage.errors import InputError
-from zimage.request import DEFAULT_MODEL, QUANT_MODES
-from zimage.saving import try_writing, unwritable
+from zimage.pictures.saving import try_writing, unwritable
+from zimage.request.request import DEFAULT_MODEL, QUANT_MODES
 
 SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")
 Format = enum.StrEnum("Format", list(dict.fromkeys(SAFETENSORS_MODES + QUANT_MODES)))  # type: ignore[misc]
@@ -34,7 +34,7 @@ def convert(
 
     from zimage import devices
     from zimage.checkpoint.checkpoint import open_transformer
-    from zimage.converting import converted
+    from zimage.checkpoint.converting import converted
 
     where, part = devices.choose_device(device), open_transformer(model or DEFAULT_MODEL, diffusion_model)
     if output.exists() and any(output.samefile(tensor.file.path) for tensor in part.tensors.values()):

@@ -12,8 +12,8 @@ from typer import Option
 
 from zimage.cli import options
 from zimage.errors import InputError
-from zimage.request import LARGEST_SEED, MOST_PICTURES, Request, check_range, guidance_of
-from zimage.saving import FORMATS, choose_destination
+from zimage.pictures.saving import FORMATS, choose_destination
+from zimage.request.request import LARGEST_SEED, MOST_PICTURES, Request, check_range, guidance_of
 
 
 class Format(enum.StrEnum):
@@ -74,11 +74,11 @@ def generate(
     max_vram: options.MaxVram = None,
 ) -> None:
     """Draw pictures, 1024x1024 by default, and print their files' names."""
-    from zimage.batch_folder import BatchFolder
-    from zimage.cli import drawing
+    from zimage.batch import drawing
+    from zimage.batch.folder import BatchFolder
+    from zimage.batch.prompt_files import read_prompts
     from zimage.cli.recall import Recalled
-    from zimage.photos import Photos, open_mask, open_photo
-    from zimage.prompt_files import read_prompts
+    from zimage.pictures.reading import Photos, open_mask, open_photo
 
     if (prompt is None) == (prompts is None) and (prompts or not origin):
         raise InputError("give either --prompt or --prompts, or a picture to draw again with --from")

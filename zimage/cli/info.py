@@ -7,12 +7,13 @@ from zimage.cli.terminal import printable
 
 def info(device: options.Device = None, dtype: options.Dtype = None) -> None:
     """Say what runs on this machine, and why."""
-    from zimage import benchmark, devices
+    from zimage import devices
+    from zimage.bench import timing as benchmark
     from zimage.checkpoint.checkpoint import random_checkpoint
+    from zimage.conformance.survey import survey
     from zimage.cuda.card import why_no_kernels
     from zimage.model import PICTURE_OPS
-    from zimage.ops.survey import survey
-    from zimage.pipeline import ZImagePipeline
+    from zimage.pipeline.pipeline import ZImagePipeline
 
     pipe = ZImagePipeline(random_checkpoint(), dtype).place(device)
     needed = pipe.residence.weight_bytes(pipe.dtype) / devices.GIB

@@ -11,7 +11,7 @@ from zimage.cli.terminal import printable
 from zimage.files import reading
 
 if TYPE_CHECKING:
-    from zimage.checkpoint.stored import Stored
+    from zimage.checkpoint.containers.stored import Stored
 
 SIZES = ("layers", "dim", "head_dim", "ffn_dim", "widths", "places", "refining")
 
@@ -25,7 +25,7 @@ def inspect(file: Annotated[Path, Argument(help="A picture, or a safetensors or 
 
 
 def _picture(file: Path) -> None:
-    from zimage import records
+    from zimage.pictures import metadata as records
 
     image, text, record = records.read(file)
     print(printable(f"file      {file}: {image.format}, {image.width}x{image.height}"))
@@ -37,11 +37,11 @@ def _picture(file: Path) -> None:
 def _weights(file: Path) -> None:
     import torch
 
-    from zimage.checkpoint import llama_cpp
-    from zimage.checkpoint.headers import read_header
+    from zimage.checkpoint.containers import llama_cpp
+    from zimage.checkpoint.containers.headers import read_header
+    from zimage.checkpoint.lora import keys
     from zimage.checkpoint.part import open_all
     from zimage.loading.planning import SLOTS, footprint
-    from zimage.lora import keys
 
     header = read_header(file)
     modules = {parsed[0] for parsed in map(keys.parse, header.tensors) if parsed}

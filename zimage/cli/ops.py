@@ -53,7 +53,8 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print one object.")] = False,
 ) -> None:
     """Time the large cases on a GPU, beside torch and a plain copy."""
-    from zimage import benchmark, devices
+    from zimage import devices
+    from zimage.bench import timing as benchmark
     from zimage.conformance import timing
     from zimage.conformance.trials import choose_ops, compile_ahead, trials
     from zimage.cuda.card import why_no_kernels

@@ -13,12 +13,12 @@ from typer import Option
 from zimage.cli.terminal import tell
 from zimage.cuda.wake import wake_first_gpu
 from zimage.errors import InputError
-from zimage.request import DEFAULT_MODEL, QUANT_MODES, VARIANTS, check_memory_options, check_range
+from zimage.request.request import DEFAULT_MODEL, QUANT_MODES, VARIANTS, check_memory_options, check_range
 
 if TYPE_CHECKING:
     import torch
 
-    from zimage.pipeline import ZImagePipeline
+    from zimage.pipeline.pipeline import ZImagePipeline
 
 
 class Precision(enum.StrEnum):
@@ -65,7 +65,7 @@ def import_engine(device: str | None) -> None:
     # What importing creates lives for ever: the collector would walk it again and again, and once more at exit.
     gc.disable()
     try:
-        importlib.import_module("zimage.pipeline")
+        importlib.import_module("zimage.pipeline.pipeline")
     finally:
         gc.freeze()
         gc.enable()
@@ -102,7 +102,7 @@ def open_pipeline(flags: ModelFlags, loras: Sequence[tuple[Path, float]] = ()) -
     check_memory_options(flags.mode, flags.max_vram)
     import_engine(flags.device)
     from zimage.devices import choose_device
-    from zimage.pipeline import ZImagePipeline
+    from zimage.pipeline.pipeline import ZImagePipeline
 
     chosen = choose_device(flags.device)  # Before any download.
     pipe = ZImagePipeline.from_files(

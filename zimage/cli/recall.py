@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zimage import records
 from zimage.cli.options import ModelFlags
 from zimage.cli.terminal import tell
 from zimage.errors import InputError
-from zimage.photos import Photos, file_hash
-from zimage.request import DEFAULT_MODEL, QUANT_MODES, VARIANTS, Request
+from zimage.pictures import metadata as records
+from zimage.pictures.reading import Photos, file_hash
+from zimage.request.request import DEFAULT_MODEL, QUANT_MODES, VARIANTS, Request
 
 LoraFlag = tuple[Path, float | None]
 

@@ -10,7 +10,7 @@ from typer import Option
 from zimage.cli import options
 from zimage.cli.terminal import tell
 from zimage.errors import InputError
-from zimage.request import DEFAULT_MODEL, check_memory_options, check_range
+from zimage.request.request import DEFAULT_MODEL, check_memory_options, check_range
 
 EXTRA = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
 
@@ -42,7 +42,7 @@ def serve(
     from zimage.serve.exchange import Backend, Desk
     from zimage.serve.guard import is_loopback
     from zimage.serve.lora_folder import LoraFolder
-    from zimage.serve.studio import Studio
+    from zimage.service.worker import Studio
 
     flags = options.ModelFlags(model, diffusion_model, llm, vae, tokenizer, device, dtype, quant, max_vram, variant)
     check_memory_options(flags.mode, max_vram)
@@ -58,10 +58,10 @@ def serve(
 
     backend: Backend
     if replicas:
-        from zimage.cluster import connect
+        from zimage.service.cluster import connect
 
         actor_options = connect(ray_address, replicas, device)
-        from zimage.serve.replicas import Replicas
+        from zimage.service.replicas import Replicas
 
         opener = functools.partial(options.open_pipeline, flags.absolute())
         backend = Replicas(functools.partial(Studio, opener, lora_dir, not no_metadata), replicas, actor_options)

@@ -17,7 +17,7 @@ from zimage.conformance.trials import Trial
 from zimage.errors import InputError, KernelError
 from zimage.formats.oracles import OracleMissing
 from zimage.formats.tensor import QuantizedTensor
-from zimage.ops.op import tensors_in
+from zimage.ops.core.op import tensors_in
 
 # What FP32 arithmetic may lose before the result is rounded: in the mean, and in the worst row or value.
 FP32_MEAN, FP32_WORST = 2e-6, 2e-5

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zimage.ops.op import Op
+from zimage.ops.core.op import Op
 
 # The oldest card of each column. Everything but an NVIDIA GPU runs the references.
 BACKENDS = {"CPU, ROCm, MPS": 0, "SM75": 75, "SM80, SM86": 80, "SM89, SM100+": 89, "SM90": 90}

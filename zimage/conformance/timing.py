@@ -12,7 +12,7 @@ from zimage import devices, ops
 from zimage.conformance.trials import Trial
 from zimage.cuda.graphs import capturing
 from zimage.formats.tensor import QuantizedTensor
-from zimage.ops.op import Cost
+from zimage.ops.core.op import Cost
 
 ROUNDS = 7
 SPACER_BYTES = 1 << 30

@@ -11,9 +11,9 @@ from zimage.cuda.compiler import Source
 from zimage.cuda.launch import prepare
 from zimage.errors import InputError
 from zimage.ops import OPS
-from zimage.ops.cases import Case, Draw
-from zimage.ops.op import Op
-from zimage.ops.variants import Variant
+from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.op import Op
+from zimage.ops.core.variants import Variant
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from zimage.checkpoint.containers.stored import BYTE_TYPES, Stored, dense_rows
 from zimage.checkpoint.part import Part
 from zimage.checkpoint.reader import Reader
-from zimage.checkpoint.stored import BYTE_TYPES, Stored, dense_rows
 from zimage.checkpoint.table import StoredTable
 from zimage.errors import InputError
 from zimage.formats.blocks import FORMATS
@@ -20,10 +20,10 @@ from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.memory import Memory
 from zimage.loading.merging import Merger, Refills
+from zimage.model.matrices import Compressed, Dense, EightBit, Matrix, Piece
 from zimage.model.weights import Provider, Table, Weights
 from zimage.ops import activation_dtype
 from zimage.quant import quantize_tensor
-from zimage.quant.matrices import Compressed, Dense, EightBit, Matrix, Piece
 
 RANDOM_TABLE_ROWS = 1009
 Write = Callable[[int, Piece | Tensor], None]

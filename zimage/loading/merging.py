@@ -12,9 +12,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from zimage.checkpoint.lora.deltas import Delta
 from zimage.checkpoint.reader import Reader
-from zimage.lora.adapters import Active
-from zimage.quant.deltas import Delta
+from zimage.pipeline.adapters import Active
 
 # How each weight is read again, by name.
 Refills = dict[str, Callable[[Reader], None]]

@@ -19,13 +19,13 @@ from zimage.loading.memory import Memory, memory_for
 from zimage.loading.merging import Merger, Refills
 from zimage.loading.planning import Footprint, Plan
 from zimage.loading.streaming import Conveyor, from_file
-from zimage.lora.adapters import Active
 from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
 from zimage.model.control import ControlNet
 from zimage.model.dit import DiT
 from zimage.model.qwen import Qwen
 from zimage.model.vae import Decoder
-from zimage.ops.variants import Variant
+from zimage.ops.core.variants import Variant
+from zimage.pipeline.adapters import Active
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from zimage import ops
 from zimage.errors import CheckpointError
+from zimage.model.matrices import Matrix
 from zimage.model.positions import PATCH, TOKEN_MULTIPLE, Rope, padded
 from zimage.model.weights import Weights
-from zimage.ops.main_loops import Operand
-from zimage.quant.matrices import Matrix
+from zimage.ops.matmul.main_loops import Operand
 
 SINUSOIDS = 256
 QK_EPS = 1e-5

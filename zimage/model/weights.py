@@ -7,8 +7,8 @@ from typing import ParamSpec, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from zimage.model.matrices import Matrix
 from zimage.ops import activation_dtype
-from zimage.quant.matrices import Matrix
 
 Table = Callable[[list[int]], Tensor]
 Inputs = ParamSpec("Inputs")

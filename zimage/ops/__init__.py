@@ -1,20 +1,13 @@
 """Ops on torch tensors. Each runs its kernel where it can, and its PyTorch reference elsewhere: see docs/ops.md."""
 
 from zimage.ops.attention import attention
-from zimage.ops.binary import add, div, geglu, mul, reglu, sub, swiglu
 from zimage.ops.conv import conv
+from zimage.ops.convert.quantizers import dequantize, quantize
+from zimage.ops.convert.rows import cpy, get_rows, set_rows
+from zimage.ops.core.op import OPS, current_policy, policy, trace
 from zimage.ops.eight_bits import rms_affine_8bit, rotate_quantize
-from zimage.ops.gemm import gemm
-from zimage.ops.group_norm import group_norm
-from zimage.ops.linear import activation_dtype, linear
-from zimage.ops.op import OPS, current_policy, policy, trace
-from zimage.ops.qk_norm_rope import Heads, qk_norm_rope
-from zimage.ops.qkv_gemm import qkv_gemm
-from zimage.ops.quantizers import dequantize, quantize
-from zimage.ops.rms_affine import rms_affine
-from zimage.ops.rows import cpy, get_rows, set_rows
-from zimage.ops.swiglu_gemm import swiglu_gemm
-from zimage.ops.unary import (
+from zimage.ops.elementwise.binary import add, div, geglu, mul, reglu, sub, swiglu
+from zimage.ops.elementwise.unary import (
     abs,
     ceil,
     elu,
@@ -39,6 +32,13 @@ from zimage.ops.unary import (
     trunc,
     xielu,
 )
+from zimage.ops.group_norm import group_norm
+from zimage.ops.matmul.gemm import gemm
+from zimage.ops.matmul.linear import activation_dtype, linear
+from zimage.ops.matmul.qkv_gemm import qkv_gemm
+from zimage.ops.matmul.swiglu_gemm import swiglu_gemm
+from zimage.ops.qk_norm_rope import Heads, qk_norm_rope
+from zimage.ops.rms_affine import rms_affine
 
 __all__ = [
     "OPS",

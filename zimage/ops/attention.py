@@ -8,10 +8,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel, tensor_map
-from zimage.ops.cases import Case, Draw
-from zimage.ops.launching import bf16_sources, on_hopper, require_rows
-from zimage.ops.op import Cost, Op, require
-from zimage.ops.tiles import CLUSTER
+from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.launching import bf16_sources, on_hopper, require_rows
+from zimage.ops.core.op import Cost, Op, require
+from zimage.ops.matmul.tiles import CLUSTER
 
 SOURCE = Source("attention.cu", hopper_only=True)
 QUERIES, KEYS = 192, 96

@@ -9,10 +9,10 @@ from torch import Tensor
 from zimage.cuda.card import card
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel, tensor_map
-from zimage.ops.cases import Case, Draw
-from zimage.ops.launching import address, bf16_sources, ceil_div, on_hopper, require_rows
-from zimage.ops.op import Cost, Op, require
-from zimage.ops.tiles import CLUSTER
+from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.launching import address, bf16_sources, ceil_div, on_hopper, require_rows
+from zimage.ops.core.op import Cost, Op, require
+from zimage.ops.matmul.tiles import CLUSTER
 
 SOURCE = Source("conv.cu", hopper_only=True)
 PATCH = 16

@@ -13,11 +13,11 @@ from zimage.errors import InputError
 from zimage.formats.codec import encode_scaled
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES
-from zimage.ops.cases import Case, Draw, beyond_fp16
-from zimage.ops.launching import EIGHT_BIT_SM, ceil_div, require_rows
-from zimage.ops.op import Op, require
+from zimage.ops.core.cases import Case, Draw, beyond_fp16
+from zimage.ops.core.launching import EIGHT_BIT_SM, ceil_div, require_rows
+from zimage.ops.core.op import Op, require
+from zimage.ops.core.variants import FLOATS, Variant
 from zimage.ops.rms_affine import launch_rows, plain, rms_affine
-from zimage.ops.variants import FLOATS, Variant
 
 VALUES_A_WARP = 32 * 32
 

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from zimage.cuda.card import card
 from zimage.cuda.launch import kernel
-from zimage.ops.cases import Case, Draw
-from zimage.ops.launching import ceil_div, float_sources, require_rows
-from zimage.ops.op import Cost, Op, require
-from zimage.ops.variants import Variant
+from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.launching import ceil_div, float_sources, require_rows
+from zimage.ops.core.op import Cost, Op, require
+from zimage.ops.core.variants import Variant
 
 SOURCES = float_sources("group_norm.cu")
 THREADS = 256

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.cuda.launch import kernel
-from zimage.ops.cases import Case, Draw
-from zimage.ops.launching import ceil_div, float_sources, require_rows
-from zimage.ops.op import Cost, Op, require
+from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.launching import ceil_div, float_sources, require_rows
+from zimage.ops.core.op import Cost, Op, require
+from zimage.ops.core.variants import Variant
 from zimage.ops.rms_affine import rms
-from zimage.ops.variants import Variant
 
 SOURCES = float_sources("qk_norm_rope.cu")
 THREADS, TURNS = 64, 3

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
-from zimage.ops.cases import Case, Draw, beyond_fp16
-from zimage.ops.launching import ceil_div, float_sources, require_rows
-from zimage.ops.op import Op, require
-from zimage.ops.variants import Variant
+from zimage.ops.core.cases import Case, Draw, beyond_fp16
+from zimage.ops.core.launching import ceil_div, float_sources, require_rows
+from zimage.ops.core.op import Op, require
+from zimage.ops.core.variants import Variant
 
 SOURCES = float_sources("rms_affine.cu")
 VALUES_A_WARP = 32 * 16

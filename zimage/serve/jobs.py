@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageOps
 
 from zimage.errors import InputError
-from zimage.photos import Photo, Photos, as_rgb, open_image, open_mask
-from zimage.request import LARGEST_SEED, Request, check_number
+from zimage.pictures.reading import Photo, Photos, as_rgb, open_image, open_mask
+from zimage.request.request import LARGEST_SEED, Request, check_number
 
 MOST_PIXELS, LONGEST_SIDE = 2048 * 2048, 4096
 MOST_IMAGES, MOST_STEPS, MOST_PARTIAL_IMAGES, MOST_LORAS = 10, 100, 3, 8

@@ -8,7 +8,7 @@ from zimage.errors import CheckpointError
 from zimage.serve.jobs import MOST_LORAS, Refused
 
 if TYPE_CHECKING:
-    from zimage.pipeline import ZImagePipeline
+    from zimage.pipeline.pipeline import ZImagePipeline
 
 
 class LoraFolder:

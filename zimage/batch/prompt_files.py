@@ -1,0 +1,149 @@
+"""A file of prompts: one a line, or CSV or JSON Lines with settings for each row."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from zimage.errors import InputError
+from zimage.request.request import MOST_PICTURES, Request, guidance_of
+
+MOST_BYTES = 64 << 20
+FAULTS_SHOWN = 10
+# Each column's field and type.
+COLUMNS: dict[str, tuple[str, type]] = {
+    **{name: (name, str) for name in ("prompt", "negative_prompt")},
+    **{name: (name, int) for name in ("width", "height", "steps", "seed")},
+    "num_inference_steps": ("steps", int),
+    "cfg_scale": ("guidance", float),
+    "guidance_scale": ("guidance", float),
+    "flow_shift": ("shift", float),
+    "strength": ("strength", float),
+}
+# Any other column is refused, since it may be a misspelt setting.
+REMARKS = ("note", "notes", "remark", "remarks", "comment", "comments", "id")
+Row = TypeVar("Row")
+Result = TypeVar("Result")
+
+
+def by_line(path: Path, rows: Iterable[tuple[int, Row]], check: Callable[[Row], Result]) -> list[tuple[int, Result]]:
+    """Checks every row, so that all that is wrong can be mended at once."""
+    results, faults = [], []
+    for line, row in rows:
+        try:
+            results.append((line, check(row)))
+        except InputError as error:
+            faults.append(f"{path}, line {line}: {error}")
+        if len(faults) > FAULTS_SHOWN:
+            faults[-1] = "and more"
+            break
+        if len(results) > MOST_PICTURES:
+            raise InputError(f"{path} has more than {MOST_PICTURES:,} prompts; split it")
+    if faults:
+        raise InputError("\n".join(faults))
+    return results
+
+
+def read_prompts(path: Path, base: Request) -> list[tuple[int, Request]]:
+    """Each row's line number, and `base` with the row's settings. A row that has no seed gets None."""
+    text, suffix, base = _text(path), path.suffix.lower(), replace(base, seed=None)
+    lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    if suffix in (".csv", ".tsv"):
+        rows = by_line(path, _table(path, text), lambda row: _request(base, row))
+    elif suffix in (".jsonl", ".ndjson", ".json"):
+        rows = by_line(path, lines, lambda line: _request(base, _json_row(line)))
+    else:
+        rows = by_line(path, lines, lambda line: replace(base, prompt=line.strip()))
+    if not rows:
+        raise InputError(f"{path} has no prompts; write one a line")
+    return rows
+
+
+def _text(path: Path) -> str:
+    way_out = "save it as UTF-8 text, or as CSV UTF-8"
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise InputError(f"{path} is larger than {MOST_BYTES >> 20} MiB; split it")
+        text = io.StringIO(data.decode("utf-8-sig"), newline=None).read()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}, line {line}: it is not UTF-8; {way_out}") from None
+    if "\0" in text or text.startswith("{\\rtf"):
+        raise InputError(f"{path} is not plain UTF-8 text; {way_out}")
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # Pasted text has them, unseen.
+
+
+def _column(name: str) -> str:
+    column = re.sub(r"[\s-]+", "_", name.strip().lower())
+    if column not in (*COLUMNS, *REMARKS):
+        raise InputError(f"{name[:40]!r} is not a setting; the columns are {', '.join(COLUMNS)} and notes")
+    return column
+
+
+def _table(path: Path, text: str) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
+    """Spreadsheets part cells with a comma, a semicolon or a tab, by region. The header shows which."""
+    header_line = next((line for line in text.split("\n") if line.strip()), "")
+    reader = csv.reader(
+        io.StringIO(text), delimiter=max(",;\t", key=header_line.count), skipinitialspace=True, strict=True
+    )
+    header, line = None, 1
+    try:
+        for cells in reader:
+            if header is None and any(map(str.strip, cells)) and not cells[0].startswith("sep="):
+                header = [name.strip() and _column(name) for name in cells]
+                if "prompt" not in header:
+                    raise InputError("the first row must name the columns, `prompt` among them")
+            elif header and any(map(str.strip, cells)):
+                names = header + [""] * (len(cells) - len(header))
+                yield line, [(name, cell) for name, cell in zip(names, cells, strict=False) if cell.strip()]
+            line = reader.line_num + 1
+    except (csv.Error, InputError) as error:
+        hint = "; look for a missing or stray quote" if isinstance(error, csv.Error) else ""
+        raise InputError(f"{path}, line {line}: {error}{hint}") from None
+
+
+def _json_row(line: str) -> list[tuple[str, Any]]:
+    try:
+        row = json.loads(line, object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it is not JSON ({getattr(error, 'msg', error)}); write one object a line") from None
+    if not isinstance(row, tuple | str):
+        raise InputError('it is not an object such as {"prompt": "a cat"}; write one a line')
+    return [("prompt", row)] if isinstance(row, str) else [(_column(key), v) for key, v in row if v is not None]
+
+
+def _request(base: Request, row: list[tuple[str, Any]]) -> Request:
+    settings: dict[str, Any] = {}
+    for column, cell in row:
+        if not column:
+            raise InputError(f"{cell[:40]!r} is in no column; put a prompt that has commas in double quotes")
+        if column in REMARKS:
+            continue
+        field, kind = COLUMNS[column]
+        if field in settings:
+            raise InputError(f"{column} is set twice; keep one")
+        value = _value(column, cell, kind)
+        settings[field] = guidance_of(value) if column == "cfg_scale" else value
+    if not settings.get("prompt"):
+        raise InputError("it has no prompt")
+    return base.overridden(settings)
+
+
+def _value(column: str, cell: Any, kind: type) -> Any:
+    if kind is str and isinstance(cell, str):
+        return cell.strip()
+    text = str(cell).strip() if isinstance(cell, str | int | float) and kind is not str else ""
+    if kind is int and (whole := re.fullmatch(r"([+-]?\d{1,30})(?:[.,]00?)?", text)):
+        return int(whole[1])
+    if kind is float and re.fullmatch(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", text):
+        return float(text.replace(",", "."))
+    wanted = {str: "text", int: "a whole number in plain digits", float: "a number"}[kind]
+    raise InputError(f"{column} {str(cell)[:40]!r} is not {wanted}")

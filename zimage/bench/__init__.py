@@ -1,0 +1,1 @@
+"""What `zimage bench` measures."""

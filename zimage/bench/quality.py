@@ -1,0 +1,79 @@
+"""How far each quantised mode's pictures are from the unquantised ones."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from zimage.pipeline.pipeline import ZImagePipeline
+from zimage.request.request import Request
+
+PROMPTS = (
+    "a close-up portrait of an old fisherman with a grey beard, in soft window light",
+    'a bakery\'s shop front with a painted sign that reads "FRESH BREAD DAILY"',
+    "a red fox in deep snow at dawn, wildlife photograph",
+    "two hands shuffling a deck of playing cards on a green table",
+    "一座江南水乡的石桥，清晨薄雾，水墨画",
+    "an aerial view of a crowded market square, with hundreds of small umbrellas",
+)
+DEMO_PROMPTS = (
+    "a red circle",
+    "a blue square in the top left",
+    "a green triangle on the right",
+    "a purple diamond at the bottom",
+    "a yellow circle in the top right",
+    "a black square in the bottom left",
+)
+WINDOW = 7
+
+
+class Result(NamedTuple):
+    mode: str | None
+    pictures: list[Image.Image]
+    psnr: float
+    worst_psnr: float
+    ssim: float
+
+
+def _channels(picture: Image.Image) -> Tensor:
+    return torch.from_numpy(np.asarray(picture, np.float64) / 255).permute(2, 0, 1)
+
+
+def psnr(a: Image.Image, b: Image.Image) -> float:
+    error = (_channels(a) - _channels(b)).square().mean().item()
+    return -10 * math.log10(error) if error else math.inf
+
+
+def ssim(a: Image.Image, b: Image.Image) -> float:
+    """Wang and others' index, over every 7x7 window of each colour, with sample variances."""
+    x, y = _channels(a), _channels(b)
+    mean_x, mean_y, xx, yy, xy = F.avg_pool2d(torch.stack([x, y, x * x, y * y, x * y]), WINDOW, 1)
+    unbiased, product, squares = WINDOW**2 / (WINDOW**2 - 1), mean_x * mean_y, mean_x**2 + mean_y**2
+    brightness = (2 * product + 0.01**2) / (squares + 0.01**2)
+    structure = (2 * unbiased * (xy - product) + 0.03**2) / (unbiased * (xx + yy - squares) + 0.03**2)
+    return (brightness * structure).mean().item()
+
+
+def compare(pipe: ZImagePipeline, request: Request, modes: Sequence[str]) -> Iterator[Result]:
+    """The unquantised pictures, then each mode's. One model is loaded at a time."""
+    prompts = DEMO_PROMPTS if pipe.checkpoint.name == "demo" else PROMPTS
+    truths: list[Image.Image] = []
+    for mode in (None, *modes):
+        each = ZImagePipeline(pipe.checkpoint, pipe.dtype, mode, pipe.residence.max_vram).place(pipe.device)
+        pictures = [
+            each.draw(replace(request, prompt=text, seed=seed, guidance=None), lambda: None)
+            for seed, text in enumerate(prompts)
+        ]
+        each.residence.unload()
+        truths = truths or pictures
+        ratios = list(map(psnr, pictures, truths))
+        yield Result(
+            mode, pictures, statistics.fmean(ratios), min(ratios), statistics.fmean(map(ssim, pictures, truths))
+        )

@@ -1,0 +1,113 @@
+"""ComfyUI's quantised safetensors: joins each weight with its scales and its layer's settings."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from zimage.checkpoint.containers.headers import Header
+from zimage.checkpoint.containers.stored import FLOAT_TYPES, OpenFile, Packing, Stored, swizzled_shape
+from zimage.errors import CheckpointError
+from zimage.formats.tensor import NVFP4_BLOCK
+
+# Each format's mode, and the type of its stored weight.
+FORMATS = {
+    "float8_e4m3fn": ("fp8", "F8_E4M3"),
+    "float8_e5m2": ("fp8", "F8_E5M2"),
+    "int8_tensorwise": ("int8", "I8"),
+    "nvfp4": ("nvfp4", "U8"),
+}
+PLAIN_FP8 = {dtype: name for name, (mode, dtype) in FORMATS.items() if mode == "fp8"}
+SETTINGS = {
+    "format",
+    "full_precision_matrix_mult",
+    "convrot",
+    "convrot_groupsize",
+    "per_row",
+    "orig_dtype",
+    "orig_shape",
+}
+# These serve only a fixed scale for activations, and ours are worked out for each row.
+ACTIVATION_SCALES = ("input_scale", "scale_input")
+MOST_SETTINGS_BYTES = 1 << 16
+
+
+def resolved(header: Header, tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
+    """One part's `tensors`, from whose names `prefix` has been taken, with the scales inside their weights."""
+    tensors = {name: each for name, each in tensors.items() if name.rpartition(".")[2] != "scaled_fp8"}
+    listed = _json(header.metadata.get("_quantization_metadata", "{}"), "_quantization_metadata").get("layers", {})
+    # Writers list a layer with all of the part's prefix, some of it, or none.
+    prefixes = [prefix[at:] for at in range(len(prefix) + 1) if not at or prefix[at - 1] == "."]
+    for name in list(tensors):
+        layer = name.removesuffix(".weight")
+        if name not in tensors or (layer == name and tensors[name].dtype not in PLAIN_FP8):
+            continue
+        own = tensors.pop(f"{layer}.comfy_quant", None)
+        settings = next((listed[start + layer] for start in prefixes if start + layer in listed), None)
+        if settings is None and own:
+            settings = _json(_text(own), f"{layer}.comfy_quant")
+        if settings is None and tensors[name].dtype in PLAIN_FP8:
+            settings = {"format": PLAIN_FP8[tensors[name].dtype], "scaled": False}
+        if settings is not None:
+            tensors[name] = _packed(layer, tensors[name], dict(settings), tensors)
+    return tensors
+
+
+def _text(stored: Stored) -> bytes:
+    data = bytearray(min(stored.end - stored.start, MOST_SETTINGS_BYTES))
+    OpenFile(stored.file).read_into(data, stored.start)
+    return bytes(data)
+
+
+def _json(text: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{name} is not a JSON object ({error}); download the file again") from error
+
+
+def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[str, Stored]) -> Stored:
+    """Takes the scales that it uses out of `tensors`. Any that is left is refused by name later."""
+
+    def refuse(fault: str) -> CheckpointError:
+        return CheckpointError(f"the layer {layer} {fault}; use a file in BF16, FP8, INT8, NVFP4 or GGUF")
+
+    def take(ending: str, *counts: int) -> Stored | None:
+        scale = tensors.pop(f"{layer}.{ending}", None)
+        if scale and (
+            scale.dtype not in FLOAT_TYPES or scale.count not in counts or max(scale.shape[1:], default=1) > 1
+        ):
+            raise refuse(f"has a {ending} of {list(scale.shape)} {scale.dtype}, which is not understood")
+        return scale
+
+    needs_scale = settings.pop("scaled", True)
+    settings = settings.pop("params", {}) | settings
+    if settings.get("format") not in FORMATS:
+        raise refuse(f"is in the format {settings.get('format')}, which zimage does not read")
+    if unknown := sorted(settings.keys() - SETTINGS):
+        raise refuse(f"has the setting {unknown[0]}, which is not understood")
+    mode, dtype = FORMATS[settings["format"]]
+    if weight.dtype != dtype and not (mode == "fp8" and weight.dtype == "U8"):
+        raise refuse(f"is said to be {settings['format']}, but is stored as {weight.dtype}")
+    if needs_scale and len(weight.shape) != 2:
+        raise refuse(f"is quantised, but is {list(weight.shape)} and not a matrix")
+    for ending in ACTIVATION_SCALES:
+        tensors.pop(f"{layer}.{ending}", None)
+
+    shape, tensor_scale = weight.shape, None
+    if mode == "nvfp4":
+        shape, scale = (shape[0], 2 * shape[1]), tensors.pop(f"{layer}.weight_scale", None)
+        tensor_scale, blocks = take("weight_scale_2", 1), shape[1] // NVFP4_BLOCK
+        tiled = swizzled_shape(shape[0], blocks)
+        if scale and (scale.shape != tiled or scale.dtype not in ("F8_E4M3", "U8") or shape[1] % NVFP4_BLOCK):
+            raise refuse(f"has a weight_scale of {list(scale.shape)} {scale.dtype}, not {list(tiled)} F8_E4M3")
+    else:
+        rows = shape[0] if len(shape) == 2 else 1
+        scale = take("weight_scale", 1, rows) or take("scale_weight", 1, rows)
+    if needs_scale and not (scale and (tensor_scale or mode != "nvfp4")):
+        raise refuse(f"is {settings['format']}, but lacks its weight_scale{'_2' * bool(scale)}")
+    group = settings.get("convrot_groupsize", 256) if settings.get("convrot") else 1
+    if group not in [4**power for power in range(7)] or (group > 1 and shape[1] % group):
+        raise refuse(f"has a convrot_groupsize of {group!r}, which is no power of 4 that divides its rows")
+    columns = take("pre_quant_scale", shape[1]) if len(shape) == 2 else None
+    packing = Packing(mode, scale, tensor_scale, columns, int(group), bool(settings.get("full_precision_matrix_mult")))
+    return replace(weight, dtype=dtype, shape=shape, packing=packing)

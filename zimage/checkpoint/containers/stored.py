@@ -1,0 +1,141 @@
+"""A tensor in a file: where it lies, how it is packed, and reading its rows."""
+
+import math
+import os
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zimage.errors import CheckpointError
+from zimage.files import reading
+from zimage.formats.blocks import FORMATS
+from zimage.formats.tensor import NVFP4_BLOCK, QuantizedTensor, from_blocks
+from zimage.model.matrices import Piece
+
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+BYTE_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I8": torch.int8, "U8": torch.uint8}
+SWIZZLED_ROWS = 128
+
+
+class File(NamedTuple):
+    path: Path
+    version: tuple[int, int]
+    """Its size and time when its header was read. Offsets hold for no other."""
+
+
+def version_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True)
+class Packing:
+    mode: str
+    """A mode of `QuantizedTensor`."""
+    scale: "Stored | None" = None
+    tensor_scale: "Stored | None" = None
+    column_scale: "Stored | None" = None
+    group: int = 1
+    """Of the rotation."""
+    weights_only: bool = False
+    """The file asks that this layer's activations are not quantised."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: File
+    dtype: str
+    """As the container names it."""
+    shape: tuple[int, ...]
+    """Of its values, however they are packed."""
+    start: int
+    end: int
+    packing: Packing | None = None
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def span(self, first: int, count: int) -> tuple[int, int]:
+        """Where `count` values from `first` on start, and their bytes."""
+        return self.start + (self.end - self.start) * first // self.count, (self.end - self.start) * count // self.count
+
+
+class OpenFile:
+    """While it is held, the file may be deleted or replaced by another, but not written to."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        with reading(file.path):
+            self.stream = file.path.open("rb")
+        self.close = weakref.finalize(self, self.stream.close)
+        self.check()
+
+    def check(self) -> None:
+        if version_of(os.fstat(self.stream.fileno())) != self.file.version:
+            raise CheckpointError(f"{self.file.path} has changed since the model was opened; load the model again")
+
+    def read_into(self, target: Any, start: int) -> None:
+        with reading(self.file.path):
+            self.stream.seek(start)
+            if self.stream.readinto(target) != len(target):
+                raise OSError("it was cut short while being read")
+
+    def values(self, stored: Stored, first: int = 0, count: int | None = None) -> Tensor:
+        """Flat, in main memory, and in the stored type; bytes, if that is a block format."""
+        start, size = stored.span(first, stored.count if count is None else count)
+        raw = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self.read_into(raw.numpy(), start)
+        return raw.view((FLOAT_TYPES | BYTE_TYPES).get(stored.dtype, torch.uint8))
+
+    def piece(self, stored: Stored, raw: Tensor, first_row: int, shape: tuple[int, int]) -> Piece:
+        """The bytes of some rows of a packed tensor, with their scales, on the bytes' device."""
+        packing, (rows, width) = stored.packing, shape
+        assert packing
+        if packing.mode in FORMATS:
+            # A tensor that its writer reshaped has blocks that run on from one row to the next.
+            whole_blocks = width % FORMATS[packing.mode].values == 0
+            return Piece(from_blocks(raw.view(torch.uint8), packing.mode, shape if whole_blocks else (1, rows * width)))
+        scales: tuple[Tensor, ...]
+        if packing.scale and packing.tensor_scale:
+            data = raw.view(torch.uint8).view(rows, width // 2)
+            block_scales = self._unswizzled(packing.scale, first_row, rows)[:, : width // NVFP4_BLOCK].contiguous()
+            scales = block_scales.view(torch.float8_e4m3fn), self.values(packing.tensor_scale).float().view(())
+        else:
+            data = raw.view(BYTE_TYPES[stored.dtype]).view(shape)
+            scales = (self._row_scales(packing.scale, first_row, rows).view(-1, 1).expand(rows, 1).contiguous(),)
+        q = QuantizedTensor(packing.mode, torch.Size(shape), torch.float32, data, *(s.to(raw.device) for s in scales))
+        columns = self.values(packing.column_scale).float().to(raw.device) if packing.column_scale else None
+        return Piece(q, packing.group, columns)
+
+    def _row_scales(self, scale: Stored | None, first_row: int, rows: int) -> Tensor:
+        if scale is None:
+            return torch.ones(1, dtype=torch.float32, device="cpu")
+        return (self.values(scale) if scale.count == 1 else self.values(scale, first_row, rows)).float()
+
+    def _unswizzled(self, scale: Stored, first_row: int, rows: int) -> Tensor:
+        """NVFP4's scales lie as cuBLAS wants them, in tiles of 128 rows by 4 blocks."""
+        skipped, columns = first_row % SWIZZLED_ROWS, scale.shape[1]
+        tiled_rows = skipped + rows + -(skipped + rows) % SWIZZLED_ROWS
+        tiles = self.values(scale, (first_row - skipped) * columns, tiled_rows * columns).view(torch.uint8)
+        return tiles.view(-1, columns // 4, 32, 4, 4).transpose(1, 3).reshape(-1, columns)[skipped : skipped + rows]
+
+
+def swizzled_shape(rows: int, blocks: int) -> tuple[int, int]:
+    return rows + -rows % SWIZZLED_ROWS, blocks + -blocks % 4
+
+
+def swizzled(scale: Tensor) -> Tensor:
+    """The way into the layout that `OpenFile` reads."""
+    rows, columns = scale.shape
+    padded = torch.nn.functional.pad(scale.view(torch.uint8), (0, -columns % 4, 0, -rows % SWIZZLED_ROWS))
+    return padded.view(-1, 4, 32, padded.shape[1] // 4, 4).transpose(1, 3).reshape(padded.shape).view(scale.dtype)
+
+
+def dense_rows(rows: Piece | Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if isinstance(rows, Tensor):
+        return rows.to(dtype).view(shape)
+    return rows.expand(torch.empty(rows.rows.shape, dtype=dtype, device=rows.rows.device)).view(shape)

@@ -1,0 +1,1 @@
+"""LoRA files: what their keys mean, and what they add to which weights."""

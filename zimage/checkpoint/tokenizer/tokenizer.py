@@ -1,0 +1,71 @@
+"""A prompt's token ids."""
+
+import functools
+import json
+import subprocess
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from zimage.checkpoint.containers import llama_cpp
+from zimage.checkpoint.sources import Source
+from zimage.checkpoint.tokenizer import tokenizer_file
+from zimage.errors import CheckpointError
+
+# A smaller file is read sooner than a process starts.
+SLOW_FILE_BYTES = 1 << 20
+
+
+class Tokenizer:
+    def __init__(self, path: Path, gguf_metadata: dict[str, Any] | None = None) -> None:
+        self.path, self.gguf_metadata = path, gguf_metadata
+        self.prepared: dict[str, list[int]] = {}
+
+    def __call__(self, prompt: str) -> list[int]:
+        return self.prepared.get(prompt) or self._tokenize(prompt)
+
+    def prepare(self, prompts: Sequence[str]) -> None:
+        """Tokenizes in another process, since reading Qwen's file stalls every Python thread for 0.6 s."""
+        unread = not self.gguf_metadata and "_tokenize" not in vars(self)
+        if prompts and unread and self.path.stat().st_size > SLOW_FILE_BYTES:
+            command = [sys.executable, "-P", tokenizer_file.__file__, str(self.path)]
+            result = subprocess.run(command, input=json.dumps(prompts).encode(), capture_output=True, check=False)
+            if result.returncode == 0:  # Otherwise the first call meets the fault again, and explains it.
+                self.prepared = dict(zip(prompts, json.loads(result.stdout), strict=True))
+
+    @functools.cached_property
+    def _tokenize(self) -> Callable[[str], list[int]]:
+        try:
+            if self.gguf_metadata:
+                return tokenizer_file.in_chat(llama_cpp.make_tokenizer(self.gguf_metadata))
+            return tokenizer_file.read_tokenizer(self.path)
+        except Exception as error:  # tokenizers raises the base class.
+            raise CheckpointError(
+                f"cannot read the tokenizer {self.path} ({error}); download it again, or use --tokenizer"
+            ) from error
+
+
+class WordTokenizer:
+    """For random weights: a word counts as one token, and the chat template as 8."""
+
+    def __call__(self, prompt: str) -> list[int]:
+        return [0] * 8 + [zlib.crc32(word.encode()) & 0xFFFF for word in prompt.split()]
+
+    def prepare(self, prompts: Sequence[str]) -> None:
+        pass
+
+
+def find_tokenizer(source: Source, folder: str) -> Path:
+    """Its tokenizer.json, or the vocab.json of the older layout."""
+    whole, vocabulary, *others = (
+        str(PurePosixPath(folder, name))
+        for name in ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json")
+    )
+    path = source.first(whole, vocabulary)
+    if path is None:
+        raise CheckpointError(f"{source} has no {whole}; name a folder that has one with --tokenizer")
+    if path.name == "vocab.json":
+        source.all(others)
+    return path

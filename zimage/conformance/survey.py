@@ -1,0 +1,21 @@
+"""Which ops run their kernels on a device, found by running each."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from zimage.ops.core.cases import Draw
+from zimage.ops.core.op import Op, trace
+from zimage.ops.core.variants import Variant
+from zimage.ops.matmul.linear import activation_dtype
+
+
+def survey(ops: Iterable[Op[..., Any]], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+    """Why each op ran its reference on its first case, or None if its kernel ran. A GEMM's has the model's shape."""
+    reasons = {}
+    for op in ops:
+        with trace() as calls:
+            op(*op.cases[0].arguments(Draw(device, Variant(activation_dtype(dtype)))))
+        reasons[op.name] = next(reason for called, reason in reversed(calls) if called == op.name)
+    return reasons

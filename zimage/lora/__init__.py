@@ -1,1 +1,0 @@
-"""LoRAs: reading their files, and what they add to which weights."""

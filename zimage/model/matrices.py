@@ -1,0 +1,89 @@
+"""The kinds of weight behind a projection. Each turns its input into a GEMM op's first two arguments."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from zimage import ops
+from zimage.formats.rotation import rotate
+from zimage.formats.tensor import QuantizedTensor
+from zimage.ops.matmul.main_loops import Operand
+
+
+class Matrix:
+    def operands(self, x: Operand) -> tuple[Operand, Operand]:
+        raise NotImplementedError
+
+    def norm(
+        self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None = None, gate: Tensor | None = None
+    ) -> tuple[Tensor, Operand]:
+        """`ops.rms_affine`, with the norm in the form that this matrix reads."""
+        return ops.rms_affine(x, scale, eps, branch, gate)
+
+
+@dataclass(frozen=True)
+class Dense(Matrix):
+    weight: Tensor
+
+    def operands(self, x: Operand) -> tuple[Operand, Operand]:
+        return x, self.weight
+
+
+@dataclass(frozen=True)
+class EightBit(Matrix):
+    """Its input takes eight bits too. The weight's rows have been rotated, so the input's are: the two cancel."""
+
+    weight: QuantizedTensor
+    group: int
+
+    def operands(self, x: Operand) -> tuple[Operand, Operand]:
+        return self.quantized(x) if isinstance(x, Tensor) else x, self.weight
+
+    def quantized(self, x: Tensor) -> QuantizedTensor:
+        mode = self.weight.mode
+        return QuantizedTensor(mode, x.shape, x.dtype, *ops.rotate_quantize(x, mode, self.group))
+
+    def norm(
+        self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None = None, gate: Tensor | None = None
+    ) -> tuple[Tensor, Operand]:
+        x, *y = ops.rms_affine_8bit(x, scale, eps, branch, gate, self.weight.mode, self.group)
+        return x, QuantizedTensor(self.weight.mode, x.shape, x.dtype, *y)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Rows of a weight as a file stores them: `rotate(rows, group) * column_scale`."""
+
+    rows: QuantizedTensor
+    group: int = 1
+    column_scale: Tensor | None = None
+
+    def expand(self, out: Tensor) -> Tensor:
+        if self.group == 1 and self.column_scale is None:
+            ops.cpy(self.rows, out)
+            return out
+        weight = out.new_empty(out.shape, dtype=torch.float32)
+        ops.cpy(self.rows, weight)
+        weight = rotate(weight, self.group)
+        return out.copy_(weight if self.column_scale is None else weight.mul_(self.column_scale))
+
+
+@dataclass(frozen=True)
+class Compressed(Matrix):
+    """Expanded for each product, so the picture is that of the dequantised weights. The pieces' formats may differ."""
+
+    pieces: tuple[Piece | Tensor, ...]
+    dtype: torch.dtype
+    amend: Callable[[Tensor], None]
+    """Adds any LoRA to the expanded weight."""
+
+    def operands(self, x: Operand) -> tuple[Operand, Operand]:
+        shapes = [piece.shape if isinstance(piece, Tensor) else piece.rows.shape for piece in self.pieces]
+        heights = [shape[0] for shape in shapes]
+        weight = torch.empty(sum(heights), shapes[0][1], dtype=self.dtype, device=x.device)
+        for piece, rows in zip(self.pieces, weight.split(heights), strict=True):
+            ops.cpy(piece, rows) if isinstance(piece, Tensor) else piece.expand(rows)
+        self.amend(weight)
+        return x, weight

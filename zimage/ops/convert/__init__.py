@@ -1,0 +1,1 @@
+"""Conversions between float types and quantised formats."""

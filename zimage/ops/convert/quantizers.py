@@ -1,0 +1,186 @@
+"""The two ops under `zimage.quant`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zimage.formats import codec, oracles
+from zimage.formats.blocks import FORMATS
+from zimage.formats.tensor import LARGEST_CODES, MODES, WRITTEN_BLOCKS, QuantizedTensor, bytes_shape
+from zimage.ops.convert import scaled, transfer
+from zimage.ops.convert.rows import launch_cpy
+from zimage.ops.core.cases import HUGE, Case, Draw, beyond_fp16, only_bf16
+from zimage.ops.core.launching import dense_and_aligned, new_alarm
+from zimage.ops.core.op import Cost, Op, each_once
+from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
+
+
+def _launch_quantize(
+    x: Tensor, mode: str, by: str | None = None, axis: int | None = None, group_size: int | None = None
+) -> tuple[Tensor, ...]:
+    axes = codec.scale_axes(x, mode, by, axis, group_size)
+    if not x.numel():
+        return codec.encode(x, mode, by, axis, group_size)
+    if mode in FORMATS:
+        data = x.new_empty(bytes_shape(x.shape, mode), dtype=torch.uint8)
+        launch_cpy(x, QuantizedTensor(mode, x.shape, x.dtype, data))
+        return (data,)
+    grouped, alarm = codec.in_blocks(dense_and_aligned(x), group_size), new_alarm(x)
+    if mode == "nvfp4":
+        tensors: tuple[Tensor, ...] = scaled.quantize_nvfp4(grouped, alarm)
+    else:
+        scale_shape = [1 if index in axes else size for index, size in enumerate(grouped.shape)]
+        codes, scales = scaled.quantize(grouped, mode, scale_shape, alarm)
+        tensors = codes.view(x.shape), scales
+    transfer.expect_quiet(alarm, x, mode)
+    return tensors
+
+
+def _launch_dequantize(q: QuantizedTensor) -> Tensor:
+    return transfer.data_of(launch_cpy(q, q.data.new_empty(q.shape, dtype=q.dtype)))
+
+
+def _quantize_cost(result: tuple[Tensor, ...], x: Tensor, mode: str, *_: object) -> Cost:
+    """Where a scale depends on far-apart values, x is read twice."""
+    once = mode in FORMATS
+    if mode in LARGEST_CODES:
+        once = scaled.in_one_pass(scaled.channels_of(codec.as_scaled(*result).shape, result[1].shape))
+    return Cost(each_once(result, x).bytes + x.nbytes * (not once))
+
+
+def _ties(draw: Draw) -> Tensor:
+    """Peaks that make the scale 1 or a power of two, and between them quarters, among which are all the ties."""
+    peaks = {"int8": 127, "fp8": 448, "q8_0": 127, "iq4_nl": 127, "q4_0": 8, "q5_0": 16, "q4_1": 15, "q5_1": 31}
+    peak = peaks.get(draw.other, 6)
+    x = (draw.normal(32, 64) * peak).round().clamp(-4 * peak, 4 * peak) / 4
+    x[:, ::16] = peak
+    x[16:, 1::16] = 0
+    x[16:] = x[16:].abs()
+    x[0, 0] *= 448 if draw.other == "nvfp4" else 1
+    return x.to(draw.dtype)
+
+
+def _sizes(draw: Draw) -> Tensor:
+    """Rows of noise at many sizes, zeros of both signs, a constant, and equal peaks of both signs."""
+    x = draw.normal(65, 96) * torch.logspace(-6, 3, 65, device=draw.device)[:, None]
+    x[0], x[1], x[2, 0], x[2, 1], x[3] = 0, -3, 1, -1, -0.0
+    return x.to(draw.dtype)
+
+
+def _largest(draw: Draw) -> Tensor:
+    return draw.these(*[1, -1, 0.3, 1e-3] * 8) * torch.finfo(draw.dtype).max
+
+
+def _is_scaled(variant: Variant) -> bool:
+    return variant.other in LARGEST_CODES
+
+
+def _holds_largest(variant: Variant) -> bool:
+    """GGUF's scales are FP16."""
+    return variant.dtype == torch.float16 or variant.other in (*LARGEST_CODES, "nvfp4", "mxfp4")
+
+
+def _case(name: str, x: Callable[[Draw], Tensor], **options: Any) -> Case:
+    scaling = [options.pop(key, None) for key in ("by", "axis", "group_size")]
+    if scaling != [None] * 3:
+        options.setdefault("only", _is_scaled)
+    return Case(name, lambda draw: (x(draw), draw.other, *scaling), **options)
+
+
+def _bulk(draw: Draw) -> Tensor:
+    return draw.noise(*draw.bulk)
+
+
+def _apart(variant: Variant) -> bool:
+    return variant.other not in FORMATS
+
+
+GOOD_INPUTS = (
+    _case("ties", _ties),
+    _case("many sizes", _sizes),
+    _case("strided", lambda draw: draw.noise(160, 7, 3).permute(2, 1, 0)),
+    _case("unaligned", lambda draw: draw.noise(4129)[1:]),
+    _case("zeros", lambda draw: draw.noise(2, 32).abs() * 0),
+    _case("tiny", lambda draw: draw.noise(3, 64, size=1e-30), only=beyond_fp16),
+    _case("subnormal", lambda draw: draw.noise(3, 64, size=1e-39), only=lambda v: beyond_fp16(v) and _apart(v)),
+    _case("largest", _largest, only=_holds_largest),
+    _case("empty", lambda draw: draw.noise(0, 32)),
+    _case("odd rows", lambda draw: draw.rows(7, 333), only=_is_scaled),
+    _case("long rows", lambda draw: draw.rows(2, 40_000), only=_is_scaled),
+    _case("by tensor", lambda draw: draw.rows(9, 1000), by="tensor"),
+    _case("by tensor, odd", lambda draw: draw.rows(9, 1001), by="tensor"),
+    _case("by column", lambda draw: draw.rows(300, 72).T.contiguous().T, axis=-1),
+    _case("by the middle axis", lambda draw: draw.rows(3, 5, 24), axis=1),
+    _case("by an odd axis", lambda draw: draw.rows(3, 5, 7), axis=2),
+    _case("groups of 32", _sizes, group_size=32),
+    _case("groups of 24", _sizes, group_size=24),
+    _case("groups of 3", _sizes, group_size=3),
+    _case("bulk", _bulk, large=True),
+    _case("bulk, by tensor", _bulk, by="tensor", large=True),
+    _case("bulk, by column", _bulk, axis=1, large=True),
+    _case("bulk, groups of 64", _bulk, group_size=64, large=True),
+    _case("past 2^31", lambda draw: draw.noise(*HUGE), huge=True, only=only_bf16("int8", "nvfp4")),
+    _case("past 2^31, by column", lambda draw: draw.noise(*HUGE), axis=1, huge=True, only=only_bf16("fp8")),
+)
+
+quantize = Op(
+    "quantize",
+    "the tensors of `zimage.quant.quantize_tensor`'s result",
+    codec.encode,
+    _launch_quantize,
+    {
+        Variant(dtype, mode): (transfer.source(TYPE_NAMES[dtype], mode),)
+        if mode in WRITTEN_BLOCKS
+        else scaled.sources(dtype, mode)
+        for mode in MODES
+        for dtype in FLOATS
+    },
+    (
+        *GOOD_INPUTS,
+        _case("NaN", lambda draw: draw.these(*[1] * 63, math.nan), raises="1 of .* NaN or infinite"),
+        _case("infinity", lambda draw: draw.these(-math.inf, *[1] * 63), raises="NaN or infinite"),
+        _case("NaN, by tensor", lambda draw: draw.these(1, math.nan, 1), by="tensor", raises="NaN or infinite"),
+        _case("too large", _largest, only=lambda variant: not _holds_largest(variant), raises="65504"),
+        _case("no whole blocks", lambda draw: draw.noise(2, 40), only=lambda v: not _is_scaled(v), raises="blocks of"),
+    ),
+    oracle=oracles.encode,
+    cost=_quantize_cost,
+)
+
+
+def _and_back(case: Case) -> Case:
+    def arguments(draw: Draw) -> tuple[QuantizedTensor]:
+        x, *options = case.arguments(draw)
+        return (QuantizedTensor(draw.other, x.shape, x.dtype, *quantize(x, *options)),)
+
+    return Case(case.name, arguments, case.large, case.huge, lambda variant: _apart(variant) and case.only(variant))
+
+
+def _any_bytes(name: str, shape: Callable[[Draw], tuple[int, ...]], margin: int = 0, large: bool = False) -> Case:
+    return Case(name, lambda draw: (draw.stored(*shape(draw), margin=margin),), large, only=lambda v: not _apart(v))
+
+
+dequantize = Op(
+    "dequantize",
+    "what `zimage.quant.dequantize_tensor` runs",
+    codec.decode,
+    _launch_dequantize,
+    {
+        Variant(dtype, mode): (transfer.source(mode, TYPE_NAMES[dtype]),)
+        if mode in FORMATS
+        else scaled.sources(dtype, mode)
+        for mode in (*LARGEST_CODES, "nvfp4", *FORMATS)
+        for dtype in FLOATS
+    },
+    (
+        *map(_and_back, GOOD_INPUTS),
+        _any_bytes("any bytes", lambda _: (51, 768)),
+        _any_bytes("any bytes, strided", lambda _: (3, 2, 256), margin=1),
+        _any_bytes("no bytes", lambda _: (0, 256)),
+        _any_bytes("bulk", lambda draw: draw.bulk, large=True),
+    ),
+    oracle=oracles.decode,
+)

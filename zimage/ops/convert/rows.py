@@ -1,0 +1,321 @@
+"""get_rows, set_rows and cpy, between float types and block formats."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zimage.errors import InputError
+from zimage.formats import codec, oracles
+from zimage.formats.blocks import FORMATS
+from zimage.formats.numbers import has_values
+from zimage.formats.tensor import WRITTEN_BLOCKS, QuantizedTensor
+from zimage.ops.convert import scaled
+from zimage.ops.convert.transfer import INDEX_CHECK, Side, Stored, check_range, data_of, kind_of, source, transfer
+from zimage.ops.core.cases import HUGE, Case, Draw, only_bf16
+from zimage.ops.core.launching import has_aligned_rows
+from zimage.ops.core.op import Cost, Op, require
+from zimage.ops.core.variants import FLOATS, TYPE_NAMES, TYPES, Variant
+from zimage.ops.elementwise import pointwise
+
+FLOAT_NAMES = tuple(TYPE_NAMES[dtype] for dtype in FLOATS)
+
+
+def _check_format(x: Stored) -> None:
+    if isinstance(x, QuantizedTensor) and x.mode not in FORMATS:
+        raise InputError(f"{x.mode} is not a block format; use quantize_tensor and dequantize_tensor for it")
+
+
+def _check_table(table: Stored, indices: Tensor) -> None:
+    _check_format(table)
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise InputError(f"the indices are {indices.dtype}; convert them to torch.int32 or torch.int64")
+    if len(table.shape) < 1 + isinstance(table, QuantizedTensor):
+        raise InputError(f"a tensor of shape {list(table.shape)} has no rows to index; give it one more axis")
+
+
+def _check_range(table: Stored, indices: Tensor) -> None:
+    if indices.numel() and has_values(indices):
+        check_range(indices, table.shape[0])
+
+
+def _check_shape(x: Stored, needed: torch.Size) -> None:
+    if x.shape != needed:
+        raise InputError(f"the source is {list(x.shape)}, but {list(needed)} is needed here; reshape it")
+
+
+def _converted(x: Stored, like: Stored, formats: Any = codec) -> Tensor:
+    """The data of x in the type or format of `like`."""
+    if isinstance(x, QuantizedTensor):
+        if isinstance(like, QuantizedTensor) and like.mode == x.mode:
+            return x.data
+        x = formats.decode(replace(x, dtype=like.dtype if isinstance(like, Tensor) else torch.float32))
+        assert isinstance(x, Tensor)
+    if isinstance(like, Tensor):
+        return x.to(like.dtype)
+    return formats.encode(x, like.mode)[0].view(*x.shape[:-1], like.data.shape[-1])
+
+
+def _matrix(x: Tensor, outer_axes: int) -> Tensor:
+    """With its first axes as one, and the others as another. It is a copy only if it must be."""
+    rows = x.reshape(math.prod(x.shape[:outer_axes]), math.prod(x.shape[outer_axes:]))
+    return rows if rows.stride(1) == 1 else rows.clone(memory_format=torch.contiguous_format)
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+def _apart(x: Tensor, destination: Tensor) -> Tensor:
+    """x, or a copy if writing to the destination could change it."""
+    return x.clone() if has_values(x) and _shares_memory(x, destination) else x
+
+
+def _require_distinct(destination: Tensor) -> None:
+    repeats = any(size > 1 and not stride for size, stride in zip(destination.shape, destination.stride(), strict=True))
+    require(not repeats or not destination.numel(), "the destination repeats its values")
+
+
+def _get_rows(source: Stored, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    _check_table(source, indices)
+    _check_range(source, indices)
+    return _gathered(source, indices, dtype, codec)
+
+
+def _gathered(source: Stored, indices: Tensor, dtype: torch.dtype | None = None, formats: Any = oracles) -> Tensor:
+    shape, data = indices.shape + source.shape[1:], data_of(source)
+    rows = data.index_select(0, indices.flatten().to(data.device)).view(indices.shape + data.shape[1:])
+    if isinstance(source, Tensor):
+        return rows.to(dtype or source.dtype)
+    return formats.decode(replace(source, shape=shape, dtype=dtype or source.dtype, data=rows))
+
+
+def _launch_get_rows(source: Stored, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    _check_table(source, indices)
+    out = data_of(source).new_empty(indices.shape + source.shape[1:], dtype=dtype or source.dtype)
+    picked = indices.flatten().contiguous().to(source.device)
+    transfer(Side(kind_of(source), _matrix(data_of(source), 1), picked), Side(kind_of(out), _matrix(out, indices.ndim)))
+    return out
+
+
+def _set_rows(destination: Stored, indices: Tensor, source: Tensor) -> Stored:
+    _check_table(destination, indices)
+    _check_shape(source, indices.shape + destination.shape[1:])
+    _check_range(destination, indices)
+    return _scattered(destination, indices, source, codec)
+
+
+def _scattered(destination: Stored, indices: Tensor, source: Tensor, formats: Any = oracles) -> Stored:
+    data = data_of(destination)
+    rows = _converted(_apart(source, data), destination, formats).reshape(indices.numel(), *data.shape[1:])
+    data.index_copy_(0, indices.flatten().to(data.device, torch.int64), rows)
+    return destination
+
+
+def _launch_set_rows(destination: Stored, indices: Tensor, source: Tensor) -> Stored:
+    _check_table(destination, indices)
+    _check_shape(source, indices.shape + destination.shape[1:])
+    data = data_of(destination)
+    _require_distinct(data)
+    rows, places = _matrix(data, 1), indices.flatten().contiguous().to(data.device)
+    require(_shares_memory(rows, data), "the destination's rows are not dense")
+    origin = Side(kind_of(source), _matrix(_apart(source, data), indices.ndim))
+    transfer(origin, Side(kind_of(destination), rows, places))
+    return destination
+
+
+def _cpy(source: Stored, destination: Stored) -> Stored:
+    _check_format(destination)
+    _check_shape(source, destination.shape)
+    return _copied(source, destination, codec)
+
+
+def _copied(source: Stored, destination: Stored, formats: Any = oracles) -> Stored:
+    data = data_of(destination)
+    data.copy_(_apart(_converted(source, destination, formats), data))
+    return destination
+
+
+def launch_cpy(source: Stored, destination: Stored) -> Stored:
+    _check_format(destination)
+    _check_shape(source, destination.shape)
+    to, data = kind_of(destination), data_of(destination)
+    _require_distinct(data)
+    if isinstance(source, QuantizedTensor) and source.scale is not None:
+        if to not in FORMATS and data.is_contiguous() and data.data_ptr() % 16 == 0:
+            return scaled.dequantize(source, data)
+        return _by_way_of_floats(source, destination)
+    kind = kind_of(source)
+    if kind not in FORMATS and to not in FORMATS:
+        return pointwise.apply("x", _apart(data_of(source), data), out=data)
+    if kind == to:
+        return _copied(source, destination, codec)
+    rows = _matrix(data, -1)
+    direct = _shares_memory(rows, data)
+    if kind in FORMATS and (to in FORMATS or not direct or not has_aligned_rows(rows)) and data.numel():
+        return _by_way_of_floats(source, destination)
+    transfer(Side(kind, _matrix(data_of(source), -1)), Side(to, rows))
+    if not direct:
+        data.copy_(rows.view(data.shape))
+    return destination
+
+
+def _by_way_of_floats(source: Stored, destination: Stored) -> Stored:
+    dtype = destination.dtype if isinstance(destination, Tensor) else torch.float32
+    return launch_cpy(launch_cpy(source, data_of(source).new_empty(source.shape, dtype=dtype)), destination)
+
+
+def _writable(variant: Variant) -> bool:
+    return variant.other in FLOAT_NAMES + WRITTEN_BLOCKS
+
+
+def _floats(variant: Variant) -> bool:
+    return variant.other in FLOAT_NAMES
+
+
+def _blocks(variant: Variant) -> bool:
+    return variant.other in WRITTEN_BLOCKS
+
+
+def _block(draw: Draw) -> int:
+    return FORMATS[draw.other].values if draw.other in FORMATS else 8
+
+
+def _ids(draw: Draw, *indices: int, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.tensor(indices, dtype=dtype, device=draw.device)
+
+
+def _get(name: str, operands: Callable[[Draw], tuple[Stored, Tensor]], **options: Any) -> Case:
+    return Case(name, lambda draw: (*operands(draw), draw.dtype), **options)
+
+
+def _set(
+    name: str, shape: Callable[[Draw], tuple[int, ...]], indices: Callable[[Draw], Tensor], **options: Any
+) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        places = indices(draw)
+        margin = 0 if options.get("large") or options.get("huge") or len(shape(draw)) > 2 else 1
+        return draw.stored(*shape(draw), margin=margin), places, draw.noise(*places.shape, *shape(draw)[1:])
+
+    return Case(name, arguments, **options)
+
+
+def _plain_get_rows(source: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    return source.index_select(0, indices).to(dtype)
+
+
+def _plain_set_rows(destination: Tensor, indices: Tensor, source: Tensor) -> Tensor:
+    return destination.index_copy_(0, indices, source.to(destination.dtype))
+
+
+def _moved(table: Stored, indices: Tensor, rows: Tensor) -> Cost:
+    return Cost(table.nbytes // table.shape[0] * indices.numel() + indices.nbytes + rows.nbytes)
+
+
+get_rows = Op(
+    "get_rows",
+    "source[indices], in `dtype`",
+    _get_rows,
+    _launch_get_rows,
+    {
+        Variant(dtype, kind): (source(kind, TYPE_NAMES[dtype]), INDEX_CHECK)
+        for kind in (*FLOAT_NAMES, *FORMATS)
+        for dtype in FLOATS
+    },
+    (
+        _get("repeats, I32", lambda d: (d.stored(9, 37 * _block(d)), _ids(d, 8, 0, 3, 3, dtype=torch.int32))),
+        _get("strided, more axes", lambda d: (d.stored(9, 2, _block(d), margin=1), d.order(9).view(3, 3).T)),
+        _get("rows with margins", lambda d: (d.stored(70, 3 * _block(d), margin=1), d.order(70))),
+        _get("odd rows", lambda d: (d.stored(9, 1001), d.order(9)), only=_floats),
+        _get("no indices", lambda d: (d.stored(9, _block(d)), _ids(d))),
+        _get("past the end", lambda d: (d.stored(9, _block(d)), _ids(d, 1, 9)), raises="index 9 is out of range"),
+        _get("far before", lambda d: (d.stored(9, _block(d)), _ids(d, -(1 << 40))), raises="out of range for 9"),
+        _get("bulk", lambda d: (d.stored(*d.bulk), d.order(d.bulk[0])), large=True),
+        _get(
+            "past 2^31", lambda d: (d.stored(*HUGE), d.order(HUGE[0]).int()), huge=True, only=only_bf16("f16", "q8_0")
+        ),
+    ),
+    _plain_get_rows,
+    _gathered,
+    cost=lambda rows, source, indices, _: _moved(source, indices, rows),
+)
+
+set_rows = Op(
+    "set_rows",
+    "destination[indices] = source, for indices that differ from each other",
+    _set_rows,
+    _launch_set_rows,
+    {
+        Variant(dtype, to): (source(TYPE_NAMES[dtype], to), INDEX_CHECK)
+        for to in (*FLOAT_NAMES, *WRITTEN_BLOCKS)
+        for dtype in FLOATS
+    },
+    (
+        _set("long rows, I32", lambda d: (9, 37 * _block(d)), lambda d: _ids(d, 8, 0, 3, dtype=torch.int32)),
+        _set("short rows", lambda d: (90, _block(d)), lambda d: d.order(90)[:70].view(7, 10)),
+        _set("aligned, more axes", lambda d: (5, 2, 512), lambda d: _ids(d, 4, 1)),
+        _set("odd rows", lambda d: (9, 1001), lambda d: _ids(d, 4, 1), only=_floats),
+        _set("no indices", lambda d: (9, _block(d)), _ids),
+        _set("past the end", lambda d: (9, _block(d)), lambda d: _ids(d, 1, 9), raises="index 9 is out of range"),
+        _set("before", lambda d: (9, _block(d)), lambda d: _ids(d, 1, -1, dtype=torch.int32), raises="index -1"),
+        _set("bulk", lambda d: d.bulk, lambda d: d.order(d.bulk[0]), large=True),
+        _set("past 2^31", lambda d: HUGE, lambda d: d.order(HUGE[0]), huge=True, only=only_bf16("f16", "q4_0")),
+    ),
+    _plain_set_rows,
+    _scattered,
+    cost=lambda _, *arguments: _moved(*arguments),
+    writes=0,
+)
+
+
+def _cpy_sources(dtype: torch.dtype, other: str) -> tuple[pointwise.Source, ...]:
+    if other in FLOAT_NAMES:
+        return (pointwise.source("x", 1, dtype, TYPES[other]),)
+    return source(other, TYPE_NAMES[dtype]), *[source(TYPE_NAMES[dtype], other)] * (other in WRITTEN_BLOCKS)
+
+
+def _overlapping(draw: Draw) -> tuple[Tensor, Tensor]:
+    x = draw.noise(100_000)
+    return x[:-8], x[8:]
+
+
+def _from_mode(mode: str, draw: Draw) -> tuple[Stored, Stored]:
+    x = draw.noise(3, 64)
+    return QuantizedTensor(mode, x.shape, x.dtype, *codec.encode(x, mode)), draw.stored(3, 64, margin=1)
+
+
+def _not_finite(draw: Draw) -> tuple[Stored, Stored]:
+    return draw.these(*[1] * 63, math.nan), draw.stored(64)
+
+
+cpy = Op(
+    "cpy",
+    "writes source to destination, which has its shape",
+    _cpy,
+    launch_cpy,
+    {Variant(dtype, other): _cpy_sources(dtype, other) for other in (*FLOAT_NAMES, *FORMATS) for dtype in FLOATS},
+    (
+        Case("to", lambda d: (d.rows(5, 37 * _block(d)), d.stored(5, 37 * _block(d))), only=_writable),
+        Case(
+            "to, strided", lambda d: (d.noise(96, 5, 3).permute(2, 1, 0), d.stored(3, 5, 96, margin=1)), only=_writable
+        ),
+        Case("from", lambda d: (d.stored(5, 37 * _block(d)), d.noise(5, 37 * _block(d)))),
+        Case("from, strided", lambda d: (d.stored(5, 256, margin=1), d.rows(5, 256, strided=True))),
+        Case("from, transposed", lambda d: (d.stored(5, 256), d.noise(256, 5).T)),
+        Case("with a tail", lambda d: (d.noise(1003, size=3e4), d.stored(1003)), only=_floats),
+        Case("overlapping", _overlapping, only=lambda variant: variant.other == TYPE_NAMES[variant.dtype]),
+        *(Case(f"from {mode}", functools.partial(_from_mode, mode), only=_writable) for mode in ("q8_0", "nvfp4")),
+        Case("empty", lambda d: (d.stored(0, 256), d.noise(0, 256))),
+        Case("NaN", _not_finite, only=_blocks, raises="NaN or infinite"),
+        Case("bulk, to", lambda d: (d.noise(*d.bulk), d.stored(*d.bulk)), large=True, only=_writable),
+        Case("bulk, from", lambda d: (d.stored(*d.bulk), d.noise(*d.bulk)), large=True, only=lambda v: not _floats(v)),
+        Case("past 2^31", lambda d: (d.noise(*HUGE), d.stored(*HUGE)), huge=True, only=only_bf16("f16", "q4_0")),
+    ),
+    lambda source, destination: destination.copy_(source),
+    _copied,
+    writes=1,
+)

@@ -1,0 +1,150 @@
+"""Launches expand.cu, compress.cu and copy_rows.cu: rows from one type or block format to another, perhaps by index."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zimage.cuda.compiler import Source
+from zimage.cuda.launch import kernel
+from zimage.errors import InputError, KernelError
+from zimage.formats import codec
+from zimage.formats.blocks import FORMATS
+from zimage.formats.tensor import WRITTEN_BLOCKS, QuantizedTensor, bytes_shape
+from zimage.ops.core.launching import address, ceil_div, dense_and_aligned, divisor, has_aligned_rows, new_alarm
+from zimage.ops.core.op import require
+from zimage.ops.core.variants import FLOATS, TYPE_NAMES
+
+Stored = Tensor | QuantizedTensor
+THREADS = 128
+INDEX_CHECK = Source("quant/indices.cu")
+# As in copy_rows.cu and expand.cu.
+COPY_TURNS, EXPAND_TURNS, SHORT_SPAN = 2, 4, 256
+
+
+class _Indices(ctypes.Structure):
+    _fields_ = [("values", ctypes.c_void_p), ("wide", ctypes.c_int)]
+
+
+class _Rows(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), ("stride", ctypes.c_int64), ("indices", _Indices)]
+
+
+class _Transfer(ctypes.Structure):
+    _fields_ = [
+        ("source", _Rows),
+        ("destination", _Rows),
+        ("rows", ctypes.c_int64),
+        ("width", ctypes.c_int64),
+        ("limit", ctypes.c_int64),
+        ("alarm", ctypes.c_void_p),
+    ]
+
+
+def _indices(tensor: Tensor | None) -> _Indices:
+    return _Indices(address(tensor), tensor is not None and tensor.dtype == torch.int64)
+
+
+class Side(NamedTuple):
+    """Floats or blocks as [rows, values or bytes], with dense rows."""
+
+    kind: str
+    data: Tensor
+    indices: Tensor | None = None
+
+    @property
+    def rows(self) -> _Rows:
+        return _Rows(self.data.data_ptr(), self.data.stride(0) * self.data.itemsize, _indices(self.indices))
+
+
+@functools.cache
+def source(kind: str, to: str) -> Source:
+    file = "compress" if to in FORMATS else "expand" if kind in FORMATS else "copy_rows"
+    return Source(f"quant/{file}.cu", (("ELEMENT", kind), ("RESULT", to)))
+
+
+def data_of(x: Stored) -> Tensor:
+    return x if isinstance(x, Tensor) else x.data
+
+
+def kind_of(x: Stored) -> str:
+    if isinstance(x, Tensor):
+        require(x.dtype in FLOATS, f"there is no kernel for {x.dtype}")
+        return TYPE_NAMES[x.dtype]
+    require(x.mode in FORMATS and x.data.dtype == torch.uint8, "the tensor is not of blocks")
+    require(x.data.shape == bytes_shape(x.shape, x.mode), "the shapes differ")
+    return x.mode
+
+
+def check_range(indices: Tensor, rows: int) -> None:
+    least, most = map(int, indices.aminmax())
+    if least < 0 or most >= rows:
+        raise InputError(f"index {least if least < 0 else most} is out of range for {rows} rows; nothing was written")
+
+
+def expect_quiet(alarm: Tensor | None, x: Tensor, mode: str) -> None:
+    """Waits for a quantiser. If it refused x, the reference says why."""
+    if alarm is not None and alarm.item():
+        codec.encode(x, mode)
+        raise KernelError(f"the {mode} kernel refused a tensor that its reference takes")
+
+
+def transfer(origin: Side, target: Side) -> None:
+    """At least one side is of floats, and at most one has indices. Floats that come from blocks have aligned rows."""
+    indexed = origin if origin.indices is not None else target if target.indices is not None else None
+    tensors = [origin.data, target.data, *([] if indexed is None or indexed.indices is None else [indexed.indices])]
+    require(all(tensor.device == origin.data.device for tensor in tensors), "the operands' devices differ")
+    require(target.kind in WRITTEN_BLOCKS or target.kind not in FORMATS, f"{target.kind} can only be read")
+    for side in (origin, target):
+        unit = FORMATS[side.kind].alignment if side.kind in FORMATS else 1
+        require(side.data.data_ptr() % unit == side.data.stride(0) % unit == 0, "the blocks are not aligned")
+    if target.kind in FORMATS:
+        origin = origin._replace(data=dense_and_aligned(origin.data))
+    if indexed is None and origin.data.is_contiguous() and target.data.is_contiguous():
+        origin, target = (side._replace(data=side.data.view(1, -1)) for side in (origin, target))
+    rows = len(origin.data if origin.indices is None else origin.indices)
+    width = (origin if target.kind in FORMATS else target).data.shape[1]
+    if not rows:
+        return
+
+    alarm = new_alarm(origin.data) if indexed or target.kind in FORMATS else None
+    limit, verdict = len(indexed.data) if indexed else 0, None
+    if indexed:
+        kernel(INDEX_CHECK, "check_indices", origin.data.device)(
+            ceil_div(rows, THREADS), THREADS, _indices(indexed.indices), rows, limit, alarm
+        )
+        if alarm is not None:  # The host learns of it while the transfer runs.
+            verdict = alarm.to("cpu", non_blocking=True, copy=True)
+            arrived = torch.cuda.current_stream(alarm.device).record_event()
+    if width and (limit or not indexed):
+        _launch(origin, target, _Transfer(origin.rows, target.rows, rows, width, limit, address(alarm)))
+    if indexed and indexed.indices is not None and verdict is not None:
+        arrived.synchronize()
+        if verdict.item():
+            check_range(indexed.indices, limit)
+    if target.kind in FORMATS:
+        expect_quiet(alarm, origin.data, target.kind)
+
+
+def _launch(origin: Side, target: Side, work: _Transfer) -> None:
+    variant, device, run = source(origin.kind, target.kind), origin.data.device, 16 // target.data.itemsize
+    if target.kind in FORMATS:
+        row_bytes = divisor(target.data.shape[1], work.rows * target.data.shape[1] - 1)
+        kernel(variant, "compress", device)(ceil_div(work.rows * work.width, 32 * THREADS), THREADS, work, row_bytes)
+    elif origin.kind in FORMATS:
+        long_span = 32 * EXPAND_TURNS * run
+        entry, span = ("expand_long", long_span) if work.width >= long_span else ("expand_short", SHORT_SPAN)
+        row_spans = ceil_div(work.width, span)
+        blocks = ceil_div(work.rows * row_spans * span, THREADS * EXPAND_TURNS * run)
+        end = origin.data[-1].data_ptr() + origin.data.shape[1]
+        kernel(variant, entry, device)(blocks, THREADS, work, divisor(row_spans, blocks * THREADS), end)
+    else:
+        if not (has_aligned_rows(origin.data, run) and has_aligned_rows(target.data, run)):
+            run = 1
+        row_threads = ceil_div(work.width, run * COPY_TURNS)
+        blocks = ceil_div(work.rows * row_threads, THREADS)
+        kernel(variant, "copy_runs" if run > 1 else "copy_values", device)(
+            blocks, THREADS, work, divisor(row_threads, blocks * THREADS)
+        )

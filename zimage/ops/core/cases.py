@@ -1,0 +1,94 @@
+"""Inputs on which an op is checked and timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zimage.formats.blocks import FORMATS
+from zimage.formats.tensor import QuantizedTensor, bytes_shape, from_blocks
+from zimage.ops.core.variants import TYPES, Variant
+
+BULK_WIDTH = 8192
+HUGE = (1 << 18) + 3, BULK_WIDTH
+
+
+class Draw:
+    """Seeded random operands, harsher than plain noise. No weight is neutral, since that hides a skipped step."""
+
+    def __init__(self, device: torch.device, variant: Variant, bulk_rows: int = 4096) -> None:
+        self.device, (self.dtype, self.other) = device, variant
+        self.bulk = bulk_rows, BULK_WIDTH
+        """A shape that is larger than L2."""
+        self.generator = torch.Generator(device).manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device)
+
+    def noise(self, *shape: int, size: float = 1) -> Tensor:
+        return self.normal(*shape).mul_(size).to(self.dtype)
+
+    def these(self, *values: float) -> Tensor:
+        return torch.tensor(values, device=self.device).to(self.dtype)
+
+    def integers(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        return torch.randint(least, most + 1, shape, generator=self.generator, device=self.device, dtype=dtype)
+
+    def order(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self.generator, device=self.device)
+
+    def rows(self, *shape: int, size: float = 1, strided: bool = False) -> Tensor:
+        """Activations with a few channels 16 times the rest and, among several rows, one of zeros."""
+        x = self.normal(*shape[:-1], shape[-1] + 16 * strided).mul_(size)
+        x[..., 3::101] *= 16
+        x[2:3] = 0
+        return x.to(self.dtype)[..., 8:-8] if strided else x.to(self.dtype)
+
+    def weight(self, *shape: int) -> Tensor:
+        weight = self.normal(*shape)
+        return (weight / weight[0].numel() ** 0.5).to(self.dtype)
+
+    def factors(self, *shape: int) -> Tensor:
+        return 1 + 0.3 * self.normal(*shape)
+
+    def turns(self, tokens: int, head_dim: int) -> Tensor:
+        angles = 3 * self.normal(tokens, head_dim // 2)
+        return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+    def stored(self, *shape: int, margin: int = 0) -> Tensor | QuantizedTensor:
+        """Of the variant's other type. Blocks are any bytes. Rows have `margin` values or blocks on either side."""
+        layout = FORMATS.get(self.other)
+        if layout is None:
+            x = self.normal(*shape[:-1], shape[-1] + 2 * margin).to(TYPES[self.other])
+            return x[..., margin : margin + shape[-1]]
+        *outer, width = bytes_shape(shape, self.other)
+        data = self.integers(*outer, width + 2 * margin * layout.bytes)
+        if self.other == "mxfp4":
+            data[..., :: layout.bytes].clamp_(max=254)  # Readers disagree on the scale that stands for NaN.
+        return from_blocks(data.narrow(-1, margin * layout.bytes, width), self.other, shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    arguments: Callable[[Draw], tuple[Any, ...]]
+    large: bool = False
+    """Too slow for a CPU or a sanitizer. These are the ones that are timed."""
+    huge: bool = False
+    """Of more than 2^31 values. It tests only indexing, so the result must be exactly the reference's."""
+    only: Callable[[Variant], bool] = lambda _: True
+    raises: str | None = None
+    """What the InputError must say."""
+    sensitivity: float = 1
+    """How much more than usual these inputs magnify the reference's FP32 roundings."""
+
+
+def beyond_fp16(variant: Variant) -> bool:
+    return variant.dtype != torch.float16
+
+
+def only_bf16(*others: str) -> Callable[[Variant], bool]:
+    return lambda variant: variant.dtype == torch.bfloat16 and variant.other in (others or ("",))

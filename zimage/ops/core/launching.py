@@ -1,0 +1,74 @@
+"""What launchers share."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from zimage.cuda.card import card
+from zimage.cuda.compiler import Source
+from zimage.ops.core.op import current_policy, require
+from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
+
+EIGHT_BIT_SM = {"int8": 80, "fp8": 89}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def on_hopper(device: torch.device) -> bool:
+    return card(device).sm == 90 and current_policy().hopper
+
+
+def float_sources(file: str) -> dict[Variant, tuple[Source, ...]]:
+    """For a kernel that is generic in its element type."""
+    return {Variant(dtype): (Source(file, (("ELEMENT", TYPE_NAMES[dtype]),)),) for dtype in FLOATS}
+
+
+def bf16_sources(*sources: Source) -> dict[Variant, tuple[Source, ...]]:
+    return {Variant(dtype): sources if dtype == torch.bfloat16 else () for dtype in FLOATS}
+
+
+def has_aligned_rows(tensor: Tensor, run: int = 8) -> bool:
+    """Its rows are dense, start at multiples of 16 bytes, and are made of whole runs."""
+    *outer, inner = tensor.stride()
+    run = max(run, 16 // tensor.itemsize)
+    return inner == 1 and tensor.data_ptr() % 16 == 0 and not any(n % run for n in (*outer, tensor.shape[-1]))
+
+
+def require_rows(like: Tensor, *tensors: Tensor | None, dtype: torch.dtype | None = None, dense: bool = False) -> None:
+    """The tensors are on the device of `like`, of its type or `dtype`, and made of aligned fragments of 8 values."""
+    for tensor in tensors:
+        if tensor is not None:
+            require(
+                tensor.dtype == (dtype or like.dtype) and tensor.device == like.device, "the operands' types differ"
+            )
+            require(tensor.numel() > 0, "an operand is empty")
+            require(has_aligned_rows(tensor), "rows are not aligned multiples of 8 values")
+            require(not dense or tensor.is_contiguous(), "an operand is not contiguous")
+
+
+def dense_and_aligned(tensor: Tensor) -> Tensor:
+    ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if ready else tensor.clone(memory_format=torch.contiguous_format)
+
+
+class Divisor(ctypes.Structure):
+    """As in indexing.cuh."""
+
+    _fields_ = [("divisor", ctypes.c_int64), ("magic", ctypes.c_uint64)]
+
+
+def divisor(size: int, largest_dividend: int) -> Divisor:
+    require(largest_dividend < size or largest_dividend * size < 1 << 63, "the tensor is too large to index")
+    return Divisor(size, ((1 << 64) - 1) // size)
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def new_alarm(like: Tensor) -> Tensor | None:
+    """What a kernel sets for bad input: see codes.cuh. A graph cannot wait for it."""
+    return None if torch.cuda.is_current_stream_capturing() else like.new_zeros((), dtype=torch.int32)

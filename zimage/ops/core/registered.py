@@ -1,0 +1,106 @@
+"""Every op as `torch.ops.zimage.NAME`, which `torch.compile` keeps whole.
+
+The first op that is compiled imports this, so a program that compiles nothing never pays for it. A schema follows the
+reference's annotations.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zimage.formats.tensor import QuantizedTensor
+from zimage.ops.core.op import OPS, Op, needs_gradient, policy, tensors_in
+from zimage.ops.qk_norm_rope import Heads
+
+QUANTIZED = {
+    "": "Tensor",
+    "_scale": "Tensor?",
+    "_tensor_scale": "Tensor?",
+    "_mode": "str?",
+    "_shape": "SymInt[]",
+    "_dtype": "ScalarType",
+}
+# Each annotation's arguments in the schema, by the ending of their names.
+SPELLINGS: dict[Any, dict[str, str]] = {
+    Tensor: {"": "Tensor"},
+    Tensor | None: {"": "Tensor?"},
+    bool: {"": "bool"},
+    int: {"": "int"},
+    int | None: {"": "int?"},
+    float: {"": "float"},
+    float | None: {"": "float?"},
+    str: {"": "str"},
+    str | None: {"": "str?"},
+    torch.dtype | None: {"": "ScalarType?"},
+    Heads: {f"_{name}": kind.__name__ for name, kind in Heads.__annotations__.items()},
+    QuantizedTensor: QUANTIZED,
+    Tensor | QuantizedTensor: QUANTIZED,
+}
+RESULTS = {Tensor: "Tensor", tuple[Tensor, Tensor]: "(Tensor, Tensor)", tuple[Tensor, ...]: "Tensor[]"}
+# By op: each parameter's name, its default, and how many arguments of the schema it takes.
+PARAMETERS: dict[str, list[tuple[str, Any, int]]] = {}
+
+
+def _flattened(value: Any, count: int) -> list[Any]:
+    if isinstance(value, QuantizedTensor):
+        return [value.data, value.scale, value.tensor_scale, value.mode, list(value.shape), value.dtype]
+    if count == len(QUANTIZED):
+        return [value, None, None, None, [], value.dtype]
+    return [value] if count == 1 else list(value)
+
+
+def _restored(flat: list[Any]) -> Any:
+    if len(flat) != len(QUANTIZED):
+        return flat[0] if len(flat) == 1 else Heads(*flat)
+    data, scale, tensor_scale, mode, shape, dtype = flat
+    return data if mode is None else QuantizedTensor(mode, torch.Size(shape), dtype, data, scale, tensor_scale)
+
+
+def _register(op: Op[..., Any]) -> None:
+    signature, spelled = inspect.signature(op.reference), []
+    parameters = PARAMETERS[op.name] = []
+    for index, parameter in enumerate(signature.parameters.values()):
+        spelling = SPELLINGS.get(parameter.annotation, {})
+        parameters.append((parameter.name, parameter.default, len(spelling)))
+        for ending, kind in spelling.items():
+            spelled.append(f"{kind}{'(a!)' * (index == op.writes and not ending)} {parameter.name}{ending}")
+
+    def run(*flat: Any) -> Any:
+        rest = iter(flat)
+        arguments = {name: _restored([next(rest) for _ in range(count)]) for name, _, count in parameters if count}
+        result = op.run(**arguments)
+        if op.writes is not None:
+            return None
+        # The compiler must know the results' strides, and none may be an argument.
+        given = tensors_in(flat)
+        fresh = [(x.clone() if any(x is other for other in given) else x).contiguous() for x in tensors_in(result)]
+        return fresh[0] if isinstance(result, Tensor) else fresh
+
+    def fake(*flat: Any) -> Any:
+        with policy(kernels=False, demand=False):
+            return run(*flat)
+
+    results = "()" if op.writes is not None else RESULTS[signature.return_annotation]
+    written = [] if op.writes is None else [parameters[op.writes][0]]
+    schema = f"({', '.join(spelled)}) -> {results}"
+    torch.library.custom_op(f"zimage::{op.name}", run, mutates_args=written, schema=schema).register_fake(fake)
+
+
+for _op in OPS.values():
+    _register(_op)
+
+
+def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What the compiler traces in place of an op. What a schema cannot say, or a gradient, takes the reference."""
+    op, parameters = OPS[name], PARAMETERS[name]
+    named = [parameter for parameter, _, _ in parameters[len(args) :]]
+    values = [*args, *(kwargs.get(parameter, default) for parameter, default, _ in parameters[len(args) :])]
+    counts = [count for _, _, count in parameters]
+    unspelled = any(value is not None and not count for value, count in zip(values, counts, strict=True))
+    if unspelled or any(key not in named for key in kwargs) or needs_gradient(*values):
+        return op.reference(*args, **kwargs)
+    flat = [part for value, count in zip(values, counts, strict=True) if count for part in _flattened(value, count)]
+    result = getattr(torch.ops.zimage, name)(*flat)
+    return values[op.writes] if op.writes is not None else tuple(result) if isinstance(result, list) else result

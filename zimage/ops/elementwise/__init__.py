@@ -1,0 +1,1 @@
+"""Functions of one or two tensors, which share one kernel."""

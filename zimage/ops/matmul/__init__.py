@@ -1,0 +1,1 @@
+"""Matrix products, on two main loops that share their epilogues."""

@@ -1,0 +1,69 @@
+"""The joined q, k and v projections, with QK-norm and RoPE in the epilogue."""
+
+import ctypes
+
+from torch import Tensor
+
+from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.op import Op, require, tensors_in
+from zimage.ops.matmul import main_loops
+from zimage.ops.matmul.linear import linear, product_cost, product_operands
+from zimage.ops.matmul.main_loops import Operand
+from zimage.ops.qk_norm_rope import Heads, plain, qk_norm_rope, require_tables
+
+
+class QkNormRope(main_loops.Epilogue):
+    _fields_ = [
+        ("weights", ctypes.c_void_p),
+        ("turns", ctypes.c_void_p),
+        ("q_width", ctypes.c_int),
+        ("k_width", ctypes.c_int),
+        ("eps", ctypes.c_float),
+    ]
+    op = "qkv_gemm"
+
+
+def reference(x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+    """x: [tokens, depth]. weight: [heads.width, depth]. The rest is as in `qk_norm_rope`."""
+    return qk_norm_rope(linear(x, weight), norm_weights, turns, heads)
+
+
+def launch(x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+    require(heads.dim == 128 and not heads.half_split, "the epilogue is for heads of 128 that turn neighbours")
+    require(weight.shape[0] == heads.width, "the shapes differ")
+    require_tables(tensors_in(x)[0], norm_weights, turns, heads)
+    widths = heads.queries * heads.dim, heads.keys * heads.dim
+    epilogue = QkNormRope(norm_weights.data_ptr(), turns.data_ptr(), *widths, heads.eps)
+    return main_loops.multiply(x, weight, epilogue, lambda: reference(x, weight, norm_weights, turns, heads))
+
+
+def _case(name: str, tokens: int, depth: int, queries: int, keys: int, eps: float = 1e-5) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        heads = Heads(queries, keys, 128, eps)
+        return (
+            *product_operands(draw, tokens, depth, heads.width),
+            draw.factors(256),
+            draw.turns(tokens, 128),
+            heads,
+        )
+
+    return Case(name, arguments, large=depth > 1000)
+
+
+qkv_gemm = Op(
+    "qkv_gemm",
+    "the q, k and v projections, with QK-norm and RoPE",
+    reference,
+    launch,
+    main_loops.projection_sources(QkNormRope),
+    cases=(
+        _case("512x512", 1056, 3840, 30, 30),
+        _case("1024x1024", 4128, 3840, 30, 30),
+        _case("one token", 1, 64, 1, 1),
+        _case("past every edge, large eps", 353, 200, 3, 1, eps=0.5),
+        _case("several waves of shallow tiles", 2500, 72, 11, 11),
+    ),
+    plain=lambda x, weight, *rest: plain(x @ weight.T, *rest),
+    roundings=2,
+    cost=product_cost,
+)

@@ -1,0 +1,91 @@
+"""A pipeline's LoRAs, under diffusers' names. A change takes effect with the next picture."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from zimage.checkpoint.checkpoint import Checkpoint
+from zimage.checkpoint.lora.reading import Lora, from_tensors, read_lora
+from zimage.checkpoint.sources import open_source
+from zimage.errors import CheckpointError, InputError
+from zimage.request.request import check_number
+
+USUAL_NAMES = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors")
+STRONGEST = 100
+Active = tuple[tuple[Lora, float], ...]
+
+
+class Adapters:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self._loras: dict[str, Lora] = {}
+        self._strengths: dict[str, float] = {}
+
+    @property
+    def active_loras(self) -> Active:
+        return tuple((self._loras[name], strength) for name, strength in self._strengths.items() if strength)
+
+    def load_lora_weights(
+        self,
+        pretrained_model_name_or_path_or_dict: str | Path | Mapping[str, Tensor],
+        adapter_name: str | None = None,
+        *,
+        weight_name: str | None = None,
+        **hub_options: Any,
+    ) -> None:
+        """From a file, a folder or hub id with `weight_name`, or tensors. It joins the active ones, at strength 1."""
+        source, transformer = pretrained_model_name_or_path_or_dict, self.checkpoint.transformer
+        if adapter_name in self._loras:
+            raise InputError(f"there is already an adapter {adapter_name!r}; give another name, or delete that one")
+        if isinstance(source, Mapping):
+            lora = from_tensors(source, transformer)
+        else:
+            lora = read_lora(_find(source, weight_name, hub_options), transformer)
+        name = adapter_name or next(n for i in itertools.count() if (n := f"default_{i}") not in self._loras)
+        self._loras[name], self._strengths[name] = lora, 1.0
+
+    def set_adapters(
+        self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] | None = None
+    ) -> None:
+        """Only these are active."""
+        names, given = self._known(adapter_names), 1 if adapter_weights is None else adapter_weights
+        strengths = list(given) if isinstance(given, Sequence) else [given] * len(names)
+        if len(strengths) != len(names):
+            raise InputError(f"there are {len(strengths)} weights for {len(names)} adapters; give one for each")
+        checked = (check_number("the LoRA strength", each, -STRONGEST, STRONGEST, "try 1") for each in strengths)
+        self._strengths = dict(zip(names, checked, strict=True))
+
+    def get_active_adapters(self) -> list[str]:
+        return list(self._strengths)
+
+    def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
+        for name in self._known(adapter_names):
+            self._loras.pop(name, None)
+            self._strengths.pop(name, None)
+
+    def unload_lora_weights(self) -> None:
+        self.delete_adapters(list(self._loras))
+
+    def _known(self, adapter_names: str | Sequence[str]) -> list[str]:
+        names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)
+        for name in names:
+            if name not in self._loras:
+                raise InputError(f"there is no adapter {name!r}; those loaded are {list(self._loras)}")
+        return names
+
+
+def _find(source: str | Path, weight_name: str | None, hub_options: dict[str, Any]) -> Path:
+    path = Path(source).expanduser()
+    if not path.is_dir() and (path.exists() or isinstance(source, Path) or path.suffix in (".safetensors", ".sft")):
+        return path
+    place = open_source(path if path.is_dir() else source, **hub_options)
+    only = list(path.glob("*.safetensors"))
+    found = place.first(*[weight_name] if weight_name else USUAL_NAMES)
+    if found and found.name == USUAL_NAMES[1]:
+        place.first("adapter_config.json")
+    if found or (len(only) == 1 and not weight_name):
+        return found or only[0]
+    raise CheckpointError(f"{source} has no {weight_name or ' or '.join(USUAL_NAMES)}; name the LoRA's file itself")
