@@ -1,5 +1,7 @@
 """Small random checkpoints, built and written by diffusers."""
 
+from pathlib import Path
+
 import diffusers
 import numpy as np
 import pytest
@@ -9,6 +11,11 @@ from PIL import Image
 from safetensors.torch import save_file
 from transformers import Qwen3Config, Qwen3Model
 
+from zimage import ZImagePipeline
+from zimage.devices import GIB
+from zimage.loading import planning
+
+ROOT = Path(__file__).resolve().parents[2]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 VOCABULARY = 1000
 TEXT_ENCODER = published.TEXT_ENCODER | {
@@ -110,3 +117,43 @@ def make_lora(pipe, seed=0, size=0.3):
             down = torch.randn(4, module.in_features, generator=generator) / module.in_features**0.5
             factors[name] = down, torch.randn(module.out_features, 4, generator=generator) * size / 2
     return factors
+
+
+def spelled(factors, key="diffusion_model.{}.lora_{}.weight", letters="AB", rename=lambda module: module, alpha=None):
+    tensors = {}
+    for module, (down, up) in factors.items():
+        tensors |= {
+            key.format(rename(module), letters[0]): down.clone(),
+            key.format(rename(module), letters[1]): up.clone(),
+        }
+        if alpha:
+            tensors[key.split(".lora")[0].format(rename(module)) + ".alpha"] = torch.tensor(alpha)
+    return tensors
+
+
+def squeezed(folder, device, blocks, pixels=48 * 80, **options):
+    """With room for no text encoder, and for that many of the transformer's blocks."""
+    pipe = ZImagePipeline.from_pretrained(folder, **options).place(device)
+    plan, dtype = pipe.plan, pipe.dtype
+    working = max(
+        planning.sampling_bytes(pipe.checkpoint, pixels, dtype), planning.decoding_bytes(pipe.checkpoint, pixels, dtype)
+    )
+    room = plan.transformer.fixed + plan.vae.total + (2.01 + blocks) * plan.transformer.largest_layer + working
+    return ZImagePipeline.from_pretrained(folder, max_vram=room / GIB, **options).place(device)
+
+
+def box_mask(size, box):
+    mask = Image.new("L", size)
+    mask.paste(255, box)
+    return mask
+
+
+CONTROL_NETS = {"1": (16, None), "2.0": (33, "control_layers"), "2.1": (33, "control_noise_refiner")}
+
+
+def control_net(version, path):
+    net = diffusers.ZImageControlNetModel([0, 2, 4], [0, 1], *CONTROL_NETS[version], dim=384, n_heads=3, n_kv_heads=3)
+    for name, weight in net.eval().state_dict().items():
+        weight.copy_(published.random_values(name, weight.shape))
+    untrained = {"control_noise_refiner.0.before_proj.weight": torch.zeros(384, 384)} if version == "2.0" else {}
+    return net, save(path, dict(net.state_dict()) | untrained)

@@ -9,8 +9,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import save_file
-from test_small_cards import squeezed
-from tiny import DEVICES, make_lora, paint, psnr
+from tiny import DEVICES, make_lora, paint, psnr, spelled, squeezed
 
 from zimage import ZImagePipeline
 from zimage.checkpoint import reader
@@ -31,18 +30,6 @@ def factors(reference):
 @pytest.fixture
 def own(folder):
     return ZImagePipeline.from_pretrained(folder, dtype=torch.float32).place("cpu")
-
-
-def spelled(factors, key="diffusion_model.{}.lora_{}.weight", letters="AB", rename=lambda module: module, alpha=None):
-    tensors = {}
-    for module, (down, up) in factors.items():
-        tensors |= {
-            key.format(rename(module), letters[0]): down.clone(),
-            key.format(rename(module), letters[1]): up.clone(),
-        }
-        if alpha:
-            tensors[key.split(".lora")[0].format(rename(module)) + ".alpha"] = torch.tensor(alpha)
-    return tensors
 
 
 def merged(deltas):

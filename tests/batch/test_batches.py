@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image, PngImagePlugin
-from test_loras import spelled
+from tiny import ROOT, spelled
 
 from zimage import ZImagePipeline, save_picture
 from zimage.batch.folder import BatchFolder
@@ -143,7 +143,7 @@ def test_it_goes_on_after_ctrl_c_and_after_a_kill(tmp_path):
     for stop, after in ((signal.SIGINT, 5), (signal.SIGKILL, 40), (None, 0)):
         process = subprocess.Popen(
             [sys.executable, "-m", "zimage", "generate", *arguments],
-            cwd=Path(__file__).parent.parent,
+            cwd=ROOT,
             # A shell that runs the tests in the background makes its children ignore Ctrl-C.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )

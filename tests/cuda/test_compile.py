@@ -4,10 +4,10 @@ import random
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from tiny import ROOT
 
 from zimage import ops
 from zimage.conformance.trials import trials
@@ -65,7 +65,7 @@ def test_the_cache_is_shared_by_processes_and_mends_itself(tmp_path, monkeypatch
         from concurrent.futures import ThreadPoolExecutor
         from zimage.cuda.compiler import Source, cubin
         assert len(set(ThreadPoolExecutor(4).map(cubin, [{SMALL!r}] * 4, [80] * 4))) == 1"""
-    rivals = [subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parent.parent) for _ in range(3)]
+    rivals = [subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) for _ in range(3)]
     assert [rival.wait() for rival in rivals] == [0, 0, 0]
     [entry] = (tmp_path / "zimage/kernels").iterdir()
     with monkeypatch.context() as patch:

@@ -9,20 +9,19 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import openai
 import uvicorn
 from PIL import Image
+from tiny import ROOT
 
+from zimage import ZImagePipeline
 from zimage.serve import app
 from zimage.serve.exchange import Desk
 from zimage.serve.lora_folder import LoraFolder
 from zimage.service.worker import Studio
-
-ROOT = Path(__file__).parent.parent
 
 
 def until(condition, seconds=120):
@@ -78,3 +77,7 @@ def picture_of(item):
 def png(image):
     image.save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
+
+
+def demo():
+    return ZImagePipeline.from_pretrained("demo").place("cpu")

@@ -10,13 +10,12 @@ import pytest
 import tiny
 from PIL import Image
 from serving import in_process
-from test_edits import box_mask, control_net
-from test_loras import spelled
+from tiny import ROOT, box_mask, control_net, spelled
 
 from zimage import ZImagePipeline
 from zimage.request.request import BASE_MODEL, DEFAULT_MODEL
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = ROOT / "docs"
 PAGES = ["loras", "guidance", "edits", "controlnet", "batches", "metadata", "notebooks", "small-cards"]
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from serving import ROOT, command, data_of, until
+from serving import command, data_of, until
+from tiny import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds workers by their process titles")
 DEMO = ["--model", "demo", "--device", "cpu"]

@@ -6,12 +6,10 @@ import shutil
 import diffusers
 import numpy as np
 import pytest
-import random_checkpoint
 import tiny
 import torch
 from PIL import Image, ImageCms
-from test_small_cards import squeezed
-from tiny import DEVICES, paint, photo, psnr
+from tiny import CONTROL_NETS, DEVICES, box_mask, control_net, paint, photo, psnr, squeezed
 
 from zimage import ZImagePipeline
 from zimage.errors import CheckpointError, InputError
@@ -28,12 +26,6 @@ def exact_fp32(monkeypatch):
 
 def as_kind(kind, reference, **more):
     return getattr(diffusers, kind)(**reference.components, **more)
-
-
-def box_mask(size, box):
-    mask = Image.new("L", size)
-    mask.paste(255, box)
-    return mask
 
 
 @pytest.mark.parametrize(
@@ -239,19 +231,8 @@ def test_a_vae_with_no_encoder_draws_but_cannot_edit(files, tensors, tmp_path):
         paint(ZImagePipeline.from_files(**files | {"vae": path}), image=photo(80, 48))
 
 
-VERSIONS = {"1": (16, None), "2.0": (33, "control_layers"), "2.1": (33, "control_noise_refiner")}
-
-
-def control_net(version, path):
-    net = diffusers.ZImageControlNetModel([0, 2, 4], [0, 1], *VERSIONS[version], dim=384, n_heads=3, n_kv_heads=3)
-    for name, weight in net.eval().state_dict().items():
-        weight.copy_(random_checkpoint.random_values(name, weight.shape))
-    untrained = {"control_noise_refiner.0.before_proj.weight": torch.zeros(384, 384)} if version == "2.0" else {}
-    return net, tiny.save(path, dict(net.state_dict()) | untrained)
-
-
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", CONTROL_NETS)
 def test_control_nets(deep, tmp_path, version, device):
     net, path = control_net(version, tmp_path / "union")
     pipe = ZImagePipeline.from_pretrained(deep[1], controlnet=path, dtype=torch.float32).to(device)

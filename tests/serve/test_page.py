@@ -8,9 +8,8 @@ import pytest
 import tiny
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from serving import in_process
-from test_loras import spelled
-from test_serve import demo
+from serving import demo, in_process
+from tiny import spelled
 
 from zimage import ZImagePipeline
 from zimage.pictures import metadata as records

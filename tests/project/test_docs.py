@@ -1,16 +1,15 @@
 """The docs say what is so."""
 
 import re
-from pathlib import Path
 
 import ops_doc
 import performance_doc
 import pytest
 import typer
+from tiny import ROOT
 
 from zimage import cli
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -12,11 +12,10 @@ import pytest
 import tiny
 import torch
 from PIL import Image
+from tiny import ROOT
 
 from zimage import devices, files
 from zimage.checkpoint.reader import Reader
-
-ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture

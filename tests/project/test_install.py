@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-
-ROOT = Path(__file__).resolve().parent.parent
+from tiny import ROOT
 
 
 def run(*command, **options):

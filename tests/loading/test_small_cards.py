@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from tiny import DEVICES, paint, psnr
+from tiny import DEVICES, paint, psnr, squeezed
 
 from zimage import ZImagePipeline, ops
 from zimage.checkpoint.checkpoint import random_checkpoint
@@ -57,17 +57,6 @@ def test_a_plan_fits_and_more_room_never_streams_more():
 def test_too_little_for_any_plan():
     with pytest.raises(NotEnoughMemoryError, match=r"needs 1\.\d+ GiB, but cuda has 1\.00 GiB"):
         full_size(1)
-
-
-def squeezed(folder, device, blocks, pixels=48 * 80, **options):
-    """With room for no text encoder, and for that many of the transformer's blocks."""
-    pipe = ZImagePipeline.from_pretrained(folder, **options).place(device)
-    plan, dtype = pipe.plan, pipe.dtype
-    working = max(
-        planning.sampling_bytes(pipe.checkpoint, pixels, dtype), planning.decoding_bytes(pipe.checkpoint, pixels, dtype)
-    )
-    room = plan.transformer.fixed + plan.vae.total + (2.01 + blocks) * plan.transformer.largest_layer + working
-    return ZImagePipeline.from_pretrained(folder, max_vram=room / GIB, **options).place(device)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -19,8 +19,8 @@ import pytest
 import tiny
 import torch
 from PIL import Image
-from serving import command, data_of, in_process, picture_of, png, until
-from test_loras import spelled
+from serving import command, data_of, demo, in_process, picture_of, png, until
+from tiny import spelled
 
 from zimage import ZImagePipeline
 from zimage.engine.runner import Engine
@@ -28,10 +28,6 @@ from zimage.serve import jobs, replies
 
 GENERATIONS = "/v1/images/generations"
 QUICK = {"prompt": "a red circle", "size": "16x16", "steps": 1}
-
-
-def demo():
-    return ZImagePipeline.from_pretrained("demo").place("cpu")
 
 
 @pytest.fixture(scope="module")
