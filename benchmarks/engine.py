@@ -11,11 +11,14 @@ import psutil
 import torch
 from floor import Floor, step_flop
 
-from zimage import ZImagePipeline, ops
-from zimage.bench import timing as benchmark
+from zimage import ops
+from zimage.bench import timing
+from zimage.bench.protocol import BENCH_STEPS, bench_request
 from zimage.checkpoint.checkpoint import random_checkpoint
+from zimage.engine.engine import Engine
 from zimage.model.positions import padded
-from zimage.request.request import Request, bench_request
+from zimage.request.model import ModelSpec
+from zimage.request.request import Request, Resolved
 
 ROUNDS = 3
 CHAT_TOKENS = 8
@@ -29,26 +32,34 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def full_size(quant: str | None = None) -> ZImagePipeline:
-    pipe = ZImagePipeline(random_checkpoint(), torch.bfloat16, quant).to("cuda")
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
+def full_size(quant: str | None = None, dtype: str = "bfloat16") -> Engine:
+    engine = Engine(random_checkpoint(), ModelSpec(dtype=dtype, quant=quant))
+    engine.load()
+    return engine
+
+
+def protocol(engine: Engine, side: int, steps: int = BENCH_STEPS, **settings: object) -> Resolved:
+    return engine.resolve(bench_request(Request(width=side, height=side, **settings), steps))
+
+
+def draw(engine: Engine, **settings: object) -> None:
+    engine.generate(engine.resolve(Request(**settings))).to_pil()
 
 
 def _prompt(tokens: int) -> str:
     return "cat " * (tokens - CHAT_TOKENS)
 
 
-def _at_size(pipe: ZImagePipeline, size: int) -> dict:
-    request = bench_request(size, size)
-    own = benchmark.measure(pipe, request)  # Before the floor takes any memory.
+def _at_size(engine: Engine, size: int) -> dict:
+    request = protocol(engine, size)
+    own = timing.measure(engine, request)  # Before the floor takes any memory.
     floor = Floor(size**2 // 256 + 32)
     # The card's clocks follow its temperature, so the rivals take turns.
     rounds = [
         (
-            benchmark.mean_step(floor.step_seconds(request.steps)),
-            benchmark.mean_step(benchmark.step_seconds(pipe, request)),
-            statistics.median(benchmark.image_seconds(pipe, replace(request, steps=8)) for _ in range(3)),
+            timing.mean_step(floor.step_seconds(request.steps)),
+            timing.mean_step(timing.step_seconds(engine, request)),
+            statistics.median(timing.image_seconds(engine, replace(request, steps=8)) for _ in range(3)),
         )
         for _ in range(ROUNDS)
     ]
@@ -57,29 +68,30 @@ def _at_size(pipe: ZImagePipeline, size: int) -> dict:
     )
     for name, changes in (("unfused_step", {"kernels": False}), ("step_without_hopper_kernels", {"hopper": False})):
         with ops.policy(**changes):
-            result[name] = benchmark.mean_step(benchmark.step_seconds(pipe, replace(request, steps=15)))
+            result[name] = timing.mean_step(timing.step_seconds(engine, replace(request, steps=15)))
     return result | {"peak_memory_bytes": own["peak_memory_bytes"]}
 
 
 def measure(_: object) -> dict:
-    pipe = full_size()
-    result: dict = {str(size): _at_size(pipe, size) for size in (1024, 512)}
-    engine, latent = pipe.load(), torch.randn(16, 128, 128, device="cuda")
-    result["vae"] = statistics.median(seconds(lambda: pipe.residence.decode(latent)) for _ in range(9))
-    result["text_encoder"] = statistics.median(seconds(lambda: engine.encode([0] * 11)) for _ in range(9))
-    result["profile"] = benchmark.profile(pipe, bench_request(1024, 1024))
+    engine = full_size()
+    result: dict = {str(size): _at_size(engine, size) for size in (1024, 512)}
+    runner, latent = engine.load(), torch.randn(16, 128, 128, device="cuda")
+    result["vae"] = statistics.median(seconds(lambda: runner.autoencoder.decode(latent)) for _ in range(9))
+    result["text_encoder"] = statistics.median(seconds(lambda: runner.encode("a lovely cat")) for _ in range(9))
+    result["profile"] = timing.profile(engine, protocol(engine, 1024))
     result["profile"]["kernels"] = dict(list(result["profile"]["kernels"].items())[:12])
     return result
 
 
-def _draw_anew(pipe: ZImagePipeline, prompts: list[str], width: int, height: int) -> None:
-    pipe.load().recent_captions.clear()
-    pipe(prompts, height, width)
+def _draw_anew(engine: Engine, prompts: list[str], width: int, height: int) -> None:
+    engine.load().recent_captions.clear()
+    for prompt in prompts:
+        draw(engine, prompt=prompt, width=width, height=height)
 
 
 def measure_growth(_: object) -> dict:
-    pipe, rows = full_size(), []
-    pipe.draw(Request("a first picture", 640, 640))
+    engine, rows = full_size(), []
+    draw(engine, prompt="a first picture", width=640, height=640)
     for width, height, tokens, count in [
         (512, 512, 11, 1),
         (768, 768, 11, 1),
@@ -90,10 +102,10 @@ def measure_growth(_: object) -> dict:
         (1536, 1536, 11, 1),
         (2048, 2048, 11, 1),
     ]:
-        draw = functools.partial(_draw_anew, pipe, [_prompt(tokens)] * count, width, height)
+        work = functools.partial(_draw_anew, engine, [_prompt(tokens)] * count, width, height)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        first, *later = (seconds(draw) for _ in range(3 if width * height * count < 2e6 else 2))
+        first, *later = (seconds(work) for _ in range(3 if width * height * count < 2e6 else 2))
         row = {
             "width": width,
             "height": height,
@@ -104,15 +116,16 @@ def measure_growth(_: object) -> dict:
         }
         flop = 8 * count * step_flop(padded(width * height // 256) + padded(tokens))
         rows.append(row | {"flop": flop, "peak_memory_bytes": torch.cuda.max_memory_reserved()})
-    del pipe, draw
+    del engine, work
     return {"rows": rows, "mixed": _mixed_pictures(full_size())}
 
 
-def _mixed_pictures(pipe: ZImagePipeline) -> list[dict]:
+def _mixed_pictures(engine: Engine) -> list[dict]:
     """Memory after every 50 of 200 two-step pictures, from 128 to 1024 a side, with prompts of 9 to 500 tokens."""
     rng, readings = random.Random(0), []
     for count in range(1, 201):
-        pipe.draw(Request(_prompt(rng.randint(9, 500)), 16 * rng.randint(8, 64), 16 * rng.randint(8, 64), steps=2))
+        prompt = _prompt(rng.randint(9, 500))
+        draw(engine, prompt=prompt, width=16 * rng.randint(8, 64), height=16 * rng.randint(8, 64), steps=2)
         if count % 50 == 0:
             held = {"allocated_bytes": torch.cuda.memory_allocated(), "reserved_bytes": torch.cuda.memory_reserved()}
             readings.append({"pictures": count, "host_bytes": psutil.Process().memory_info().rss} | held)

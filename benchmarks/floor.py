@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zimage.engine.observers import StepClock
+from zimage.engine.observers import StepTimer
 
 BLOCKS, DIM, FFN_DIM, HEADS = 32, 3840, 10_240, 30
 PRODUCTS = ((3 * DIM, DIM), (DIM, DIM), (2 * FFN_DIM, DIM), (DIM, FFN_DIM))
@@ -41,9 +41,8 @@ class Floor:
                 F.linear(self.inputs[weight.shape[1]], weight)
 
     def step_seconds(self, steps: int) -> list[float]:
-        clock = StepClock(torch.device("cuda"))
-        clock()
-        for _ in range(steps):
-            self.graph.replay()
-            clock()
-        return clock.seconds()
+        with (timer := StepTimer()).sampling(torch.device("cuda"), steps):
+            for _ in range(steps):
+                self.graph.replay()
+                timer.mark()
+        return timer.seconds()

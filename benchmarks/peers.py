@@ -9,26 +9,26 @@ from engine import seconds
 from torch import Tensor
 
 from zimage import ZImagePipeline
-from zimage.bench import timing as benchmark
-from zimage.engine.observers import StepClock
-from zimage.request.request import bench_request
+from zimage.bench import timing
+from zimage.bench.protocol import bench_request
+from zimage.engine.observers import StepTimer
+from zimage.request.request import Request
 
 SIZES = (1024, 512)
 
 
 def _draw(pipe, size: int, steps: int = 8, **options) -> Tensor:
-    request = bench_request(size, size, steps)
+    request = bench_request(Request())
     generator = torch.Generator().manual_seed(request.seed)
     pipe.set_progress_bar_config(disable=True)
     return pipe(request.prompt, size, size, steps, guidance_scale=0.0, generator=generator, **options).images
 
 
 def _time(pipe: diffusers.ZImagePipeline, size: int) -> dict:
-    clock = StepClock(torch.device("cuda"))
-    clock()
-    _draw(pipe, size, 40, callback_on_step_end=lambda *_: clock() or {})
+    with (timer := StepTimer()).sampling(torch.device("cuda"), 40):
+        _draw(pipe, size, 40, callback_on_step_end=lambda *_: timer.mark() or {})
     picture = statistics.median(seconds(lambda: _draw(pipe, size)) for _ in range(3))
-    return {"step": benchmark.mean_step(clock.seconds()), "picture": picture}
+    return {"step": timing.mean_step(timer.seconds()), "picture": picture}
 
 
 def _psnr(picture: Tensor, truth: Tensor) -> float:

@@ -25,7 +25,7 @@ import startup
 import throughput
 import torch
 
-from zimage.bench import timing as benchmark
+from zimage.bench import timing
 
 SECTIONS = {
     "startup": startup.measure,
@@ -53,7 +53,7 @@ def main() -> None:
     results = {
         "date": datetime.date.today().isoformat(),
         "card": torch.cuda.get_device_name(),
-        "versions": benchmark.versions(torch.device("cuda", 0)),
+        "versions": timing.versions(torch.device("cuda", 0)),
     }
     if args.resume:
         results = json.loads(args.output.read_text())

@@ -24,16 +24,17 @@ RUNS = [
 def _run(folder: Path, quant: str | None, side: int) -> tuple[dict, torch.Tensor]:
     files = (folder / name for name in SINGLE_FILES.values())
     pipe, drawn = ZImagePipeline.from_files(*files, model=folder / "hub", quant=quant), []
-    pipe.settle(Request("", side, side))
+    request = pipe.engine.resolve(Request(width=side, height=side))
     pipe.set_progress_bar_config(disable=True)
 
     def draw() -> None:
         generator = torch.Generator().manual_seed(0)
         drawn.append(pipe("a lovely cat", side, side, generator=generator, output_type="latent").images)
 
-    times = {"load": seconds(pipe.load), "text": seconds(lambda: pipe.load().caption(pipe.tokenize("a lovely cat")))}
+    times = {"load": seconds(lambda: pipe.engine.load(request))}
+    times["text"] = seconds(lambda: pipe.engine.load().caption("a lovely cat"))
     times |= {"steps": seconds(draw), "decode": seconds(lambda: pipe.decode(drawn[0]))}
-    plan = {"text_released": bool(pipe.plan.away[0]), "streamed_blocks": len(pipe.plan.away[1])}
+    plan = {"text_released": bool(pipe.plan.streamed_text_layers), "streamed_blocks": len(pipe.plan.streamed_blocks)}
     return times | plan | {"peak_memory_bytes": torch.cuda.max_memory_reserved()}, drawn[0].cpu()
 
 

@@ -1,7 +1,5 @@
 """Pictures a second for 16 clients of the server and for a batch, beside a bare loop. Run, it is those clients."""
 
-import contextlib
-import io
 import json
 import subprocess
 import sys
@@ -22,17 +20,16 @@ def _ask(url: str, index: int) -> float:
     return time.perf_counter()
 
 
-def _served(pipe) -> float:
+def _served(engine) -> float:
     """Counted from the first answer to the last, so that the queue's filling does not count."""
     import uvicorn
 
     from zimage.serve import app
-    from zimage.serve.exchange import Desk
-    from zimage.serve.lora_folder import LoraFolder
-    from zimage.service.worker import Studio
+    from zimage.serve.state import ServerState
+    from zimage.service.worker import Worker
 
-    desk, listener = Desk(Studio(lambda: pipe, None, True), LoraFolder(None), 64), app.listen("127.0.0.1", 0)
-    server = uvicorn.Server(uvicorn.Config(app.make_app(desk, "random", None), log_level="warning", ws="none"))
+    state, listener = ServerState(backend=Worker(lambda: engine)), app.listen("127.0.0.1", 0)
+    server = uvicorn.Server(uvicorn.Config(app.make_app(state, "random", None), log_level="warning", ws="none"))
     (thread := threading.Thread(target=server.run, args=[[listener]])).start()
     try:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/images/generations"
@@ -43,34 +40,35 @@ def _served(pipe) -> float:
     return (len(times) - 1) / (times[-1] - times[0])
 
 
-def _batch(pipe) -> float:
+def _batch(engine) -> float:
     """As `generate --prompts` draws and saves, from the first file to the last."""
-    from zimage.batch.drawing import Run
+    from zimage.batch.drawing import draw_here, plan_batch, save_all
     from zimage.batch.folder import BatchFolder
-    from zimage.pictures.reading import Photos
+    from zimage.engine.observers import Observer
+    from zimage.pictures.encoding import Encoding
     from zimage.request.request import Request
 
-    rows = [(line, Request(f"a lovely dog, number {line}", seed=line)) for line in range(1, 2 + BARE_PICTURES)]
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        paths = Run(pipe, Photos(), True, None).many_prompts(Path("prompts"), rows, BatchFolder(Path(folder), ".png"))
+    rows = [(line, Request(prompt=f"a lovely dog, number {line}", seed=line)) for line in range(1, 2 + BARE_PICTURES)]
+    with tempfile.TemporaryDirectory() as folder:
+        tasks, paths = plan_batch(engine, Path("prompts"), rows, BatchFolder(Path(folder), ".png"), Encoding()), []
+        save_all(draw_here(engine, tasks, Encoding(), Observer()), paths.append)
         return (len(paths) - 1) / (paths[-1].stat().st_mtime - paths[0].stat().st_mtime)
 
 
 def measure(_: object) -> dict:
-    from engine import full_size, seconds
-
-    from zimage.request.request import Request
+    from engine import draw, full_size, seconds
 
     result = {}
     for quant in (None, "int8"):
-        pipe = full_size(quant)
+        engine = full_size(quant)
         times = [
-            seconds(lambda i=i, pipe=pipe: pipe.draw(Request(f"a cat, number {i}"))) for i in range(2 + BARE_PICTURES)
+            seconds(lambda i=i, engine=engine: draw(engine, prompt=f"a cat, number {i}"))
+            for i in range(2 + BARE_PICTURES)
         ]
         result[quant or "bf16"] = {
             "bare": BARE_PICTURES / sum(times[2:]),
-            "served": _served(pipe),
-            "batch": _batch(pipe),
+            "served": _served(engine),
+            "batch": _batch(engine),
         }
     return result
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from zimage.errors import ZImageError
 from zimage.pictures.saving import save_picture
+from zimage.version import __version__
 
 if TYPE_CHECKING:
     from zimage.pipeline.pipeline import ZImagePipeline
 
-__version__ = "0.1.0"
-__all__ = ["ZImageError", "ZImagePipeline", "save_picture"]
+__all__ = ["ZImageError", "ZImagePipeline", "__version__", "save_picture"]
 
 
 def __getattr__(name: str) -> object:

@@ -30,20 +30,11 @@ def choose_device(name: str | int | torch.device | None = None) -> torch.device:
     backend = getattr(torch, device.type, None)
     if backend is None or not hasattr(backend, "is_available") or not backend.is_available():
         raise InputError(
-            f"device {name} is not available: torch {torch.__version__} finds no such GPU; try --device cpu"
+            f"device {name} is not available: torch {torch.__version__} finds no such GPU; try `device=cpu`"
         )
     if (device.index or 0) >= (count := backend.device_count()):
         raise InputError(f"device {name} is not there, as torch finds {count}; try {device.type}:0")
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
-
-
-def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
-    if dtype is None or dtype == "auto":
-        return None
-    parsed = DTYPES.get(str(dtype).removeprefix("torch."))
-    if parsed is None:
-        raise InputError(f"dtype {dtype} is not supported; try float32, bfloat16 or float16")
-    return parsed
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,4 +1,7 @@
-"""Errors that a user can mend. Each message gives the value, the rule and the way out."""
+"""Errors that a user can mend. Each message gives the value, the rule and the way out.
+
+A message mentions a setting in backticks, and the front end spells it: see request/dialects.py.
+"""
 
 from typing import Any
 
@@ -13,6 +16,10 @@ class InputError(ZImageError, ValueError):
 
 class CheckpointError(ZImageError, OSError):
     """Model files that are missing, damaged or not of this model."""
+
+
+class LoraError(CheckpointError):
+    """A LoRA that is missing, damaged or not for this model."""
 
 
 class NotEnoughMemoryError(ZImageError, MemoryError):

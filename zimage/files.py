@@ -1,12 +1,14 @@
 """Where zimage keeps its own files, and how it writes any file."""
 
 import contextlib
+import errno
+import hashlib
 import os
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from zimage.errors import CheckpointError
+from zimage.errors import CheckpointError, InputError, ZImageError
 
 DRAFTS = ".zimage-*.tmp"
 
@@ -56,3 +58,28 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ZImageError:
+        raise
+    except OSError as error:
+        cause = "the folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+        raise InputError(f"cannot write to {path}: {cause}; name a writable place") from error
+
+
+def try_writing(path: Path, exact: bool) -> None:
+    """Raises an OSError unless this very file could be written or, if it is not `exact`, another beside it."""
+    target = path.resolve() if exact else path
+    if exact and target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+        raise PermissionError(errno.EACCES, "it is read-only or not a plain file")
+    with draft(target.parent, b""):
+        pass
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

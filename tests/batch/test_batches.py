@@ -20,7 +20,7 @@ from zimage.batch.folder import BatchFolder
 from zimage.batch.prompt_files import read_prompts
 from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.sources import Hub
-from zimage.pictures import metadata as records
+from zimage.pictures.metadata import read_metadata
 from zimage.request.request import Request
 
 QUICK = ["--model", "demo", "--device", "cpu", "--steps", 1, "-W", 32, "-H", 32]
@@ -47,7 +47,7 @@ def pictures(folder="out"):
 
 
 def record_of(path):
-    return records.read(Path(path))[2]
+    return read_metadata(Path(path))[2]
 
 
 @pytest.mark.parametrize(
@@ -70,13 +70,13 @@ def record_of(path):
 )
 def test_files_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    rows = [row for _, row in read_prompts(tmp_path / name, Request(""))]
+    rows = [row for _, row in read_prompts(tmp_path / name, Request())]
     assert [(row.prompt, row.width, row.guidance and row.guidance + 1) for row in rows] == ROWS
 
 
 def test_a_text_file_splits_only_at_line_ends(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffa, b\u2028c \r\n\r\n# d\r\n".encode())
-    assert [(line, row.prompt) for line, row in read_prompts(tmp_path / "a.txt", Request(""))] == [
+    assert [(line, row.prompt) for line, row in read_prompts(tmp_path / "a.txt", Request())] == [
         (1, "a, b\u2028c"),
         (3, "# d"),
     ]
@@ -101,7 +101,7 @@ def test_a_text_file_splits_only_at_line_ends(tmp_path):
             ["line 2: it is not JSON", "line 3: 'sed'"],
         ),
         ("a.jsonl", b'{"prompt": "a", "negative_prompt": "b"}', ["line 1: a negative prompt"]),
-        ("a.txt", b"a cat\n" + b"x " * 2000, ["line 2: the prompt has"]),
+        ("a.txt", b"a cat\n" + b"x " * 2000, ["line 2: prompt has"]),
         ("a.txt", "a cat\ncafé".encode("cp1252"), ["line 2: it is not UTF-8"]),
         ("a.txt", "a cat".encode("utf-16"), ["UTF-8"]),
         ("a.txt", b"\r\n \r\n", ["has no prompts"]),
@@ -224,7 +224,7 @@ def test_a_picture_is_drawn_again_from_its_file(zimage, ending):
     zimage("generate", "--model", "demo", "-W", 32, "-H", 32, "-p", prompt, *flags, "-o", f"a.{ending}")
     assert zimage("generate", "--from", f"a.{ending}", "-o", f"b.{ending}").code == 0
     assert Path(f"a.{ending}").read_bytes() == Path(f"b.{ending}").read_bytes()
-    assert records.read(Path(f"a.{ending}"))[1].startswith(
+    assert read_metadata(Path(f"a.{ending}"))[1].startswith(
         f"{prompt}\nSteps: 2, Sampler: Euler, CFG scale: 1.1, Seed: "
     )
     shown = zimage("inspect", f"a.{ending}").out
@@ -235,7 +235,7 @@ def test_a_picture_is_drawn_again_from_its_file(zimage, ending):
     assert {key for key in before if before[key] != after.get(key)} == {"steps", "sigmas", "seed", "quant"}
 
     zimage("generate", *QUICK, "-p", "a secret", "--no-metadata", "-o", f"d.{ending}")
-    assert records.read(Path(f"d.{ending}"))[1:] == (None, None)
+    assert read_metadata(Path(f"d.{ending}"))[1:] == (None, None)
     assert "has no zimage record" in zimage("generate", "--from", f"d.{ending}").err
 
 
@@ -280,7 +280,7 @@ def test_from_asks_for_the_files_that_it_lacks(zimage, folder, reference):
         ({"width": 10**9}, "past the limit"),
         ({"loras": "x"}, "cannot be used"),
         ({"steps": [1]}, "cannot be used"),
-        ({"dtype": "os.system"}, "not supported"),
+        ({"dtype": "os.system"}, "not known"),
         ({"seed": None}, "--seed"),
     ],
 )

@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from tiny import paint
+from tiny import paint, placed
 
 from zimage import ZImagePipeline
 from zimage.checkpoint import reader
 from zimage.checkpoint.containers.headers import read_header
 from zimage.checkpoint.tokenizer import tokenizer, tokenizer_file
 from zimage.errors import CheckpointError, NotFiniteError
-from zimage.request.request import Request
 
 
 def load(files, **changes):
-    return ZImagePipeline.from_files(**files | changes, dtype=torch.float32).place("cpu")
+    return placed(ZImagePipeline.from_files(**files | changes, dtype=torch.float32), "cpu")
 
 
 def prefixed(prefix, tensors):
@@ -65,22 +64,26 @@ def test_a_tokenizer_in_the_older_layout(files, reference, pipe, tmp_path):
     reference.tokenizer.save_pretrained(tmp_path)
     reference.tokenizer.backend_tokenizer.model.save(str(tmp_path))
     (tmp_path / "tokenizer.json").unlink()
-    assert load(files, tokenizer=tmp_path).tokenize("a cat 猫") == pipe.tokenize("a cat 猫")
+    assert load(files, tokenizer=tmp_path).engine.checkpoint.tokenize("a cat 猫") == pipe.engine.checkpoint.tokenize(
+        "a cat 猫"
+    )
 
 
 def test_a_large_tokenizer_is_read_in_another_process(files, pipe, monkeypatch):
-    request = Request("a cat 猫", 16, 16, 1)
-    expected = pipe.draw(request)
+    settings = {"prompt": "a cat 猫", "width": 16, "height": 16, "steps": 1, "seed": 0}
+    expected = tiny.draw(pipe, **settings)
     monkeypatch.setattr(tokenizer, "SLOW_FILE_BYTES", 0)
     monkeypatch.setattr(tokenizer_file, "read_tokenizer", lambda _: pytest.fail("it was read here"))
-    assert np.array_equal(load(files).draw(request), expected)
+    assert np.array_equal(tiny.draw(load(files), **settings), expected)
 
 
 def test_a_tokenizer_saved_with_truncation_cuts_nothing(files, pipe, tmp_path):
     settings = json.loads((files["tokenizer"] / "tokenizer.json").read_bytes())
     settings["truncation"] = {"direction": "Right", "max_length": 5, "strategy": "LongestFirst", "stride": 0}
     (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
-    assert load(files, tokenizer=tmp_path).tokenize("a cat") == pipe.tokenize("a cat")
+    assert load(files, tokenizer=tmp_path).engine.checkpoint.tokenize("a cat") == pipe.engine.checkpoint.tokenize(
+        "a cat"
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,9 +129,9 @@ def test_a_missing_file(files, tmp_path):
 @pytest.mark.parametrize(
     ("slot", "given", "message"),
     [
-        ("diffusion_model", "llm", r"qwen_3_4b.*is a text encoder.*give it to --llm"),
-        ("llm", "vae", r"ae.sft.*is a VAE.*give it to --vae"),
-        ("vae", "diffusion_model", r"z_image.*is a diffusion transformer.*give it to --diffusion-model"),
+        ("diffusion_model", "llm", r"qwen_3_4b.*is a text encoder.*give it to llm"),
+        ("llm", "vae", r"ae.sft.*is a VAE.*give it to vae"),
+        ("vae", "diffusion_model", r"z_image.*is a diffusion transformer.*give it to diffusion_model"),
     ],
 )
 def test_a_file_in_the_wrong_slot(files, slot, given, message):
@@ -191,7 +194,7 @@ def test_one_nan_names_its_stage(files, tensors, tmp_path, slot, name, stage):
         ("transformer/diffusion_pytorch_model.safetensors.index.json", "{}", "not an index"),
         ("scheduler/scheduler_config.json", '{"use_dynamic_shifting": true}', "use_dynamic_shifting"),
         ("tokenizer/tokenizer.json", "version https://git-lfs", "cannot read the tokenizer"),
-        ("tokenizer/tokenizer.json", None, "--tokenizer"),
+        ("tokenizer/tokenizer.json", None, "with tokenizer"),
     ],
 )
 def test_a_spoilt_folder(folder, tmp_path, name, text, message):

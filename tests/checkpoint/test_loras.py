@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import save_file
-from tiny import DEVICES, make_lora, paint, psnr, spelled, squeezed
+from tiny import DEVICES, make_lora, paint, placed, psnr, spelled, squeezed
 
 from zimage import ZImagePipeline
 from zimage.checkpoint import reader
@@ -29,7 +29,7 @@ def factors(reference):
 
 @pytest.fixture
 def own(folder):
-    return ZImagePipeline.from_pretrained(folder, dtype=torch.float32).place("cpu")
+    return placed(ZImagePipeline.from_pretrained(folder, dtype=torch.float32), "cpu")
 
 
 def merged(deltas):
@@ -195,16 +195,16 @@ def test_changes_use_the_same_few_threads(own, factors, monkeypatch):
     own.load_lora_weights(spelled(factors), "a")
     for strength in range(1, 5):
         own.set_adapters("a", strength)
-        own.load()
+        paint(own)
     assert 0 < len(threads) <= reader.THREADS
 
 
 def test_a_change_that_is_cut_short_is_mended(own, factors, pipe, monkeypatch):
-    own.load()
+    own.engine.load()
     own.load_lora_weights(spelled(factors))
-    last = list(own.residence.engine.networks.refills)[-5]
+    refills = own.engine.runner.networks.blocks[-1].refills
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setitem(own.residence.engine.networks.refills, last, lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setitem(refills, list(refills)[-1], lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
         paint(own)
     own.unload_lora_weights()
     assert np.array_equal(paint(own), paint(pipe))
@@ -240,7 +240,7 @@ def test_other_mistakes(own, factors, files, tmp_path):
     )
     with pytest.raises(CheckpointError, match="alpha_pattern names x"):
         own.load_lora_weights(path)
-    with pytest.raises(CheckpointError, match="give it to --lora"):
+    with pytest.raises(CheckpointError, match="give it to load_lora_weights"):
         ZImagePipeline.from_files(**files | {"diffusion_model": path})
     with pytest.raises(InputError, match="no adapter 'film'"):
         own.set_adapters("film")
@@ -273,7 +273,7 @@ def test_the_flag(zimage, folder, factors, own):
     assert "a LoRA of" in zimage("inspect", names[1]).out
     for flag, message in [
         ("absent:1", "no LoRA file"),
-        (f"{names[0]}:0,8", "not a number"),
-        (f"{names[0]}:nan", "strength nan"),
+        (f"{names[0]}:high", "not a number"),
+        (f"{names[0]}:nan", "strength 'nan'"),
     ]:
         assert message in zimage(*generate, "--lora", flag).err

@@ -66,11 +66,11 @@ def test_a_failed_write_keeps_the_old_picture(generate, monkeypatch):
     ("arguments", "message"),
     [
         (["-W", 1920, "-H", 1080], "height 1080 is not a multiple of 16; try 1072 or 1088"),
-        (["-W", 1000, "-H", 1000], "width 1000 .* 992 or 1008, and height 1000"),
+        (["-W", 1000, "-H", 1000], "width 1000 .* 992 or 1008, and --height 1000"),
         (["-W", 0, "-H", 0], "width 0 .* try 16"),
         (["-W", 8208], "past the limit of 8192"),
         (["--steps", 0], "steps 0 is not from 1 to 1000"),
-        (["--seed", -1], "seed -1"),
+        (["--seed", -1], "--seed -1"),
         (["--seed", 2**63, "--batch-count", 2], "the last seed"),
         (["--batch-count", 0], "--batch-count 0"),
         (["-o", "absent/cat.png"], "absent/cat.png: the folder does not exist"),

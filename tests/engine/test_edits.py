@@ -13,7 +13,8 @@ from tiny import CONTROL_NETS, DEVICES, box_mask, control_net, paint, photo, psn
 
 from zimage import ZImagePipeline
 from zimage.errors import CheckpointError, InputError
-from zimage.pictures import reading as photos
+from zimage.pictures.fitting import working_size
+from zimage.pictures.reading import from_python
 from zimage.request.request import Request
 
 SIZE = {"width": 160, "height": 128}
@@ -56,7 +57,7 @@ def test_the_base_model_gets_its_own_settings(folder, files, tmp_path, zimage):
         (ZImagePipeline.from_files(**files), (8, 0, 3)),
         (ZImagePipeline.from_files(**files, variant="base"), (50, 4, 6)),
     ]:
-        request = pipe.settle(Request("a cat"))
+        request = pipe.engine.resolve(Request(prompt="a cat"))
         assert (request.steps, request.guidance, request.shift) == expected
     generate = ["generate", "--model", base, "-p", "a cat", "-W", 16, "-H", 16, "--steps", 1, "--device", "cpu"]
     assert "CFG scale 5, shift 6, base in" in zimage(*generate, "--negative-prompt", "blurry").err
@@ -88,9 +89,9 @@ def test_strength_0_is_the_photo(pipe):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_encoding_in_strips(folder, device):
-    residence = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).residence
-    whole = residence.encode(picture := torch.from_numpy(np.asarray(photo(80, 112), np.float32) / 255))
-    torch.testing.assert_close(residence._encoder(picture, None, 1 << 20), whole, atol=1e-4, rtol=0)
+    vae = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).engine.runner.autoencoder
+    whole = vae.encode(picture := torch.from_numpy(np.asarray(photo(80, 112), np.float32) / 255))
+    torch.testing.assert_close(vae.encoder(picture, None, 1 << 20), whole, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -160,13 +161,13 @@ def turned(image, format):
 )
 def test_photos_as_people_have_them(tmp_path, write, grey):
     (path := tmp_path / "photo.jpg").write_bytes(write(image := photo(90, 50)))
-    assert psnr(photos.open_photo(path).image, image.convert("L").convert("RGB") if grey else image, 255) > 28
+    assert psnr(from_python("init_image", path).image, image.convert("L").convert("RGB") if grey else image, 255) > 28
 
 
 def test_transparency_is_white_in_a_photo_and_black_in_a_mask():
     (layer := Image.new("RGBA", (2, 1), (255, 0, 255, 0))).putpixel((1, 0), (255, 255, 255, 255))
-    assert np.asarray(photos.open_photo(layer).image).min() == 255
-    assert np.asarray(photos.open_mask(layer).image).tolist() == [[0, 255]]
+    assert np.asarray(from_python("init_image", layer).image).min() == 255
+    assert np.asarray(from_python("mask", layer).image).tolist() == [[0, 255]]
 
 
 def test_an_edit_keeps_the_photos_colour_profile_and_not_its_place(zimage):
@@ -190,7 +191,7 @@ def test_an_edit_keeps_the_photos_colour_profile_and_not_its_place(zimage):
     ],
 )
 def test_the_working_size(size, given, expected):
-    assert photos.working_size(size, *given, 1 << 20) == expected
+    assert working_size(size, *given, 1 << 20) == expected
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,7 @@ def test_the_working_size(size, given, expected):
         (["--mask", "photo.png"], "--init-image"),
         (["--strength", 0.5], "--init-image"),
         (["-i", "photo.png", "--strength", 1.5], "strength 1.5"),
-        (["-i", "photo.png", "--mask", "photo.png", "--hires", 2], "cannot take hires"),
+        (["-i", "photo.png", "--mask", "photo.png", "--hires", 2], "cannot take --hires"),
         (["--control-image", "photo.png"], "go together"),
         (["--sigmas", "0.5,1"], "fall towards 0"),
         (["--sigmas", "one"], "not a list of numbers"),
@@ -265,7 +266,7 @@ def test_a_control_net_quantised_and_streamed(deep, tmp_path, device):
     exact = ZImagePipeline.from_pretrained(deep[1], controlnet=options["controlnet"], dtype=torch.float32).to("cpu")
     assert np.array_equal(paint(small, control_image=edges), paint(roomy, control_image=edges))
     assert psnr(paint(roomy, control_image=edges), paint(exact, control_image=edges)) > 33
-    assert any(name.startswith("control") for name in small.plan.away[1])
+    assert any(name.startswith("control") for name in small.plan.streamed_blocks)
 
 
 def test_a_control_net_of_another_model(folder, pipe, tmp_path):

@@ -7,17 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from tiny import paint, psnr
+from tiny import full_size, paint, psnr
 
 from zimage import ZImagePipeline, ops
-from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.cuda import launch
 from zimage.cuda.card import card
+from zimage.engine.observers import Observer
 from zimage.errors import NotEnoughMemoryError
 from zimage.model import PICTURE_OPS
 from zimage.ops.core import autotune as contest
 from zimage.ops.core.cases import Draw
 from zimage.ops.core.variants import Variant
+from zimage.request.request import Request
 
 pytestmark = pytest.mark.gpu
 # Enough tokens for our GEMMs, and not a multiple of 32.
@@ -61,7 +62,7 @@ def test_the_fast_path_is_as_exact_as_the_plain_one(gpu, folder, hopper, monkeyp
     monkeypatch.setattr(contest, "wins", lambda *_: True)
     exact = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to("cuda")
     for tokens, size in [(31, LARGE), (32, {}), (33, LARGE), (65, {})]:
-        prompt = "7" * (tokens - len(gpu.tokenize("")))
+        prompt = "7" * (tokens - len(gpu.engine.checkpoint.tokenize("")))
         with ops.policy(kernels=False):
             truth, plain = paint(exact, prompt, **size), paint(gpu, prompt, **size)
         with ops.policy(hopper=hopper):
@@ -70,7 +71,7 @@ def test_the_fast_path_is_as_exact_as_the_plain_one(gpu, folder, hopper, monkeyp
 
 def test_graphs_give_the_bytes_of_plain_calls_and_stay_bounded(gpu, monkeypatch):
     requests = [("7" * length, width) for length in (1, 30, 60) for width in (32, 528, 64, 80)]
-    engine = gpu.load()
+    engine = gpu.engine.load()
 
     def draw_all():
         engine.recent_captions.clear()
@@ -100,13 +101,16 @@ def test_a_new_size_compiles_nothing(folder, monkeypatch):
 
 
 def test_a_step_never_waits_for_the_gpu(gpu):
-    engine, modes = gpu.load(), iter(["error", "error", "default"])
-    noise, sigmas = torch.randn(16, 50, 66, device="cuda"), torch.tensor([1, 0.5, 0])
-    caption = engine.caption([1, 2])
-    try:
-        engine.sample(noise, sigmas, caption, on_step=lambda: torch.cuda.set_sync_debug_mode(next(modes)))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    class NoWaiting(Observer):
+        @contextlib.contextmanager
+        def sampling(self, device, steps):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+    gpu.engine.generate(gpu.engine.resolve(Request(**LARGE, steps=10, guidance=1)), NoWaiting())
 
 
 def test_cuda_generators_other_streams_and_other_threads(gpu):
@@ -123,7 +127,7 @@ def test_cuda_generators_other_streams_and_other_threads(gpu):
 
 def test_a_new_thread_draws_a_shape_that_another_drew_once(gpu):
     """The threads live on, so that the later ones find no cuBLAS handle to inherit."""
-    engine = gpu.load()
+    engine = gpu.engine.load()
     with contextlib.ExitStack() as stack:
         for _ in range(12):
             engine.graphs.clear()
@@ -170,7 +174,7 @@ def test_the_full_size_model_is_as_exact_as_the_plain_one():
     if torch.cuda.mem_get_info()[0] < 64 << 30:
         pytest.skip("needs 64 GiB for the model in FP32 and BF16")
     settings = {"width": 512, "height": 512, "output_type": "latent"}
-    fast, exact = (ZImagePipeline(random_checkpoint(), dtype).to("cuda") for dtype in (torch.bfloat16, torch.float32))
+    fast, exact = full_size("bfloat16"), full_size("float32")
     with ops.policy(kernels=False):
         truth, plain = paint(exact, **settings), paint(fast, **settings)
     assert (paint(fast, **settings) - truth).norm() < 1.1 * (plain - truth).norm() < 0.1 * truth.norm()

@@ -13,7 +13,7 @@ from zimage.bench import quality
 from zimage.errors import InputError, NotFiniteError
 from zimage.formats.rotation import rotate
 from zimage.quant import QuantizedTensor
-from zimage.request.request import QUANT_MODES
+from zimage.request.model import QUANT_MODES
 
 LARGE = {"width": 528, "height": 400}
 

@@ -7,11 +7,13 @@ import weakref
 
 import numpy as np
 import pytest
+import tiny
 import torch
-from tiny import DEVICES, paint, psnr, squeezed
+from tiny import DEVICES, paint, placed, psnr, squeezed
 
 from zimage import ZImagePipeline, ops
 from zimage.checkpoint.checkpoint import random_checkpoint
+from zimage.checkpoint.reader import Reader
 from zimage.errors import CheckpointError, NotEnoughMemoryError
 from zimage.loading import planning
 from zimage.loading.memory import Memory
@@ -50,7 +52,7 @@ def test_a_plan_fits_and_more_room_never_streams_more():
     for quant, side in [(None, 512), ("int8", 1024), ("q4_0", 2048)]:
         plans = [full_size(room, quant, side) for room in sorted(rng.uniform(3.6, 26) for _ in range(12))]
         assert all(plan.spare_bytes >= planning.sampling_bytes(checkpoint, side**2, torch.bfloat16) for plan in plans)
-        streamed = [len(plan.away[1]) for plan in plans]
+        streamed = [len(plan.streamed_blocks) for plan in plans]
         assert streamed == sorted(streamed, reverse=True)
 
 
@@ -64,7 +66,7 @@ def test_too_little_for_any_plan():
 def test_streaming_gives_the_same_latents(folder, device, blocks, quant, capsys):
     pipe, roomy = (
         squeezed(folder, device, blocks, quant=quant),
-        ZImagePipeline.from_pretrained(folder, quant=quant).place(device),
+        placed(ZImagePipeline.from_pretrained(folder, quant=quant), device),
     )
     for prompt in ("a cat", "a dog", "a dog"):
         settings = {"output_type": "latent", "guidance_scale": float(prompt == "a dog")}
@@ -103,15 +105,37 @@ def test_a_dropped_pipeline_frees_its_weights_at_once(folder, quant, monkeypatch
         gc.enable()
 
 
-def test_a_larger_picture_gets_a_new_plan(folder):
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_plan_follows_the_picture_and_moves_only_what_it_must(folder, reference, device):
+    pipe, roomy = squeezed(folder, device, 3), ZImagePipeline.from_pretrained(folder).to(device)
+    for each in (pipe, roomy):
+        each.load_lora_weights(tiny.spelled(tiny.make_lora(reference)))
+    large = {"width": 256, "height": 256, "num_inference_steps": 1, "output_type": "latent"}
+    before, small_plan = paint(pipe), pipe.plan
+    blocks = {block: block._layer for block in pipe.engine.runner.networks.blocks}
+
+    pipe.engine.resolve(Request(width=256, height=256))
+    assert pipe.plan is small_plan, "checking a request changes nothing"
+    assert torch.equal(paint(pipe, **large), paint(roomy, **large))
+    moved = pipe.plan.streamed_blocks - small_plan.streamed_blocks
+    assert moved
+    assert np.array_equal(paint(pipe), before)
+    assert pipe.plan == small_plan
+    assert {block.name for block, layer in blocks.items() if block._layer is not layer} == moved
+
+    for each in (pipe, roomy):
+        each.unload_lora_weights()
+    assert torch.equal(paint(pipe, output_type="latent"), paint(roomy, output_type="latent"))
+
+
+def test_a_move_that_is_cut_short_is_mended(folder, monkeypatch):
     pipe = squeezed(folder, "cpu", 3)
-    paint(pipe)
-    first, engine = pipe.plan, pipe.load()
-    paint(pipe, width=32)
-    assert pipe.load() is engine
-    pipe.settle(Request("", 256, 256))
-    assert len(pipe.plan.away[1]) > len(first.away[1])
-    assert pipe.load() is not engine
+    before = paint(pipe)
+    paint(pipe, width=256, height=256, num_inference_steps=1, output_type="latent")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Reader, "_run", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        paint(pipe)
+    assert np.array_equal(paint(pipe), before)
 
 
 def test_a_streamed_file_that_changes_is_an_error(folder, tmp_path):
@@ -127,7 +151,7 @@ def test_a_streamed_file_that_changes_is_an_error(folder, tmp_path):
 @pytest.mark.parametrize("spare", [1, 3 << 20, 1 << 30])
 def test_strips_leave_no_seam(folder, device, spare, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    vae = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).load().networks.vae
+    vae = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).engine.load().networks.vae
     latent = torch.randn(16, 9, 16, generator=torch.Generator().manual_seed(0)).to(device)
     latent += torch.linspace(-3, 3, 9, device=device)[:, None]  # A strip's own statistics would be far off.
     torch.testing.assert_close(vae(latent, spare).cpu(), vae(latent).cpu(), atol=2e-4, rtol=0)
@@ -136,7 +160,7 @@ def test_strips_leave_no_seam(folder, device, spare, monkeypatch):
 @pytest.mark.gpu
 def test_strips_in_bf16_are_as_exact_as_the_whole(folder):
     vae, exact = (
-        ZImagePipeline.from_pretrained(folder, dtype=t).to(d).load().networks.vae
+        ZImagePipeline.from_pretrained(folder, dtype=t).to(d).engine.load().networks.vae
         for t, d in [(torch.bfloat16, "cuda"), (torch.float32, "cpu")]
     )
     latent = torch.randn(16, 72, 128, generator=torch.Generator().manual_seed(0))
@@ -185,7 +209,7 @@ def test_the_full_size_model_under_real_caps():
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap * GIB / torch.cuda.mem_get_info()[1]))
-        pipe = ZImagePipeline(random_checkpoint(), torch.bfloat16, quant).to("cuda")
+        pipe = tiny.full_size(quant=quant)
         latents = paint(pipe, width=1024, height=1024, output_type="latent")
         assert pipe.decode(latents)[0].size == (1024, 1024)
         return latents.cpu(), pipe.plan
@@ -194,6 +218,6 @@ def test_the_full_size_model_under_real_caps():
         uncapped, _ = draw(1000)
         for cap in (16, 8, 4):
             assert torch.equal(draw(cap)[0], uncapped)
-        assert not draw(8, "int8")[1].away[1]
+        assert not draw(8, "int8")[1].streamed_blocks
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

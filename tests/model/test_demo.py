@@ -9,10 +9,9 @@ import pytest
 import shapes
 import torch
 from PIL import Image
-from tiny import paint, psnr
+from tiny import draw, paint, psnr
 
 from zimage import ZImagePipeline, files
-from zimage.request.request import Request
 
 FOLDER = files.shipped("models") / "demo"
 
@@ -59,7 +58,7 @@ def test_a_clean_red_circle(zimage):
 def test_it_follows_colour_shape_and_position(demo, seed):
     choices = (shapes.COLOURS, shapes.SHAPES, shapes.POSITIONS)
     scene = shapes.Scene(*(next(itertools.islice(itertools.cycle(names), seed + seed // 8, None)) for names in choices))
-    seen, overlap = recognise(demo.draw(Request(f"a {scene.colour} {scene.shape} in the {scene.position}", seed=seed)))
+    seen, overlap = recognise(draw(demo, prompt=f"a {scene.colour} {scene.shape} in the {scene.position}", seed=seed))
     assert seen == scene
     assert overlap > 0.8
 

@@ -7,7 +7,6 @@ from diffusers.loaders import single_file_utils
 from tiny import paint, psnr
 
 from zimage import ZImagePipeline
-from zimage.request.request import Request
 
 EXACT = 90  # dB. Anything above 65 is the same picture; FP32's rounding alone leaves more than 100.
 
@@ -40,8 +39,8 @@ def test_the_single_files_are_what_diffusers_reads(tensors, reference):
 
 @pytest.mark.parametrize("tokens", [31, 32, 33, 65, 600])
 def test_captions_around_a_multiple_of_32_and_past_512(pipe, reference, tokens):
-    prompt = "7" * (tokens - len(pipe.tokenize("")))
-    assert len(pipe.tokenize(prompt)) == tokens
+    prompt = "7" * (tokens - len(pipe.engine.checkpoint.tokenize("")))
+    assert len(pipe.engine.checkpoint.tokenize(prompt)) == tokens
     assert psnr(paint(pipe, prompt), paint(reference, prompt, max_sequence_length=640)) > EXACT
 
 
@@ -77,7 +76,7 @@ def test_the_harsh_weights_do_pass_fp16s_range(harsh):
 
 @pytest.mark.parametrize("seed", [0, 42, 2**63])
 def test_a_seed_gives_diffusers_noise(pipe, reference, seed):
-    ours = pipe.draw(Request("a lovely cat", 80, 48, 3, seed))
+    ours = tiny.draw(pipe, prompt="a lovely cat", width=80, height=48, steps=3, seed=seed)
     assert psnr(ours, paint(reference, seed=seed, output_type="pil")[0], peak=255) > 65
 
 

@@ -9,7 +9,7 @@ from tiny import paint
 
 from zimage import ZImagePipeline, devices, ops
 from zimage.checkpoint.reader import Reader
-from zimage.engine import runner as engine
+from zimage.engine import runner
 from zimage.errors import InputError, NotEnoughMemoryError
 from zimage.model.positions import patchify, unpatchify
 from zimage.request.request import Request
@@ -24,7 +24,8 @@ def test_the_model_cards_snippet(folder, tmp_path):
 
 
 def test_defaults_are_turbos(pipe):
-    assert pipe.settle(Request("a cat")) == Request("a cat", 1024, 1024, 8, guidance=0, shift=3)
+    resolved = pipe.engine.resolve(Request(prompt="a cat"))
+    assert (resolved.size, resolved.steps, resolved.guidance, resolved.shift) == ((1024, 1024), 8, 0, 3)
     alone = pipe("a lovely cat", 48, 80, generator=torch.Generator().manual_seed(0), output_type="np").images
     assert np.array_equal(alone, paint(pipe, num_inference_steps=8, guidance_scale=0.0))
 
@@ -50,16 +51,16 @@ def test_the_callers_torch_modes_change_nothing(folder, pipe):
 
 
 def test_recent_prompts_are_remembered_and_old_ones_forgotten(pipe):
-    loaded = pipe.load()
-    first = loaded.caption([1, 2])
-    for token in range(2 * engine.RECENT_PROMPTS):
-        loaded.caption([token])
-        assert loaded.caption([1, 2]) is first
-    assert len(loaded.recent_captions) == engine.RECENT_PROMPTS
+    loaded = pipe.engine.load()
+    first = loaded.caption("a cat")
+    for token in range(2 * runner.RECENT_PROMPTS):
+        loaded.caption(str(token))
+        assert loaded.caption("a cat") is first
+    assert len(loaded.recent_captions) == runner.RECENT_PROMPTS
 
 
 def test_the_longest_prompt_is_used_whole(pipe):
-    filler = "7" * (1504 - len(pipe.tokenize("")) - 1)
+    filler = "7" * (1504 - len(pipe.engine.checkpoint.tokenize("")) - 1)
     assert not np.array_equal(paint(pipe, filler + "1"), paint(pipe, filler + "2"))
     with pytest.raises(InputError, match=r"1505 tokens.*1504"):
         paint(pipe, filler + "12")
@@ -81,6 +82,8 @@ def test_the_longest_prompt_is_used_whole(pipe):
         ({"latents": torch.zeros(1, 16, 4, 4)}, r"need \[1, 16, 6, 10\]"),
         ({"prompt_embeds": [torch.zeros(5, 63)]}, r"\[tokens, 64\]"),
         ({"output_type": "jpeg"}, "'jpeg' is not known"),
+        ({"strength": 0.5}, "^strength is used only with image;"),
+        ({"num_inference_steps": 0}, "^num_inference_steps 0"),
         ({"num_images_per_prompt": 0}, "num_images_per_prompt 0"),
     ],
 )

@@ -13,7 +13,7 @@ from serving import in_process
 from tiny import ROOT, box_mask, control_net, spelled
 
 from zimage import ZImagePipeline
-from zimage.request.request import BASE_MODEL, DEFAULT_MODEL
+from zimage.request.model import BASE_MODEL, DEFAULT_MODEL
 
 DOCS = ROOT / "docs"
 PAGES = ["loras", "guidance", "edits", "controlnet", "batches", "metadata", "notebooks", "small-cards"]

@@ -20,11 +20,12 @@ import tiny
 import torch
 from PIL import Image
 from serving import command, data_of, demo, in_process, picture_of, png, until
-from tiny import spelled
+from tiny import placed, spelled
 
 from zimage import ZImagePipeline
-from zimage.engine.runner import Engine
-from zimage.serve import jobs, replies
+from zimage.engine.denoiser import Denoiser
+from zimage.serve import state, uploads
+from zimage.service.previews import Previewer
 
 GENERATIONS = "/v1/images/generations"
 QUICK = {"prompt": "a red circle", "size": "16x16", "steps": 1}
@@ -106,7 +107,7 @@ def test_edits_are_the_command_lines(server, zimage):
         ({"prompt": ["a"]}, "prompt", "string"),
         ({"prompt": "x" * 40_000}, "prompt", "32,000"),
         ({"prompt": "x " * 2000}, "prompt", "positions end"),
-        ({"prompt": "\udc80"}, None, "UTF-8"),
+        ({"prompt": "\udc80"}, "prompt", "UTF-8"),
         ({"size": "1000x1000"}, "size", "try 992 or 1008"),
         ({"size": "4096x4096"}, "size", "limits"),
         ({"size": "large"}, "size", "WIDTHxHEIGHT"),
@@ -114,12 +115,17 @@ def test_edits_are_the_command_lines(server, zimage):
         ({"n": True}, "n", "whole number"),
         ({"steps": 101}, "steps", "to 100"),
         ({"guidance_scale": "nan"}, "guidance_scale", "not a number"),
-        ({"negative_prompt": "blue"}, None, "guidance_scale above 0"),
+        ({"negative_prompt": "blue"}, "guidance_scale", "guidance_scale above 0"),
         ({"background": "transparent"}, "background", "opaque"),
         ({"image_url": "file:///etc/passwd"}, "image_url", "not a parameter"),
         ({"loras": ["../../etc/passwd"]}, "loras", "no LoRA"),
         ({"loras": {"name": "a"}}, "loras", "must be a list"),
         ({"stream": True, "steps": 0}, "steps", "from 1"),
+        ({"cfg_scale": 0}, "cfg_scale", "1 is off"),
+        ({"num_inference_steps": 2}, "num_inference_steps", "contradicts"),
+        ({"strength": 0.5}, "strength", "used only with"),
+        ({"size": "2048x2048", "hires": 2}, None, "past the limit"),
+        ({"stream": "perhaps"}, "stream", "boolean"),
     ],
 )
 def test_bad_fields(server, changes, param, message):
@@ -137,7 +143,7 @@ def test_bad_bodies_and_uploads(server):
         (post(GENERATIONS, content=b"[" * 100_000), 400, "not JSON"),
         (post(GENERATIONS, json=[]), 400, "not an object"),
         (post(GENERATIONS, content=iter([b" " * (1 << 19)] * 3)), 413, "1 MiB"),
-        (post(edits, files={"image": bytes(jobs.MOST_BODY_BYTES)}), 413, "32 MiB"),
+        (post(edits, files={"image": bytes(uploads.MAX_FORM_BYTES)}), 413, "32 MiB"),
         (post(edits, json=QUICK), 400, "multipart"),
         (post(edits, content=b"x", headers={"content-type": "multipart/form-data; boundary=b"}), 400, "form"),
         (post(edits, data=QUICK | {"image": "/etc/passwd"}, files={"mask": photo}), 400, "uploaded file"),
@@ -179,7 +185,7 @@ def test_requests_wait_for_the_model_until_the_queue_is_full():
     may_load = threading.Event()
     with in_process(lambda: may_load.wait() and demo(), capacity=3) as server, ThreadPoolExecutor(3) as pool:
         waiting = [pool.submit(server.http.post, GENERATIONS, json=QUICK) for _ in range(3)]
-        until(lambda: server.desk.queued == 3)
+        until(lambda: server.state.queued == 3)
         loading, full, metrics = (
             server.http.get("/health"),
             server.http.post(GENERATIONS, json=QUICK),
@@ -201,36 +207,30 @@ def test_requests_wait_for_the_model_until_the_queue_is_full():
 
 
 def test_a_client_that_leaves_cancels_its_work(server, monkeypatch):
-    steps, may_go_on, sample = [], threading.Event(), Engine.sample
-
-    def held(engine, noise, sigmas, caption, guidance, on_step, *rest):
-        return sample(
-            engine, noise, sigmas, caption, guidance, lambda: (steps.append(1), may_go_on.wait(), on_step()), *rest
-        )
-
-    monkeypatch.setattr(Engine, "sample", held)
+    steps, may_go_on, step = [], threading.Event(), Previewer.step
+    monkeypatch.setattr(Previewer, "step", lambda *args: (steps.append(1), may_go_on.wait()) and step(*args))
     body = json.dumps(QUICK | {"steps": 100, "n": 10})
     connections = [socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) for _ in range(3)]
     for connection in connections:
         connection.sendall(
             f"POST {GENERATIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
-    until(lambda: steps and server.desk.queued == 3)
+    until(lambda: steps and server.state.queued == 3)
     for connection in connections:
         connection.close()
-    until(lambda: server.http.get("/health") and server.desk.queued == 0 and server.http.get("/health"))
+    until(lambda: server.http.get("/health") and server.state.queued == 0 and server.http.get("/health"))
     may_go_on.set()
     assert server.http.post(GENERATIONS, json=QUICK).is_success
-    assert len(steps) == 1 + 2
+    assert len(steps) == 1 + 1
 
 
 def test_running_out_of_memory_fails_that_request_alone(server, monkeypatch):
-    sample = Engine.sample
+    for_caption = Denoiser.for_caption
 
-    def greedy(engine, noise, *rest):
-        return torch.empty(1 << 60, dtype=torch.uint8) if noise.shape[1] > 2 else sample(engine, noise, *rest)
+    def greedy(denoiser, caption):
+        return torch.empty(1 << 60, dtype=torch.uint8) if denoiser.grid[0] > 1 else for_caption(denoiser, caption)
 
-    monkeypatch.setattr(Engine, "sample", greedy)
+    monkeypatch.setattr(Denoiser, "for_caption", greedy)
     with ThreadPoolExecutor(3) as pool:
         sizes = ["16x16", "64x64", "16x16"]
         responses = list(pool.map(lambda size: server.http.post(GENERATIONS, json=QUICK | {"size": size}), sizes))
@@ -243,7 +243,7 @@ def test_a_picture_is_the_same_whatever_else_is_served(folder, reference, tmp_pa
         tiny.save(tmp_path / f"l{seed}.safetensors", spelled(tiny.make_lora(reference, seed)))
     (tmp_path / "bad.safetensors").write_text("<html>not a LoRA")
     choices = [[], ["l1"], [{"name": "l1", "strength": 0.5}, "l2"]]
-    with in_process(lambda: ZImagePipeline.from_pretrained(folder).place("cpu"), lora_dir=tmp_path) as server:
+    with in_process(lambda: placed(ZImagePipeline.from_pretrained(folder), "cpu"), lora_dir=tmp_path) as server:
 
         def draw(loras):
             return data_of(
@@ -263,7 +263,7 @@ def test_a_picture_is_the_same_whatever_else_is_served(folder, reference, tmp_pa
 
 
 def test_memory_is_flat_over_1000_mixed_requests(server, monkeypatch):
-    monkeypatch.setattr(replies, "KEPT_BYTES", 1 << 16)
+    monkeypatch.setattr(state, "KEPT_BYTES", 1 << 16)
     rng, photo, readings = random.Random(0), png(tiny.photo(48, 32)), []
     for count in range(1, 1001):
         fields = QUICK | {"prompt": f"a red circle {count}", "size": rng.choice(["16x16", "32x16", "48x32", "17x17"])}

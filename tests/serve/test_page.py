@@ -9,10 +9,10 @@ import tiny
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from serving import demo, in_process
-from tiny import spelled
+from tiny import placed, spelled
 
 from zimage import ZImagePipeline
-from zimage.pictures import metadata as records
+from zimage.pictures.metadata import read_metadata
 
 BROWSER = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium on the PATH, or in CHROMIUM")
@@ -75,7 +75,7 @@ def test_drawing_from_the_keyboard(browser, server):
     page.get_by_label("Lock seed").uncheck()
     page.get_by_label("Prompt", exact=True).fill("a blue square")
     page.get_by_role("button", name="Draw").click()
-    assert records.read(finished(page, 2))[2]["seed"] != 2**63 - 1
+    assert read_metadata(finished(page, 2))[2]["seed"] != 2**63 - 1
     page.get_by_text("Reuse").last.click()
     page.keyboard.press("Control+Enter")
     assert finished(page, 3).read_bytes() == first.read_bytes()
@@ -109,8 +109,8 @@ def test_errors_in_words_a_key_and_loras(browser, folder, reference, tmp_path):
     tiny.save(tmp_path / "<b>film.safetensors", spelled(tiny.make_lora(reference)))
 
     def small():
-        pipe = ZImagePipeline.from_pretrained(folder).place("cpu")
-        object.__setattr__(pipe.checkpoint, "default_size", 32)
+        pipe = placed(ZImagePipeline.from_pretrained(folder), "cpu")
+        object.__setattr__(pipe.engine.checkpoint, "default_size", 32)
         return pipe
 
     with in_process(small, lora_dir=tmp_path, api_key="secret") as server:
@@ -124,6 +124,6 @@ def test_errors_in_words_a_key_and_loras(browser, folder, reference, tmp_path):
         expect(page.get_by_role("alert")).to_contain_text("There is no prompt")
         page.get_by_label("Prompt", exact=True).fill("a cat")
         page.get_by_role("button", name="Draw").click()
-        assert records.read(finished(page, 1))[2]["loras"][0]["strength"] == 0.5
+        assert read_metadata(finished(page, 1))[2]["loras"][0]["strength"] == 0.5
     page.get_by_role("button", name="Draw").click()
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")

@@ -45,7 +45,7 @@ def test_every_picture_arrives_once_though_a_worker_is_killed(tmp_path):
     process = generate(*flags, tmp_path / "ray", "--workers", 2)
     until(lambda: len(list(tmp_path.glob("ray/*.png"))) >= 5 or process.poll() is not None)
     listening = {c.laddr.ip for child in titled(process, "") for c in child.net_connections() if c.status == "LISTEN"}
-    until(lambda: titled(process, "ray::Worker.draw"))[0].kill()
+    until(lambda: titled(process, "ray::BatchActor"))[0].kill()
     assert len(list(tmp_path.glob("ray/*.png"))) < 50
     printed = process.communicate(timeout=240)[0].split()
     assert (process.returncode, len(printed), len(set(printed))) == (0, 60, 60)

@@ -15,13 +15,13 @@ import httpx
 import openai
 import uvicorn
 from PIL import Image
-from tiny import ROOT
+from tiny import ROOT, placed
 
 from zimage import ZImagePipeline
 from zimage.serve import app
-from zimage.serve.exchange import Desk
 from zimage.serve.lora_folder import LoraFolder
-from zimage.service.worker import Studio
+from zimage.serve.state import ServerState
+from zimage.service.worker import Worker
 
 
 def until(condition, seconds=120):
@@ -40,15 +40,14 @@ def clients(url, key=None, **more):
 
 @contextlib.contextmanager
 def in_process(open_pipeline, capacity=64, lora_dir=None, api_key=None):
-    desk, listener = (
-        Desk(Studio(open_pipeline, lora_dir, True), LoraFolder(lora_dir), capacity),
-        app.listen("127.0.0.1", 0),
-    )
-    server = uvicorn.Server(uvicorn.Config(app.make_app(desk, "demo", api_key), log_level="warning", ws="none"))
+    worker = Worker(lambda: open_pipeline().engine)
+    state = ServerState(backend=worker, loras=LoraFolder(lora_dir), capacity=capacity)
+    listener = app.listen("127.0.0.1", 0)
+    server = uvicorn.Server(uvicorn.Config(app.make_app(state, "demo", api_key), log_level="warning", ws="none"))
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()
     try:
-        yield clients(f"http://127.0.0.1:{listener.getsockname()[1]}", api_key, desk=desk)
+        yield clients(f"http://127.0.0.1:{listener.getsockname()[1]}", api_key, state=state)
     finally:
         server.should_exit = True
         thread.join(30)
@@ -60,7 +59,8 @@ def command(log, *flags):
         arguments = [sys.executable, "-m", "zimage", "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
         process = subprocess.Popen(arguments, cwd=ROOT, stdout=file, stderr=file, env=os.environ)
     try:
-        yield clients(until(lambda: re.search(r"http://[\d.:]+", log.read_text()))[0], process=process)
+        until(lambda: "http://" in log.read_text() or process.poll() is not None)
+        yield clients(re.search(r"http://[\d.:]+", log.read_text())[0], process=process)
     finally:
         process.terminate()
         process.wait(60)
@@ -80,4 +80,4 @@ def png(image):
 
 
 def demo():
-    return ZImagePipeline.from_pretrained("demo").place("cpu")
+    return placed(ZImagePipeline.from_pretrained("demo"), "cpu")

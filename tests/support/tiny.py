@@ -12,8 +12,12 @@ from safetensors.torch import save_file
 from transformers import Qwen3Config, Qwen3Model
 
 from zimage import ZImagePipeline
+from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.devices import GIB
+from zimage.engine.engine import Engine
 from zimage.loading import planning
+from zimage.request.model import ModelSpec
+from zimage.request.request import Request
 
 ROOT = Path(__file__).resolve().parents[2]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -92,6 +96,21 @@ def paint(pipe, prompt="a lovely cat", seed=0, **changes):
     return pipe(prompt, **settings | {"generator": torch.Generator().manual_seed(seed)} | changes).images
 
 
+def placed(pipe, device):
+    """As `pipe.to(device)`, but it reads no weights yet."""
+    pipe.engine.move(device, None)
+    return pipe
+
+
+def draw(pipe, **settings):
+    """The engine's picture, as the command draws it."""
+    return pipe.engine.generate(pipe.engine.resolve(Request(**settings))).to_pil()
+
+
+def full_size(dtype="bfloat16", quant=None):
+    return ZImagePipeline(Engine(random_checkpoint(), ModelSpec(dtype=dtype, quant=quant))).to("cuda")
+
+
 def psnr(a, b, peak=1.0):
     a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
     assert a.shape == b.shape
@@ -133,13 +152,14 @@ def spelled(factors, key="diffusion_model.{}.lora_{}.weight", letters="AB", rena
 
 def squeezed(folder, device, blocks, pixels=48 * 80, **options):
     """With room for no text encoder, and for that many of the transformer's blocks."""
-    pipe = ZImagePipeline.from_pretrained(folder, **options).place(device)
+    pipe = placed(ZImagePipeline.from_pretrained(folder, **options), device)
     plan, dtype = pipe.plan, pipe.dtype
     working = max(
-        planning.sampling_bytes(pipe.checkpoint, pixels, dtype), planning.decoding_bytes(pipe.checkpoint, pixels, dtype)
+        planning.sampling_bytes(pipe.engine.checkpoint, pixels, dtype),
+        planning.decoding_bytes(pipe.engine.checkpoint, pixels, dtype),
     )
     room = plan.transformer.fixed + plan.vae.total + (2.01 + blocks) * plan.transformer.largest_layer + working
-    return ZImagePipeline.from_pretrained(folder, max_vram=room / GIB, **options).place(device)
+    return placed(ZImagePipeline.from_pretrained(folder, max_vram=room / GIB, **options), device)
 
 
 def box_mask(size, box):

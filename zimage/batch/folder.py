@@ -6,7 +6,6 @@ docs/batches.md has the format.
 import contextlib
 import hashlib
 import json
-import random
 import re
 import time
 import unicodedata
@@ -16,8 +15,7 @@ from pathlib import Path
 from zimage import files
 from zimage.errors import InputError
 from zimage.pictures.metadata import Record
-from zimage.pictures.saving import try_writing, unwritable
-from zimage.request.request import LARGEST_SEED, check_range
+from zimage.request.seeds import SEED, random_seed
 
 SEED_FILE = ".zimage-batch.json"
 SLUG_CHARACTERS = 40
@@ -26,28 +24,27 @@ KEY_DIGITS = 12
 
 class BatchFolder:
     def __init__(self, path: Path, suffix: str) -> None:
-        self.path, self.suffix, self.started = path, suffix, time.time()
-        with unwritable(path):
+        self.path, self.suffix = path, suffix
+        self.started = time.time()
+        with files.writing(path):
             path.mkdir(parents=True, exist_ok=True)
             self.done = {file.stem[-KEY_DIGITS:]: file.name for file in path.glob(f"*{suffix}")}
-        try_writing(path / SEED_FILE, exact=False, named=path)
+            files.try_writing(path / SEED_FILE, exact=False)
         self.seen: Counter[str] = Counter()
 
     def first_seed(self) -> int:
-        """Random, but the same each time, so that a command without --seed goes on where it stopped."""
+        """Returns a random seed, but the same each time, so that a command without one resumes."""
         path = self.path / SEED_FILE
-        with unwritable(path):
+        with files.writing(path):
             if not path.exists():
-                files.write_atomically(path, json.dumps({"version": 1, "seed": random.getrandbits(32)}).encode())
+                files.write_atomically(path, json.dumps({"version": 1, "seed": random_seed()}).encode())
         try:
-            seed = json.loads(path.read_bytes())["seed"]
-            check_range("seed", seed, 0, LARGEST_SEED, "it has been edited")
+            return SEED.check("its seed", json.loads(path.read_bytes())["seed"])
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} cannot be read ({error}); give the first picture's seed with --seed") from None
-        return int(seed)
+            raise InputError(f"{path} cannot be read ({error}); give the first picture's seed with `seed`") from None
 
     def place(self, number: int, record: Record) -> tuple[Path, bool]:
-        """Where this picture goes or already is, and whether it is there. Equal rows each get their own."""
+        """Returns where this picture goes or already is, and whether it is there. Equal rows each get their own."""
         settings = json.dumps({key: value for key, value in record.items() if key != "dtype"}, sort_keys=True)
         digest = hashlib.sha256(settings.encode()).hexdigest()
         self.seen[digest] += 1
@@ -55,7 +52,7 @@ class BatchFolder:
         name = "-".join(filter(None, [f"{number:05}", _slug(record["prompt"]), key])) + self.suffix
         return self.path / self.done.get(key, name), key in self.done
 
-    def sweep(self) -> None:
+    def remove_drafts(self) -> None:
         """Removes the hidden drafts that a killed run left."""
         for draft in self.path.glob(files.DRAFTS):
             with contextlib.suppress(OSError):
@@ -64,6 +61,5 @@ class BatchFolder:
 
 
 def _slug(prompt: str) -> str:
-    return "-".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", prompt[:200]).lower()))[
-        :SLUG_CHARACTERS
-    ].strip("-")
+    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", prompt[:200]).lower())
+    return "-".join(words)[:SLUG_CHARACTERS].strip("-")

@@ -10,46 +10,40 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from zimage.errors import InputError
-from zimage.request.request import MOST_PICTURES, Request, guidance_of
+from zimage.request.dialects import FIELDS, Dialect
+from zimage.request.request import Request
+from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 FAULTS_SHOWN = 10
-# Each column's field and type.
-COLUMNS: dict[str, tuple[str, type]] = {
-    **{name: (name, str) for name in ("prompt", "negative_prompt")},
-    **{name: (name, int) for name in ("width", "height", "steps", "seed")},
-    "num_inference_steps": ("steps", int),
-    "cfg_scale": ("guidance", float),
-    "guidance_scale": ("guidance", float),
-    "flow_shift": ("shift", float),
-    "strength": ("strength", float),
-}
 # Any other column is refused, since it may be a misspelt setting.
 REMARKS = ("note", "notes", "remark", "remarks", "comment", "comments", "id")
-Row = TypeVar("Row")
+# A line number and its request.
+Row = tuple[int, Request]
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def by_line(path: Path, rows: Iterable[tuple[int, Row]], check: Callable[[Row], Result]) -> list[tuple[int, Result]]:
+def by_line(path: Path, rows: Iterable[tuple[int, Item]], check: Callable[[Item], Result]) -> list[tuple[int, Result]]:
     """Checks every row, so that all that is wrong can be mended at once."""
     results, faults = [], []
     for line, row in rows:
         try:
             results.append((line, check(row)))
         except InputError as error:
-            faults.append(f"{path}, line {line}: {error}")
+            faults.append(f"{path}, line {line}: {Dialect.COLUMNS.respell(str(error))}")
         if len(faults) > FAULTS_SHOWN:
             faults[-1] = "and more"
             break
-        if len(results) > MOST_PICTURES:
-            raise InputError(f"{path} has more than {MOST_PICTURES:,} prompts; split it")
+        if len(results) > MAX_PICTURES:
+            raise InputError(f"{path} has more than {MAX_PICTURES:,} prompts; split it")
     if faults:
         raise InputError("\n".join(faults))
     return results
 
 
-def read_prompts(path: Path, base: Request) -> list[tuple[int, Request]]:
-    """Each row's line number, and `base` with the row's settings. A row that has no seed gets None."""
+def read_prompts(path: Path, base: Request) -> list[Row]:
+    """Returns each row's line number, and `base` with the row's settings. A row that has no seed gets None."""
     text, suffix, base = _text(path), path.suffix.lower(), replace(base, seed=None)
     lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     if suffix in (".csv", ".tsv"):
@@ -67,9 +61,9 @@ def _text(path: Path) -> str:
     way_out = "save it as UTF-8 text, or as CSV UTF-8"
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-        if len(data) > MOST_BYTES:
-            raise InputError(f"{path} is larger than {MOST_BYTES >> 20} MiB; split it")
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB; split it")
         text = io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
@@ -83,8 +77,8 @@ def _text(path: Path) -> str:
 
 def _column(name: str) -> str:
     column = re.sub(r"[\s-]+", "_", name.strip().lower())
-    if column not in (*COLUMNS, *REMARKS):
-        raise InputError(f"{name[:40]!r} is not a setting; the columns are {', '.join(COLUMNS)} and notes")
+    if column not in (*FIELDS, *REMARKS):
+        raise InputError(f"{name[:40]!r} is not a setting; the columns are {', '.join(FIELDS)} and notes")
     return column
 
 
@@ -120,30 +114,33 @@ def _json_row(line: str) -> list[tuple[str, Any]]:
     return [("prompt", row)] if isinstance(row, str) else [(_column(key), v) for key, v in row if v is not None]
 
 
-def _request(base: Request, row: list[tuple[str, Any]]) -> Request:
+def _request(base: Request, cells: list[tuple[str, Any]]) -> Request:
     settings: dict[str, Any] = {}
-    for column, cell in row:
+    for column, cell in cells:
         if not column:
             raise InputError(f"{cell[:40]!r} is in no column; put a prompt that has commas in double quotes")
         if column in REMARKS:
             continue
-        field, kind = COLUMNS[column]
-        if field in settings:
+        name = FIELDS[column].setting.name
+        if name in settings:
             raise InputError(f"{column} is set twice; keep one")
-        value = _value(column, cell, kind)
-        settings[field] = guidance_of(value) if column == "cfg_scale" else value
+        settings[name] = FIELDS[column].parse(cell.strip() if isinstance(cell, str) else cell)
     if not settings.get("prompt"):
         raise InputError("it has no prompt")
     return base.overridden(settings)
 
 
-def _value(column: str, cell: Any, kind: type) -> Any:
-    if kind is str and isinstance(cell, str):
-        return cell.strip()
-    text = str(cell).strip() if isinstance(cell, str | int | float) and kind is not str else ""
-    if kind is int and (whole := re.fullmatch(r"([+-]?\d{1,30})(?:[.,]00?)?", text)):
-        return int(whole[1])
-    if kind is float and re.fullmatch(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", text):
-        return float(text.replace(",", "."))
-    wanted = {str: "text", int: "a whole number in plain digits", float: "a number"}[kind]
-    raise InputError(f"{column} {str(cell)[:40]!r} is not {wanted}")
+def with_seeds(path: Path, rows: list[Row], first_seed: int, count: int) -> list[Row]:
+    """Returns `count` pictures for each row. The seeds run on from the first, but for a row that has its own."""
+    if len(rows) * count > MAX_PICTURES:
+        raise InputError(f"that is {len(rows) * count:,} pictures, and the limit is {MAX_PICTURES:,}; split {path}")
+    firsts = (
+        (line, first_seed + index * count if request.seed is None else request.seed)
+        for index, (line, request) in enumerate(rows)
+    )
+    seeds = by_line(path, firsts, lambda first: consecutive_seeds(first, count))
+    return [
+        (line, replace(request, seed=seed))
+        for (line, request), (_, own) in zip(rows, seeds, strict=True)
+        for seed in own
+    ]

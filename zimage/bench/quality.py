@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from zimage.pipeline.pipeline import ZImagePipeline
+from zimage.engine.engine import Engine
 from zimage.request.request import Request
 
 PROMPTS = (
@@ -61,17 +61,15 @@ def ssim(a: Image.Image, b: Image.Image) -> float:
     return (brightness * structure).mean().item()
 
 
-def compare(pipe: ZImagePipeline, request: Request, modes: Sequence[str]) -> Iterator[Result]:
-    """The unquantised pictures, then each mode's. One model is loaded at a time."""
-    prompts = DEMO_PROMPTS if pipe.checkpoint.name == "demo" else PROMPTS
+def compare(engine: Engine, request: Request, modes: Sequence[str]) -> Iterator[Result]:
+    """Yields the unquantised pictures, then each mode's. One model is loaded at a time."""
+    prompts = DEMO_PROMPTS if engine.checkpoint.name == "demo" else PROMPTS
+    requests = [replace(request, prompt=text, seed=seed, guidance=None) for seed, text in enumerate(prompts)]
     truths: list[Image.Image] = []
     for mode in (None, *modes):
-        each = ZImagePipeline(pipe.checkpoint, pipe.dtype, mode, pipe.residence.max_vram).place(pipe.device)
-        pictures = [
-            each.draw(replace(request, prompt=text, seed=seed, guidance=None), lambda: None)
-            for seed, text in enumerate(prompts)
-        ]
-        each.residence.unload()
+        each = Engine(engine.checkpoint, replace(engine.placement.spec, quant=mode))
+        pictures = [each.generate(each.resolve(one)).to_pil() for one in requests]
+        each.unload()
         truths = truths or pictures
         ratios = list(map(psnr, pictures, truths))
         yield Result(

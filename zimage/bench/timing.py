@@ -1,24 +1,28 @@
-"""Timing the very code that draws pictures, by stable-diffusion.cpp's protocol."""
+"""Times the very code that draws pictures."""
 
+import contextlib
 import importlib.metadata
+import itertools
 import platform
 import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from zimage import __version__, devices, ops
+from zimage import devices, ops
+from zimage.bench.protocol import PICTURE_STEPS, WARM_UP_STEPS
 from zimage.cuda.card import why_no_kernels
 from zimage.cuda.compiler import nvrtc_version
-from zimage.engine.observers import StepClock
-from zimage.pictures import saving
-from zimage.pipeline.pipeline import ZImagePipeline
-from zimage.request.request import BENCH_WARM_UP_STEPS, DEFAULT_STEPS, Request
+from zimage.engine.engine import Engine
+from zimage.engine.observers import Observer, StepTimer
+from zimage.pictures.encoding import Encoding
+from zimage.request.request import Resolved
+from zimage.version import __version__
 
 
 def versions(device: torch.device) -> dict[str, str]:
@@ -29,47 +33,46 @@ def versions(device: torch.device) -> dict[str, str]:
     return found
 
 
-def step_seconds(pipe: ZImagePipeline, request: Request) -> list[float]:
-    clock = StepClock(pipe.device)
-    pipe.draw(request, clock)
-    return clock.seconds()
+def step_seconds(engine: Engine, request: Resolved) -> list[float]:
+    engine.generate(request, timer := StepTimer())
+    return timer.seconds()
 
 
 def mean_step(seconds: list[float]) -> float:
-    return statistics.fmean(seconds[BENCH_WARM_UP_STEPS:])
+    return statistics.fmean(seconds[WARM_UP_STEPS:])
 
 
-def image_seconds(pipe: ZImagePipeline, request: Request) -> float:
-    """From prompt to pixels on the host. The prompt is encoded anew."""
-    pipe.load().recent_captions.clear()
+def image_seconds(engine: Engine, request: Resolved) -> float:
+    """Returns the time from prompt to pixels on the host. The prompt is encoded anew."""
+    engine.load(request).recent_captions.clear()
     start = time.perf_counter()
-    pipe.draw(request, lambda: None)
+    engine.generate(request).to_pil()
     return time.perf_counter() - start
 
 
-def measure(pipe: ZImagePipeline, request: Request) -> dict[str, Any]:
-    request, device = pipe.settle(request), pipe.device
-    pipe.load()
+def measure(engine: Engine, request: Resolved) -> dict[str, Any]:
+    placement, device = engine.placement, engine.placement.device
+    engine.load(request)
     if on_gpu := device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     with ops.trace() as calls:
-        steps = step_seconds(pipe, request)
-    picture = replace(request, steps=DEFAULT_STEPS)
+        steps = step_seconds(engine, request)
+    picture = replace(request, steps=PICTURE_STEPS)
     return {
-        "model": pipe.checkpoint.name,
-        "random_weights": pipe.checkpoint.transformer.stored is None,
+        "model": engine.checkpoint.name,
+        "random_weights": engine.checkpoint.transformer.stored is None,
         "width": request.width,
         "height": request.height,
         "device": str(device),
         "card": devices.device_name(device),
-        "dtype": devices.dtype_name(pipe.dtype),
-        "quant": pipe.residence.quant,
-        "plan": str(pipe.plan),
+        "dtype": devices.dtype_name(placement.dtype),
+        "quant": placement.quant,
+        "plan": str(engine.plan()),
         "fused": any(reason is None for _, reason in calls),
         "step_seconds": steps,
         "it_per_s": 1 / mean_step(steps),
-        "image_seconds": statistics.median(image_seconds(pipe, picture) for _ in range(5 if on_gpu else 1)),
+        "image_seconds": statistics.median(image_seconds(engine, picture) for _ in range(5 if on_gpu else 1)),
         "peak_memory_bytes": torch.cuda.max_memory_reserved(device) if on_gpu else _peak_host_bytes(),
         "versions": versions(device),
     }
@@ -83,28 +86,38 @@ def _peak_host_bytes() -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def profile(pipe: ZImagePipeline, request: Request) -> dict[str, dict[str, float]]:
-    """Where a warm picture's time goes, in seconds: by stage, and on a GPU by kernel."""
-    request, marks = replace(request, steps=DEFAULT_STEPS), []
-    image_seconds(pipe, request)
+class _StageTimer(Observer):
+    """It waits for the device at each boundary, so that no stage is charged for another."""
 
-    def mark() -> None:
-        devices.synchronize(pipe.device)
-        marks.append(time.perf_counter())
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.marks: list[float] = []
 
-    pipe.load().recent_captions.clear()
-    mark()
-    picture = pipe.draw(request, mark)
-    mark()
-    saving.encode(picture, ".png")
-    mark()
-    stages = {
-        "text, noise and tables": marks[1] - marks[0],
-        f"{DEFAULT_STEPS} steps": marks[-3] - marks[1],
-        "VAE and pixels": marks[-2] - marks[-3],
-        "PNG": marks[-1] - marks[-2],
-    }
-    kernels = kernel_seconds(lambda: image_seconds(pipe, request)) if pipe.device.type == "cuda" else {}
+    def mark(self) -> None:
+        devices.synchronize(self.device)
+        self.marks.append(time.perf_counter())
+
+    @contextlib.contextmanager
+    def sampling(self, device: torch.device, steps: int) -> Iterator[None]:
+        self.mark()
+        yield
+        self.mark()
+
+
+def profile(engine: Engine, request: Resolved) -> dict[str, dict[str, float]]:
+    """Returns where a warm picture's time goes, in seconds: by stage, and on a GPU by kernel."""
+    request = replace(request, steps=PICTURE_STEPS)
+    image_seconds(engine, request)
+    engine.load().recent_captions.clear()
+    timer = _StageTimer(engine.placement.device)
+    timer.mark()
+    picture = engine.generate(request, timer).to_pil()
+    timer.mark()
+    Encoding().encode(picture)
+    timer.mark()
+    names = "text, noise and tables", f"{PICTURE_STEPS} steps", "VAE and pixels", "PNG"
+    stages = {name: end - start for name, (start, end) in zip(names, itertools.pairwise(timer.marks), strict=True)}
+    kernels = kernel_seconds(lambda: image_seconds(engine, request)) if timer.device.type == "cuda" else {}
     return {"stages": stages, "kernels": kernels}
 
 

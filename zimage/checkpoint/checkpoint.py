@@ -3,19 +3,19 @@
 import functools
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from zimage.checkpoint.containers import llama_cpp
 from zimage.checkpoint.kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
 from zimage.checkpoint.part import Part, checked, list_folder, list_named
 from zimage.checkpoint.sources import Folder, Source, open_source, read_json
+from zimage.checkpoint.tokenizer.gguf_vocabulary import has_tokenizer
 from zimage.checkpoint.tokenizer.tokenizer import Tokenizer, WordTokenizer, find_tokenizer
 from zimage.errors import CheckpointError, InputError
 from zimage.model.dit import DiTConfig
 from zimage.model.positions import PATCH
 from zimage.model.qwen import QwenConfig
 from zimage.model.vae import VaeConfig
-from zimage.request.request import BASE_MODEL, DEFAULT_MODEL, DEFAULT_SIZE, VARIANTS, Recipe, check_variant
+from zimage.request.model import BASE_MODEL, DEFAULT_MODEL, DEFAULT_SIZE, VARIANTS, Defaults, ModelSpec
+from zimage.request.request import Request
 
 OTHER_SCHEDULES = (
     "use_dynamic_shifting",
@@ -36,7 +36,7 @@ class Checkpoint:
     transformer: Part
     vae: Part
     variant: str = "turbo"
-    recipe: Recipe = VARIANTS["turbo"]
+    defaults: Defaults = VARIANTS["turbo"]
     default_size: int = DEFAULT_SIZE
     control: Part | None = None
     names: dict[str, str] = field(default_factory=lambda: {"model": "random weights"})
@@ -51,7 +51,7 @@ class Checkpoint:
             if has != needs:
                 raise CheckpointError(
                     f"the {part.kind.title} {part.origin} has {what} {has}, but the transformer needs {needs}; "
-                    f"name the one that belongs to this model with {part.kind.flag}"
+                    f"name the one that belongs to this model with `{part.kind.setting}`"
                 )
 
     @property
@@ -74,67 +74,66 @@ class Checkpoint:
         for name, size, positions in zip(("height", "width"), (height, width), dit.rope_lengths[1:], strict=True):
             if size % patch or size > patch * positions:
                 raise InputError(
-                    f"{name} {size} does not suit this model; use a multiple of {patch} up to {patch * positions}"
+                    f"`{name}` {size} does not suit this model; use a multiple of {patch} up to {patch * positions}"
                 )
         return dit.latent_channels, height // zoom, width // zoom
 
-    def check_caption_length(self, tokens: int) -> None:
-        if tokens > (most := self.transformer.config.most_caption_tokens):
-            raise InputError(f"the prompt has {tokens} tokens, but the model's positions end at {most}; shorten it")
+    def tokenize(self, prompt: str, setting: str = "prompt") -> list[int]:
+        ids = self.tokenizer(prompt)
+        self.check_caption_length(len(ids), setting)
+        if max(ids) >= (known := self.text_encoder.config.vocabulary):
+            raise CheckpointError(
+                f"the tokenizer gave token {max(ids)}, but the text encoder has only {known}; "
+                "name its own with `tokenizer`"
+            )
+        return ids
+
+    def check_prompts(self, request: Request) -> None:
+        """This reads the tokenizer, which is slow, so `resolve` leaves it to those who have many requests to check."""
+        for setting in ("prompt", "negative_prompt"):
+            self.tokenize(getattr(request, setting) or "", setting)
+
+    def check_caption_length(self, tokens: int, setting: str = "prompt") -> None:
+        if tokens > (limit := self.transformer.config.max_caption_tokens):
+            raise InputError(f"`{setting}` has {tokens} tokens, but the model's positions end at {limit}; shorten it")
 
 
-def open_checkpoint(
-    model: str | Path = DEFAULT_MODEL,
-    diffusion_model: str | Path | None = None,
-    llm: str | Path | None = None,
-    vae: str | Path | None = None,
-    tokenizer: str | Path | None = None,
-    control_net: str | Path | None = None,
-    variant: str | None = None,
-    **hub_options: Any,
-) -> Checkpoint:
+def open_checkpoint(spec: ModelSpec) -> Checkpoint:
     """Finds and checks every file, and downloads those that are missing. No weights are read."""
-    check_variant(variant)
-    source, kinds = open_source(model, **hub_options), (TEXT_ENCODER, TRANSFORMER, VAE)
-    control = None if control_net is None else list_named(CONTROL_NET, Path(control_net).expanduser())
+    model, kinds = spec.model or DEFAULT_MODEL, (TEXT_ENCODER, TRANSFORMER, VAE)
+    source = open_source(model, **spec.hub_options)
+    named = {kind: path for kind in (*kinds, CONTROL_NET) if (path := getattr(spec, kind.setting))}
     # What is local comes first: a fault in it should not wait for a download.
-    named = zip(kinds, (llm, diffusion_model, vae), strict=True)
-    parts = {kind: list_named(kind, Path(path).expanduser()).open() for kind, path in named if path is not None}
-    vocabulary = None if tokenizer is None else Tokenizer(_named_tokenizer(Path(tokenizer).expanduser()))
-    if not vocabulary and (encoder := parts.get(TEXT_ENCODER)) and llama_cpp.has_tokenizer(encoder.metadata):
-        vocabulary = Tokenizer(Path(encoder.origin), encoder.metadata)
+    control = list_named(CONTROL_NET, spec.control_net) if spec.control_net else None
+    parts = {kind: list_named(kind, named[kind]).open() for kind in kinds if kind in named}
+    tokenizer = _local_tokenizer(spec.tokenizer, parts.get(TEXT_ENCODER))
     listings = [list_folder(kind, source, kind.folder) for kind in kinds if kind not in parts]
-    vocabulary = vocabulary or Tokenizer(find_tokenizer(source, "tokenizer"))
-    shift = None if diffusion_model is not None and model == DEFAULT_MODEL else _shift(source)
-    # The base model's folder differs from Turbo's only in its weights and its shift.
-    found = "base" if str(model).lower() == BASE_MODEL.lower() or shift == VARIANTS["base"].shift else "turbo"
-    recipe = VARIANTS[variant or found]
-    recipe = recipe._replace(shift=shift) if shift and variant in (None, found) else recipe
+    tokenizer = tokenizer or Tokenizer(find_tokenizer(source, "tokenizer"))
+    variant, defaults = _variant(spec, source)
     source.all([name for listing in listings for name in listing.files])
     parts |= {listing.kind: listing.open() for listing in listings}
+    if control:
+        control = replace(control, settings=control.settings | {"transformer": parts[TRANSFORMER].config})
     index = read_json(source.first("model_index.json")) if isinstance(source, Folder) else {}
-    files = {"diffusion_model": diffusion_model, "llm": llm, "vae": vae, "control_net": control_net}
+    names = {"model": source.path.resolve().name if isinstance(source, Folder) else str(model)}
     return Checkpoint(
-        str(model if diffusion_model is None else diffusion_model),
-        vocabulary,
-        parts[TEXT_ENCODER],
-        parts[TRANSFORMER],
-        parts[VAE],
-        variant or found,
-        recipe,
-        index.get("_default_size", DEFAULT_SIZE),
-        replace(control, settings=control.settings | {"transformer": parts[TRANSFORMER].config}).open()
-        if control
-        else None,
-        {"model": source.path.resolve().name if isinstance(source, Folder) else str(model)}
-        | {key: Path(path).absolute().name for key, path in files.items() if path is not None},
+        name=str(spec.diffusion_model or model),
+        tokenizer=tokenizer,
+        text_encoder=parts[TEXT_ENCODER],
+        transformer=parts[TRANSFORMER],
+        vae=parts[VAE],
+        variant=variant,
+        defaults=defaults,
+        default_size=index.get("_default_size", DEFAULT_SIZE),
+        control=control.open() if control else None,
+        names=names | {kind.setting: path.absolute().name for kind, path in named.items()},
     )
 
 
-def open_transformer(model: str | Path, diffusion_model: Path | None) -> Part:
-    if diffusion_model is not None:
-        return list_named(TRANSFORMER, diffusion_model.expanduser()).open()
-    return list_folder(TRANSFORMER, open_source(model), TRANSFORMER.folder).open()
+def open_transformer(spec: ModelSpec) -> Part:
+    if spec.diffusion_model:
+        return list_named(TRANSFORMER, spec.diffusion_model).open()
+    return list_folder(TRANSFORMER, open_source(spec.model or DEFAULT_MODEL), TRANSFORMER.folder).open()
 
 
 def random_checkpoint() -> Checkpoint:
@@ -143,10 +142,25 @@ def random_checkpoint() -> Checkpoint:
     return Checkpoint("random weights", WordTokenizer(), *parts)
 
 
-def _named_tokenizer(path: Path) -> Path:
-    if path.is_file():
-        return path
-    return find_tokenizer(Folder(path), "tokenizer" if (path / "tokenizer").is_dir() else "")
+def _local_tokenizer(named: Path | None, text_encoder: Part | None) -> Tokenizer | None:
+    if named and named.is_file():
+        return Tokenizer(named)
+    if named:
+        return Tokenizer(find_tokenizer(Folder(named), "tokenizer" if (named / "tokenizer").is_dir() else ""))
+    if text_encoder and has_tokenizer(text_encoder.metadata):
+        return Tokenizer(Path(text_encoder.origin), text_encoder.metadata)
+    return None
+
+
+def _variant(spec: ModelSpec, source: Source) -> tuple[str, Defaults]:
+    model = str(spec.model or DEFAULT_MODEL)
+    shift = None if spec.diffusion_model and model == DEFAULT_MODEL else _shift(source)
+    # The base model's folder differs from Turbo's only in its weights and its shift.
+    found = "base" if model.lower() == BASE_MODEL.lower() or shift == VARIANTS["base"].shift else "turbo"
+    variant = spec.variant or found
+    if shift and variant == found:
+        return variant, VARIANTS[variant]._replace(shift=float(shift))
+    return variant, VARIANTS[variant]
 
 
 def _shift(source: Source) -> float | None:

@@ -135,7 +135,8 @@ def vae_config(tensors: Tensors, settings: Settings) -> VaeConfig:
 @dataclass(frozen=True)
 class Kind:
     title: str
-    flag: str
+    setting: str
+    """The setting that names its file."""
     folder: str
     stem: str
     """Of its weights' file names in a hub folder."""
@@ -158,7 +159,7 @@ class Kind:
 
 TEXT_ENCODER = Kind(
     "text encoder",
-    "--llm",
+    "llm",
     "text_encoder",
     "model",
     ("model.", "", "text_encoders.qwen3_4b.transformer.model.", "text_encoder.model.", "text_encoder."),
@@ -170,7 +171,7 @@ TEXT_ENCODER = Kind(
 )
 TRANSFORMER = Kind(
     "diffusion transformer",
-    "--diffusion-model",
+    "diffusion_model",
     "transformer",
     "diffusion_pytorch_model",
     ("", "model.diffusion_model.", "diffusion_model.", "transformer."),
@@ -182,7 +183,7 @@ TRANSFORMER = Kind(
 )
 VAE = Kind(
     "VAE",
-    "--vae",
+    "vae",
     "vae",
     "diffusion_pytorch_model",
     ("", "vae.", "first_stage_model."),
@@ -200,7 +201,7 @@ VAE_ENCODER = replace(
 )
 CONTROL_NET = Kind(
     "ControlNet",
-    "--control-net",
+    "control_net",
     "controlnet",
     "diffusion_pytorch_model",
     ("",),

@@ -114,7 +114,8 @@ def list_folder(kind: Kind, source: Source, folder: str) -> Listing:
     weights = inside(f"{kind.stem}.safetensors")
     if config is None:
         raise CheckpointError(
-            f"{source} has no {inside('config.json')}; name a model in diffusers' layout, or this part with {kind.flag}"
+            f"{source} has no {inside('config.json')}; "
+            f"name a model in diffusers' layout, or this part with `{kind.setting}`"
         )
     settings = read_json(config)
     index = None if config.with_name(f"{kind.stem}.safetensors").exists() else source.first(f"{weights}.index.json")
@@ -137,12 +138,12 @@ def _select(kind: Kind, stored: dict[str, Stored]) -> tuple[str, dict[str, Store
     if kind not in prefixes:
         for other in prefixes:
             raise CheckpointError(
-                f"this is a {other.title}, but {kind.flag} takes a {kind.title}; give it to {other.flag}"
+                f"this is a {other.title}, but `{kind.setting}` takes a {kind.title}; give it to `{other.setting}`"
             )
         if any(re.search(r"\.(lora_(A|down)|lokr_w1)", name) for name in stored):
-            raise CheckpointError(f"this is a LoRA, but {kind.flag} takes a {kind.title}; give it to --lora")
+            raise CheckpointError(f"this is a LoRA, but `{kind.setting}` takes a {kind.title}; give it to `loras`")
         raise CheckpointError(
-            f"this is not Z-Image's {kind.title}: it has no tensor {kind.markers[0]}; check {kind.flag}"
+            f"this is not Z-Image's {kind.title}: it has no tensor {kind.markers[0]}; check `{kind.setting}`"
         )
     own = prefixes.pop(kind)
     # In an all-in-one file, a tensor belongs to the part with the longest prefix that fits.

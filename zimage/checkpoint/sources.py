@@ -92,13 +92,13 @@ class Hub:
         except Exception as error:  # The HTTP client's errors share no base class across the hub library's releases.
             cause = (str(error).strip() or type(error).__name__).splitlines()[0]
             way_out = (
-                "single files hold no tokenizer, so its few MB are fetched once; or name a folder with --tokenizer"
+                "single files hold no tokenizer, so its few MB are fetched once; or name a folder with `tokenizer`"
                 if name.startswith("tokenizer/")
-                else "check the name and the network, or name a local folder with --model"
+                else "check the name and the network, or name a local folder with `model`"
             )
             raise CheckpointError(
                 f"cannot get {name} of {self.repository} from the Hugging Face hub ({cause}); {way_out}. "
-                "`--model demo` needs no download"
+                "`model=demo` needs no download"
             ) from error
 
     def __str__(self) -> str:
@@ -113,11 +113,11 @@ def open_source(model: str | Path, **hub_options: Any) -> Source:
         return Folder(path.absolute())
     if path.exists():
         raise CheckpointError(
-            f"the model {model} is a file, not a folder; name it with --diffusion-model, --llm or --vae"
+            f"the model {model} is a file, not a folder; name it with `diffusion_model`, `llm` or `vae`"
         )
     if isinstance(model, str) and HUB_ID.fullmatch(model):
         return Hub(model, **hub_options)
-    raise CheckpointError(f"the model {model} is not a folder, a hub id such as Tongyi-MAI/Z-Image-Turbo, or `demo`")
+    raise CheckpointError(f"the model {model} is not a folder, a hub id such as Tongyi-MAI/Z-Image-Turbo, or demo")
 
 
 def read_json(path: Path | None) -> dict[str, Any]:

@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from zimage import __version__
 from zimage.cli import bench, convert, generate, info, inspect, ops, serve
 from zimage.cli.terminal import tell
 from zimage.errors import ZImageError
+from zimage.request.dialects import Dialect
+from zimage.version import __version__
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -43,5 +44,5 @@ def main() -> None:
     try:
         app(prog_name="zimage")
     except ZImageError as error:
-        tell(f"error: {error}")
+        tell(f"error: {Dialect.FLAGS.respell(str(error))}")
         sys.exit(1)

@@ -10,25 +10,26 @@ from zimage import files
 from zimage.cli import options
 from zimage.cli.terminal import printable
 from zimage.errors import InputError
-from zimage.pictures.saving import try_writing, unwritable
-from zimage.request.request import DEFAULT_MODEL, QUANT_MODES
+from zimage.request.model import QUANT_MODES, ModelSpec
 
 SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")
 Format = enum.StrEnum("Format", list(dict.fromkeys(SAFETENSORS_MODES + QUANT_MODES)))  # type: ignore[misc]
 
 
+@options.with_flags(ModelSpec, only=["model", "diffusion_model", "device"])
 def convert(
+    *,
     quant: Annotated[Format, Option(help="int8, fp8 and nvfp4 make ComfyUI's safetensors, and the others GGUF.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .safetensors or .gguf file.")],
-    model: options.Model = None,
-    diffusion_model: options.DiffusionModel = None,
-    device: options.Device = None,
+    spec: ModelSpec,
 ) -> None:
     """Write the transformer as a quantised file."""
-    output, endings = output.expanduser(), (".safetensors", ".sft") if quant in SAFETENSORS_MODES else (".gguf",)
+    output = output.expanduser()
+    endings = (".safetensors", ".sft") if quant in SAFETENSORS_MODES else (".gguf",)
     if output.suffix.lower() not in endings:
         raise InputError(f"{quant} is written as a {endings[0]} file, but the output is {output}; end it so")
-    try_writing(output, exact=True)
+    with files.writing(output):
+        files.try_writing(output, exact=True)
 
     from tqdm import tqdm
 
@@ -36,7 +37,8 @@ def convert(
     from zimage.checkpoint.checkpoint import open_transformer
     from zimage.checkpoint.converting import converted
 
-    where, part = devices.choose_device(device), open_transformer(model or DEFAULT_MODEL, diffusion_model)
+    where = devices.choose_device(spec.device)
+    part = open_transformer(spec)
     if output.exists() and any(output.samefile(tensor.file.path) for tensor in part.tensors.values()):
         raise InputError(f"the output {output} is the file that is read, which would be lost; name another with -o")
 
@@ -44,6 +46,6 @@ def convert(
         bar.total = total
         bar.update()
 
-    with tqdm(unit=" tensors") as bar, devices.working(where, "converting", "try --device cpu"), unwritable(output):
+    with tqdm(unit=" tensors") as bar, devices.working(where, "converting", "try --device cpu"), files.writing(output):
         files.write_atomically(output.resolve(), converted(part, str(quant), where, count))
     print(printable(str(output)))

@@ -1,19 +1,34 @@
 """`zimage generate`"""
 
+import contextlib
 import enum
-import functools
-import os
-import random
+import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from zimage.batch.folder import BatchFolder
+from zimage.batch.prompt_files import read_prompts, with_seeds
 from zimage.cli import options
+from zimage.cli.announcing import announce, open_model
+from zimage.cli.recall import recall
+from zimage.cli.terminal import printable, tell
 from zimage.errors import InputError
-from zimage.pictures.saving import FORMATS, choose_destination
-from zimage.request.request import LARGEST_SEED, MOST_PICTURES, Request, check_range, guidance_of
+from zimage.pictures.encoding import SUFFIXES, Encoding
+from zimage.pictures.reading import decode_images
+from zimage.pictures.saving import choose_destination
+from zimage.pictures.sheets import save_grid
+from zimage.request.kinds import Integer
+from zimage.request.model import ModelSpec
+from zimage.request.request import Request
+from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
+from zimage.service.cluster import RayOptions
+
+if TYPE_CHECKING:
+    from zimage.batch.drawing import Save
 
 
 class Format(enum.StrEnum):
@@ -22,155 +37,110 @@ class Format(enum.StrEnum):
     WEBP = "webp"
 
 
-def _file(help: str, *names: str) -> Any:
-    return Option(*names, metavar="FILE", help=help)
-
-
+@options.with_flags(Request)
+@options.with_flags(ModelSpec)
 def generate(
-    prompt: Annotated[str | None, Option("--prompt", "-p", help="What to draw.")] = None,
+    *,
+    request: Request,
     prompts: Annotated[
-        Path | None, _file("One prompt a line, or .csv or .jsonl with settings. Needs -o FOLDER.")
+        Path | None, Option(metavar="FILE", help="One prompt a line, or .csv or .jsonl with settings. Needs -o FOLDER.")
     ] = None,
-    origin: Annotated[Path | None, _file("Draw this picture again. Any flag overrides.", "--from")] = None,
+    origin: Annotated[
+        Path | None, Option("--from", metavar="FILE", help="Draw this picture again. Any flag overrides.")
+    ] = None,
     output: Annotated[
-        str | None, _file("A .png, .jpg or .webp file, or a folder. [default: zimage-SEED.png]", "--output", "-o")
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="A .png, .jpg or .webp, or a folder. [default: zimage-SEED.png]"),
     ] = None,
-    format: Annotated[Format | None, Option(help="Of the files in a folder. [default: png]")] = None,
-    width: options.Width = None,
-    height: options.Height = None,
-    steps: Annotated[int | None, Option(help="Euler steps. [default: 8; the base model: 50]")] = None,
-    seed: Annotated[int | None, Option(help="From 0 to 2^63. [default: a random one, which is printed]")] = None,
+    format: Annotated[Format | None, Option(help="The format of the files in a folder. [default: png]")] = None,
     batch_count: Annotated[int, Option(help="Pictures to draw of each prompt, with consecutive seeds.")] = 1,
     grid: Annotated[bool, Option("--grid", help="Also save a contact sheet.")] = False,
     no_metadata: options.NoMetadata = False,
     workers: Annotated[int | None, Option(help="Draw --prompts on so many GPUs, on Ray.")] = None,
     ray_address: options.RayAddress = None,
-    cfg_scale: Annotated[float | None, Option(help="Guidance; 1 is off. [default: 1; the base model: 5]")] = None,
-    negative_prompt: Annotated[str | None, Option("--negative-prompt", "-n", help="What guidance avoids.")] = None,
-    cfg_truncation: Annotated[float | None, Option(help="No guidance after this time, from 0 to 1.")] = None,
-    cfg_normalization: Annotated[
-        float | None, Option(help="The most that guidance may lengthen a step, as a ratio.")
-    ] = None,
-    flow_shift: Annotated[float | None, Option(help="[default: 3; the base model: 6]")] = None,
-    sigmas: Annotated[str | None, Option(metavar="1,0.5,...", help="Noise levels, before the shift.")] = None,
-    lora: Annotated[list[str] | None, Option(metavar="FILE[:STRENGTH]", help="May be given several times.")] = None,
-    init_image: Annotated[Path | None, _file("A photo to start from.", "--init-image", "-i")] = None,
-    strength: Annotated[float | None, Option(help="How much of it changes. [default: 0.6; with a mask, 1]")] = None,
-    mask: Annotated[Path | None, _file("White where the photo is to be repainted.")] = None,
-    hires: Annotated[float | None, Option(metavar="SCALE", help="Enlarge the picture, and refine it.")] = None,
-    hires_strength: Annotated[float | None, Option(help="How much the refining changes. [default: 0.35]")] = None,
-    control_net: Annotated[Path | None, _file("A ControlNet Union model.")] = None,
-    control_image: Annotated[Path | None, _file("Edges, depth or a pose to follow.")] = None,
-    control_strength: Annotated[float | None, Option(help="[default: 0.75]")] = None,
-    model: options.Model = None,
-    variant: options.Variant = None,
-    diffusion_model: options.DiffusionModel = None,
-    llm: options.Llm = None,
-    vae: options.Vae = None,
-    tokenizer: options.Tokenizer = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    quant: options.Quant = None,
-    max_vram: options.MaxVram = None,
+    spec: ModelSpec,
 ) -> None:
     """Draw pictures, 1024x1024 by default, and print their files' names."""
-    from zimage.batch import drawing
-    from zimage.batch.folder import BatchFolder
-    from zimage.batch.prompt_files import read_prompts
-    from zimage.cli.recall import Recalled
-    from zimage.pictures.reading import Photos, open_mask, open_photo
-
-    if (prompt is None) == (prompts is None) and (prompts or not origin):
+    if (request.prompt is None) == (prompts is None) and (prompts or not origin):
         raise InputError("give either --prompt or --prompts, or a picture to draw again with --from")
-    if steps is not None and sigmas is not None:
+    if request.steps and request.sigmas:
         raise InputError("--sigmas sets the number of steps too; leave out --steps")
     if workers is not None and not prompts:
         raise InputError("--workers shares out a file of prompts; give one with --prompts")
-    options.check_workers("--workers", workers, ray_address)
-    if bool(control_net) != bool(control_image):
+    if bool(spec.control_net) != bool(request.control_image):
         raise InputError("--control-net and --control-image go together; give both")
-    check_range("--batch-count", batch_count, 1, MOST_PICTURES, "leave it out for one picture")
-    given = {
-        "prompt": prompt,
-        "negative_prompt": negative_prompt,
-        "width": width,
-        "height": height,
-        "seed": seed,
-        "steps": steps,
-        "shift": flow_shift,
-        "sigmas": _numbers(sigmas),
-        "guidance": guidance_of(cfg_scale),
-        "cfg_truncation": cfg_truncation,
-        "cfg_normalization": cfg_normalization,
-        "strength": strength,
-        "control_strength": control_strength,
-        "hires": hires,
-        "hires_strength": hires_strength,
-    }
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    flags = options.ModelFlags(
-        model, diffusion_model, llm, vae, tokenizer, device, dtype, quant, max_vram, variant, control_net
-    )
-    photos = Photos(open_photo(init_image), open_mask(mask), open_photo(control_image))
-    loras = [_lora(each) for each in lora or () if each != "none"]
+    Integer(1, MAX_PICTURES, "leave it out for one picture").check("--batch-count", batch_count)
+    ray = options.ray_options("--workers", workers, ray_address)
     if origin:
-        recalled = Recalled(origin.expanduser())
-        request, flags, loras = (
-            recalled.request(settings),
-            recalled.model(flags),
-            recalled.loras(loras, lora == ["none"]),
-        )
-        recalled.check_photos(photos)
-        recalled.ask_for_the_missing()
-    else:
-        request = replace(Request("", seed=None), **settings)
+        request, spec = recall(origin.expanduser(), request, spec)
+    request = decode_images(request)
 
     if prompts:
-        if output is None or Path(output).suffix.lower() in FORMATS:
+        if output is None or Path(output).suffix.lower() in SUFFIXES:
             raise InputError("--prompts draws into a folder; name one with -o, such as -o pictures/")
-        rows = read_prompts(prompts.expanduser(), request)
-        folder = BatchFolder(Path(output).expanduser(), f".{format or 'png'}")
-        rows = drawing.with_seeds(
-            prompts, rows, folder.first_seed() if request.seed is None else request.seed, batch_count
-        )
+        encoding = Encoding(f".{format or 'png'}", not no_metadata)
+        paths = _draw_file(prompts.expanduser(), request, spec, batch_count, Path(output).expanduser(), encoding, ray)
     else:
-        first = random.getrandbits(32) if request.seed is None else request.seed
-        check_range("the last seed", first + batch_count - 1, 0, LARGEST_SEED, "start from a smaller one")
-        destination = choose_destination(output, batch_count, f"zimage.{format or 'png'}")
-        if format and destination.path.suffix.lower().replace("jpeg", "jpg") != f".{format}":
-            raise InputError(f"--format {format} is for a folder, and {output} has an ending of its own; leave it out")
-
-    strengths = [(path.absolute(), 1 if each is None else each) for path, each in loras]
-    # With workers, this process only checks the requests and writes the files.
-    pipe = options.open_pipeline(replace(flags, device="cpu") if workers else flags, strengths)
-    opener = functools.partial(options.open_pipeline, flags.absolute(), strengths)
-    run = drawing.Run(
-        pipe, photos, not no_metadata, drawing.Crew(workers, ray_address, device, opener) if workers else None
-    )
-    if prompts:
-        paths = run.many_prompts(prompts, rows, folder)
-    else:
-        paths = run.one_prompt(replace(request, seed=first), batch_count, destination)
+        paths = _draw_prompt(request, spec, batch_count, output, format, not no_metadata)
     if grid:
-        drawing.save_grid(paths)
+        print(printable(str(save_grid(paths))))
 
 
-def _numbers(text: str | None) -> tuple[float, ...] | None:
-    try:
-        return None if text is None else tuple(map(float, text.strip("[]").replace(",", " ").split()))
-    except ValueError:
-        raise InputError(f"--sigmas {text} is not a list of numbers, such as 1,0.75,0.5,0.25") from None
+def _draw_prompt(
+    request: Request, spec: ModelSpec, count: int, output: str | None, format: Format | None, metadata: bool
+) -> list[Path]:
+    request.check_combination()
+    seeds = consecutive_seeds(request.seed, count)
+    destination = choose_destination(output, count, f"zimage.{format or 'png'}")
+    encoding = Encoding(destination.path.suffix, metadata)
+    if format and encoding.container != Encoding(f".{format}").container:
+        raise InputError(f"--format {format} is for a folder, and {output} has an ending of its own; leave it out")
+
+    engine = open_model(spec)
+    from zimage.batch.drawing import Task, draw_here
+    from zimage.engine.observers import ProgressBar
+
+    resolved = engine.resolve(replace(request, seed=seeds[0]))
+    encoding.check(engine.record(resolved))
+    announce(engine, resolved)
+    tasks = (Task(request, replace(resolved, seed=seed), destination) for seed in seeds)
+    return _save_and_print(draw_here(engine, tasks, encoding, ProgressBar()))
 
 
-def _lora(text: str) -> tuple[Path, float | None]:
-    """What follows the last colon is a strength only if the whole is no file, so drive letters are safe."""
-    name, _, ending = text.rpartition(":")
-    whole, named = Path(text).expanduser(), Path(name).expanduser()
-    if os.path.exists(whole):  # noqa: PTH110 (Path.exists raises for some names)
-        return whole, None
-    if not name or not os.path.exists(named):  # noqa: PTH110
-        raise InputError(f"there is no LoRA file {text}; give FILE or FILE:STRENGTH")
-    try:
-        return named, float(ending)
-    except ValueError:
-        raise InputError(f"the strength {ending!r} of {name} is not a number, such as 0.8") from None
+def _draw_file(
+    file: Path, base: Request, spec: ModelSpec, count: int, output: Path, encoding: Encoding, ray: RayOptions | None
+) -> list[Path]:
+    rows = read_prompts(file, base)
+    folder = BatchFolder(output, encoding.suffix)
+    rows = with_seeds(file, rows, folder.first_seed() if base.seed is None else base.seed, count)
+
+    # With workers, this process only checks the rows and writes the files.
+    engine = open_model(replace(spec, device="cpu") if ray else spec)
+    from tqdm import tqdm
+
+    from zimage.batch.drawing import draw_here, draw_on_workers, plan_batch
+    from zimage.engine.observers import Observer
+
+    tasks = plan_batch(engine, file, rows, folder, encoding, check_memory=not ray)
+    pending = [task for task in tasks if not task.done]
+    announce(engine, tasks[0].resolved, ray)
+    tell(f"{len(pending)} of {len(tasks)} pictures are still to be drawn")
+    folder.remove_drafts()
+    saves = draw_on_workers(ray, spec, pending, encoding) if ray else draw_here(engine, pending, encoding, Observer())
+    _save_and_print(tqdm(saves, total=len(pending), unit=" pictures", smoothing=0.05, disable=not pending))
+    return [task.destination.path for task in tasks]
+
+
+def _save_and_print(saves: Iterable["Save"]) -> list[Path]:
+    from zimage.batch.drawing import save_all
+
+    paths, results = [], sys.stdout
+
+    def report(path: Path) -> None:
+        paths.append(path)
+        print(printable(str(path)), file=results, flush=True)
+
+    # Whatever a library prints meanwhile, as Ray does when a worker dies, is no result.
+    with contextlib.redirect_stdout(sys.stderr):
+        save_all(saves, report)
+    return paths

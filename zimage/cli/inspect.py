@@ -9,6 +9,8 @@ from typer import Argument
 
 from zimage.cli.terminal import printable
 from zimage.files import reading
+from zimage.pictures.metadata import read_metadata
+from zimage.request.model import ModelSpec
 
 if TYPE_CHECKING:
     from zimage.checkpoint.containers.stored import Stored
@@ -25,9 +27,7 @@ def inspect(file: Annotated[Path, Argument(help="A picture, or a safetensors or 
 
 
 def _picture(file: Path) -> None:
-    from zimage.pictures import metadata as records
-
-    image, text, record = records.read(file)
+    image, text, record = read_metadata(file)
     print(printable(f"file      {file}: {image.format}, {image.width}x{image.height}"))
     print(printable(f"\n{text}" if text else "It has no metadata."))
     if record:
@@ -37,10 +37,10 @@ def _picture(file: Path) -> None:
 def _weights(file: Path) -> None:
     import torch
 
-    from zimage.checkpoint.containers import llama_cpp
     from zimage.checkpoint.containers.headers import read_header
     from zimage.checkpoint.lora import keys
     from zimage.checkpoint.part import open_all
+    from zimage.checkpoint.tokenizer.gguf_vocabulary import has_tokenizer
     from zimage.loading.planning import SLOTS, footprint
 
     header = read_header(file)
@@ -53,20 +53,25 @@ def _weights(file: Path) -> None:
         config, sizes = vars(part.config), footprint(part, torch.bfloat16)
         values = sum(tensor.count for tensor in part.tensors.values())
         types = Counter(map(_type, part.tensors.values()))
-        tokenizer = ", with a tokenizer" * llama_cpp.has_tokenizer(part.metadata)
-        print(f"\nholds     a {part.kind.title} of {values:,} values{tokenizer}, for {part.kind.flag}")
+        tokenizer = ", with a tokenizer" if has_tokenizer(part.metadata) else ""
+        flag = ModelSpec.settings()[part.kind.setting].as_flag.name
+        print(f"\nholds     a {part.kind.title} of {values:,} values{tokenizer}, for {flag}")
         print("sizes     " + ", ".join(f"{name} {config[name]}" for name in SIZES if name in config))
         print(printable("tensors   " + ", ".join(f"{count} {name}" for name, count in types.most_common())))
         streamed = f", or {_size(sizes.fixed + SLOTS * sizes.largest_layer)} with its layers streamed"
-        print(f"memory    {_size(sizes.total)} in 16 bits or as stored{streamed * bool(sizes.layers)}")
+        print(f"memory    {_size(sizes.total)} in 16 bits or as stored{streamed if sizes.layers else ''}")
 
 
 def _type(tensor: "Stored") -> str:
     packing = tensor.packing
     if packing is None:
         return tensor.dtype
-    name = "NVFP4" if packing.mode == "nvfp4" else "INT8" if packing.mode == "int8" else tensor.dtype
-    return name + " scaled" * (packing.mode == "fp8" and bool(packing.scale)) + " rotated" * (packing.group > 1)
+    words = [tensor.dtype if packing.mode == "fp8" else packing.mode.upper()]
+    if packing.mode == "fp8" and packing.scale:
+        words.append("scaled")
+    if packing.group > 1:
+        words.append("rotated")
+    return " ".join(words)
 
 
 def _size(size: int) -> str:

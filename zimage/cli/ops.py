@@ -12,6 +12,7 @@ from typer import Argument, Option
 from zimage.cli import options
 from zimage.cli.terminal import print_table, tell
 from zimage.errors import InputError
+from zimage.request.model import ModelSpec
 
 if TYPE_CHECKING:
     from zimage.conformance.timing import Timing
@@ -21,13 +22,14 @@ Names = Annotated[list[str] | None, Argument(metavar="[OP]...", help="[default: 
 
 
 @app.command()
-def test(names: Names = None, device: options.Device = None) -> None:
+@options.with_flags(ModelSpec, only=["device"])
+def test(names: Names = None, *, spec: ModelSpec) -> None:
     """Check every declared case: kernels on a GPU, references on a CPU."""
     from zimage import devices
     from zimage.conformance.checking import Outcome, check
     from zimage.conformance.trials import choose_ops, compile_ahead, trials
 
-    chosen, where = choose_ops(names), devices.choose_device(device)
+    chosen, where = choose_ops(names), devices.choose_device(spec.device)
     compile_ahead(chosen, where)
     total: Counter[tuple[Outcome, str]] = Counter()
     for op in chosen:
@@ -41,25 +43,22 @@ def test(names: Names = None, device: options.Device = None) -> None:
         print(f"{op.name:20}{', '.join(f'{counts[each]} {each}' for each in Outcome if counts[each])}", flush=True)
     print(f"\nOn {devices.device_name(where)}:")
     for (outcome, reason), count in sorted(total.items()):
-        print(f"{count:6} {outcome}{f': {reason}' * bool(reason)}")
+        print(f"{count:6} {outcome}{f': {reason}' if reason else ''}")
     if total[Outcome.FAILED, ""]:
         raise typer.Exit(1)
 
 
 @app.command()
-def bench(
-    names: Names = None,
-    device: options.Device = None,
-    as_json: Annotated[bool, Option("--json", help="Print one object.")] = False,
-) -> None:
+@options.with_flags(ModelSpec, only=["device"])
+def bench(names: Names = None, *, spec: ModelSpec, as_json: options.AsJson = False) -> None:
     """Time the large cases on a GPU, beside torch and a plain copy."""
     from zimage import devices
-    from zimage.bench import timing as benchmark
+    from zimage.bench.timing import versions
     from zimage.conformance import timing
     from zimage.conformance.trials import choose_ops, compile_ahead, trials
     from zimage.cuda.card import why_no_kernels
 
-    chosen, where = choose_ops(names), devices.choose_device(device)
+    chosen, where = choose_ops(names), devices.choose_device(spec.device)
     if reason := why_no_kernels(where):
         raise InputError(f"there are no kernels to time, as {reason}; `zimage ops test` checks the references")
     compile_ahead(chosen, where)
@@ -74,7 +73,7 @@ def bench(
     if as_json:
         rows = [[*key, *times.cost, *times[1:]] for key, times in measured.items()]
         columns = ["op", "type", "case", "bytes", "flop", "seconds", "torch_seconds", "copy_seconds"]
-        print(json.dumps({"card": card, "versions": benchmark.versions(where), "columns": columns, "rows": rows}))
+        print(json.dumps({"card": card, "versions": versions(where), "columns": columns, "rows": rows}))
         return
     header = [f"On {card}", "zimage", "torch", "copy", "over torch", "over copy"]
     print_table([header, *([f"{op} {kind}: {case}", *_cells(times)] for (op, kind, case), times in measured.items())])

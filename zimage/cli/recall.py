@@ -4,76 +4,70 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zimage.cli.options import ModelFlags
 from zimage.cli.terminal import tell
 from zimage.errors import InputError
-from zimage.pictures import metadata as records
-from zimage.pictures.reading import Photos, file_hash
-from zimage.request.request import DEFAULT_MODEL, QUANT_MODES, VARIANTS, Request
+from zimage.files import file_hash
+from zimage.pictures.metadata import IMAGE_SETTINGS, MODEL_FILES, Record, read_metadata, request_of
+from zimage.request.inputs import InputLora
+from zimage.request.model import DEFAULT_MODEL, ModelSpec
+from zimage.request.request import Request
 
-LoraFlag = tuple[Path, float | None]
+
+def recall(path: Path, flags: Request, spec: ModelSpec) -> tuple[Request, ModelSpec]:
+    """Returns the picture's request and model, with any flags in the place of what was recorded."""
+    record = read_metadata(path).record
+    if record is None:
+        raise InputError(f"{path} has no zimage record; it was made elsewhere, with --no-metadata, or saved again")
+    if "seed" not in record and flags.seed is None:
+        raise InputError(f"{path} was drawn from a generator that no seed repeats; choose one with --seed")
+    loras, missing_loras = _recorded_loras(record, flags.loras)
+    if missing := [*_missing_model_files(record, spec), *missing_loras, *_missing_images(record, flags)]:
+        raise InputError("\n  ".join([f"{path} was made with these; name each with its flag:", *missing]))
+    recorded: dict[str, Any] = {name: record.get(name) for name in ("variant", "dtype", "quant")}
+    recorded["model"] = "demo" if record["model"] == "demo" else None
+    return request_of(record).overridden(flags.given() | {"loras": loras}), ModelSpec(**recorded | spec.given())
 
 
-class Recalled:
-    def __init__(self, path: Path) -> None:
-        record = records.read(path)[2]
-        if record is None:
-            raise InputError(f"{path} has no zimage record; it was made elsewhere, with --no-metadata, or saved again")
-        self.path, self.record = path, record
-        self.missing: list[str] = []
+def _missing_model_files(record: Record, spec: ModelSpec) -> list[str]:
+    missing = []
+    if not (spec.model or spec.diffusion_model) and record["model"] not in (DEFAULT_MODEL, "demo"):
+        missing.append(f"`model` {record['model']}")
+    for name in MODEL_FILES:
+        if name in record and not getattr(spec, name) and (name == "control_net" or not spec.model):
+            missing.append(f"`{name}` {record[name]}")
+    return missing
 
-    def request(self, flags: dict[str, Any]) -> Request:
-        if "seed" not in self.record and "seed" not in flags:
-            raise InputError(f"{self.path} was drawn from a generator that no seed repeats; choose one with --seed")
-        return records.request_of(self.record).overridden(flags)
 
-    def model(self, flags: ModelFlags) -> ModelFlags:
-        record, own_model = self.record, flags.model or flags.diffusion_model
-        if not own_model and record["model"] not in (DEFAULT_MODEL, "demo"):
-            self.missing.append(f"--model {record['model']}")
-        for key in records.MODEL_FILES:
-            if key in record and not getattr(flags, key) and (key == "control_net" or not flags.model):
-                self.missing.append(f"--{key.replace('_', '-')} {record[key]}")
-        if record.get("variant", "turbo") not in VARIANTS or record.get("quant", "int8") not in QUANT_MODES:
-            raise InputError(f"{self.path} has a variant or a quantisation that is not known here; upgrade zimage")
-        return replace(
-            flags,
-            model=flags.model or ("demo" if record["model"] == "demo" else None),
-            dtype=flags.dtype or record.get("dtype"),
-            quant=flags.quant or record.get("quant"),
-            variant=flags.variant or record.get("variant"),
-        )
+def _missing_images(record: Record, flags: Request) -> list[str]:
+    missing = []
+    for name in (name for name in IMAGE_SETTINGS if name in record):
+        if name not in flags.images:
+            missing.append(f"`{name}` {_described(record[name])}")
+        elif flags.images[name].sha256 != record[name]["sha256"]:
+            flag = Request.settings()[name].as_flag.name
+            tell(f"{flag} is not the recorded {_described(record[name])}, so the picture will differ")
+    return missing
 
-    def check_photos(self, photos: Photos) -> None:
-        for key in (key for key in records.INPUT_FILES if key in self.record):
-            flag, photo = f"--{key.replace('_', '-')}", getattr(photos, key)
-            if photo is None:
-                self.missing.append(f"{flag} {_described(self.record[key])}")
-            elif photo.sha256 != self.record[key]["sha256"]:
-                tell(f"{flag} is not the recorded {_described(self.record[key])}, so the picture will differ")
 
-    def loras(self, given: list[LoraFlag], none: bool) -> list[LoraFlag]:
-        """The recorded ones, found by their hashes, in their order and at their strengths. Any other replaces them."""
-        recorded, hashes = (
-            self.record.get("loras", []),
-            [file_hash(path) if path.is_file() else "" for path, _ in given],
-        )
-        if none or set(hashes) - {lora["sha256"] for lora in recorded}:
-            if recorded:
-                tell("--lora replaces the recorded LoRAs, so the picture will differ")
-            return given
-        flags, found = dict(zip(hashes, given, strict=True)), []
-        for lora in recorded:
-            if lora["sha256"] in flags:
-                path, strength = flags[lora["sha256"]]
-                found.append((path, lora.get("strength") if strength is None else strength))
-            else:
-                self.missing.append(f"--lora {_described(lora)}")
-        return found
+def _recorded_loras(record: Record, given: tuple[InputLora, ...] | None) -> tuple[tuple[InputLora, ...], list[str]]:
+    """Finds the recorded LoRAs by their hashes, with their order and strengths. Any other LoRA replaces them all."""
+    recorded = record.get("loras", [])
+    by_hash = {_hash_of(lora): lora for lora in given or ()}
+    if given == () or by_hash.keys() - {lora["sha256"] for lora in recorded}:
+        if recorded:
+            tell("--lora replaces the recorded LoRAs, so the picture will differ")
+        return given or (), []
+    found, missing = [], []
+    for lora in recorded:
+        if flag := by_hash.get(lora["sha256"]):
+            found.append(replace(flag, strength=lora.get("strength")) if flag.strength is None else flag)
+        else:
+            missing.append(f"`loras` {_described(lora)}")
+    return tuple(found), missing
 
-    def ask_for_the_missing(self) -> None:
-        if self.missing:
-            raise InputError("\n  ".join([f"{self.path} was made with these; name each with its flag:", *self.missing]))
+
+def _hash_of(lora: InputLora) -> str:
+    return file_hash(lora.source) if isinstance(lora.source, Path) and lora.source.is_file() else ""
 
 
 def _described(file: dict[str, str]) -> str:

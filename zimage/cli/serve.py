@@ -8,14 +8,18 @@ from typing import Annotated
 from typer import Option
 
 from zimage.cli import options
+from zimage.cli.announcing import open_model
 from zimage.cli.terminal import tell
 from zimage.errors import InputError
-from zimage.request.request import DEFAULT_MODEL, check_memory_options, check_range
+from zimage.request.kinds import Integer
+from zimage.request.model import DEFAULT_MODEL, ModelSpec
 
-EXTRA = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
+SERVING_PACKAGES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
 
 
+@options.with_flags(ModelSpec, without=["control_net"])
 def serve(
+    *,
     host: Annotated[str, Option(help="Any address but this machine's own needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="ZIMAGE_API_KEY", help="What clients must send as a bearer.")] = None,
@@ -24,31 +28,21 @@ def serve(
     no_metadata: options.NoMetadata = False,
     replicas: Annotated[int | None, Option(help="Serve from so many GPUs, on Ray.")] = None,
     ray_address: options.RayAddress = None,
-    model: options.Model = None,
-    variant: options.Variant = None,
-    diffusion_model: options.DiffusionModel = None,
-    llm: options.Llm = None,
-    vae: options.Vae = None,
-    tokenizer: options.Tokenizer = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    quant: options.Quant = None,
-    max_vram: options.MaxVram = None,
+    spec: ModelSpec,
 ) -> None:
     """Keep the model warm behind the OpenAI images API, with a page to draw in."""
-    if not all(map(importlib.util.find_spec, EXTRA)):
+    if not all(map(importlib.util.find_spec, SERVING_PACKAGES)):
         raise InputError("serving needs FastAPI and uvicorn; install zimage with the extra [serve]")
     from zimage.serve import app
-    from zimage.serve.exchange import Backend, Desk
     from zimage.serve.guard import is_loopback
     from zimage.serve.lora_folder import LoraFolder
-    from zimage.service.worker import Studio
+    from zimage.serve.state import ServerState
+    from zimage.service.replicas import Replicas
+    from zimage.service.worker import Worker
 
-    flags = options.ModelFlags(model, diffusion_model, llm, vae, tokenizer, device, dtype, quant, max_vram, variant)
-    check_memory_options(flags.mode, max_vram)
-    check_range("--port", port, 0, 65_535, "try 8000")
-    check_range("--queue", queue, 1, 10_000, "try 64")
-    options.check_workers("--replicas", replicas, ray_address)
+    Integer(0, 65_535, "try 8000").check("--port", port)
+    Integer(1, 10_000, "try 64").check("--queue", queue)
+    ray = options.ray_options("--replicas", replicas, ray_address)
     if not api_key and not is_loopback(host):
         raise InputError(f"{host} can be reached from other machines, so it needs --api-key or ZIMAGE_API_KEY")
     if lora_dir and not (lora_dir := lora_dir.expanduser().absolute()).is_dir():
@@ -56,18 +50,12 @@ def serve(
     listener = app.listen(host, port)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
-    backend: Backend
-    if replicas:
-        from zimage.service.cluster import connect
-
-        actor_options = connect(ray_address, replicas, device)
-        from zimage.service.replicas import Replicas
-
-        opener = functools.partial(options.open_pipeline, flags.absolute())
-        backend = Replicas(functools.partial(Studio, opener, lora_dir, not no_metadata), replicas, actor_options)
-    else:
-        backend = Studio(functools.partial(options.open_pipeline, flags), lora_dir, not no_metadata)
-    desk = Desk(backend, LoraFolder(lora_dir), queue * (replicas or 1))
-    name = diffusion_model.stem if diffusion_model else Path(model or DEFAULT_MODEL).resolve().name
+    state = ServerState(
+        backend=Replicas(ray, spec) if ray else Worker(functools.partial(open_model, spec)),
+        loras=LoraFolder(lora_dir),
+        capacity=queue * (replicas or 1),
+        metadata=not no_metadata,
+    )
+    name = spec.diffusion_model.stem if spec.diffusion_model else Path(spec.model or DEFAULT_MODEL).resolve().name
     tell(f"listening on {url}, and loading the model")
-    app.run(app.make_app(desk, name, api_key), desk, listener, lambda: tell("ready"))
+    app.run(app.make_app(state, name, api_key), state, listener, lambda: tell("ready"))

@@ -1,0 +1,1 @@
+"""One picture from one model. `generate.py` is the place to start reading."""

@@ -1,42 +1,125 @@
-"""Between pictures and tensors: a photo in, a mask's two uses, and pixels out."""
+"""What a request's pictures do to sampling: image to image, inpainting and ControlNet."""
 
-import numpy as np
+import functools
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from zimage.pictures.reading import LANCZOS
+from zimage.checkpoint.checkpoint import Checkpoint
+from zimage.engine.denoiser import Control
+from zimage.engine.pixels import to_pil, to_tensor
+from zimage.engine.runner import ModelRunner
+from zimage.model.positions import patchify
+from zimage.pictures.fitting import LANCZOS, fitted
+from zimage.request.inputs import InputImage
+from zimage.request.request import Resolved
+from zimage.sampling.noise import add_noise, draw_noise
 
 FEATHER = 8
 
 
-def to_tensor(image: Image.Image) -> Tensor:
-    """[height, width, 3], or [height, width] for a grey picture, from 0 to 1."""
-    return torch.from_numpy(np.asarray(image, np.float32) / 255)
+class StartNoise(NamedTuple):
+    latent: Tensor
+    posterior: Tensor | None = None
+    """The noise at which the photo's latent is sampled. With none, sampling starts from `latent` as it is."""
 
 
-def to_pil(picture: Tensor | Image.Image) -> Image.Image:
-    """It is rounded on its device, so only bytes cross to the host."""
-    if isinstance(picture, Image.Image):
-        return picture
-    return Image.fromarray(picture.mul(255).round_().to(torch.uint8).cpu().numpy())
+def starts_from_photo(request: Resolved, checkpoint: Checkpoint) -> bool:
+    return bool(request.init_image) and not (control_inpaints(request, checkpoint) and request.strength == 1)
 
 
-def binary_mask(mask: Image.Image) -> Tensor:
-    return (to_tensor(mask) >= 0.5).float()
+def control_inpaints(request: Resolved, checkpoint: Checkpoint) -> bool:
+    control = checkpoint.control
+    return bool(request.mask and request.control_image and control and control.config.refining != "plain")
 
 
-def pasted(drawn: Tensor, photo: Image.Image, mask: Tensor) -> Tensor | Image.Image:
-    """The photo with `drawn` inside the mask, fading out over 2 * FEATHER of the mask's pixels beyond it."""
-    weight, side = mask.to(drawn.device)[None], 2 * FEATHER + 1
+def draw_start_noise(runner: ModelRunner, request: Resolved, generator: torch.Generator | None) -> StartNoise:
+    """As in diffusers, the photo's random numbers come first."""
+    draw = functools.partial(draw_noise, runner.checkpoint.latent_shape(*request.size), generator, runner.device)
+    posterior = draw() if starts_from_photo(request, runner.checkpoint) else None
+    return StartNoise(draw(), posterior)
+
+
+class Edit:
+    """For a request with no picture, each method leaves things as they are."""
+
+    def __init__(self, runner: ModelRunner, request: Resolved, noise: StartNoise) -> None:
+        self.runner, self.request, self.noise = runner, request, noise
+        self.control_inpaints = control_inpaints(request, runner.checkpoint)
+
+    def start_latent(self, sigma: float) -> Tensor:
+        return self.noise.latent if self._clean is None else add_noise(self._clean, self.noise.latent, sigma)
+
+    def restore_unmasked(self, patches: Tensor, sigma: float) -> Tensor:
+        """Puts the photo back outside the mask, at this noise level."""
+        if self._inpainting is None:
+            return patches
+        clean, noise, repainted = self._inpainting
+        return torch.lerp(add_noise(clean, noise, sigma), patches, repainted)
+
+    def control(self) -> Control | None:
+        request, part, encode = self.request, self.runner.checkpoint.control, self.runner.autoencoder.encode
+        if not (request.control_image and part and request.control_strength):
+            return None
+        channels = [encode(to_tensor(self._fitted(request.control_image)))]
+        if request.init_image and self.control_inpaints:
+            hidden = to_tensor(self._fitted(request.init_image)).masked_fill(self._mask[..., None] > 0, 0.5)
+            channels += 1 - self._latent_mask[None], encode(hidden)
+        latent = torch.cat(channels)
+        return Control(F.pad(latent, (0, 0, 0, 0, 0, part.config.channels - len(latent))), request.control_strength)
+
+    def unchanged_photo(self) -> Image.Image:
+        photo = self.request.init_image
+        assert photo
+        return photo.image.copy() if self.request.mask else self._fitted(photo)
+
+    def paste(self, drawn: Tensor) -> Tensor | Image.Image:
+        """Returns the whole photo with `drawn` inside the mask. It fades out over 2 * FEATHER pixels beyond it."""
+        if not (self.request.init_image and self.request.mask):
+            return drawn
+        photo, weight = self.request.init_image.image, _feathered(self._mask.to(drawn.device))
+        if drawn.shape[:2] == (photo.height, photo.width):
+            return torch.lerp(to_tensor(photo).to(drawn.device), drawn, weight[..., None])
+        # A photo may have 50 megapixels, so at its own size the work is done in bytes.
+        alpha = to_pil(weight).resize(photo.size, Image.Resampling.BILINEAR)
+        return Image.composite(to_pil(drawn).resize(photo.size, LANCZOS), photo, alpha)
+
+    def _fitted(self, picture: InputImage) -> Image.Image:
+        # A masked edit goes back into the whole photo, so nothing may be cropped.
+        return fitted(picture.image, self.request.size, stretch=bool(self.request.mask))
+
+    @functools.cached_property
+    def _clean(self) -> Tensor | None:
+        if not self.request.init_image or self.noise.posterior is None:
+            return None
+        return self.runner.autoencoder.encode(to_tensor(self._fitted(self.request.init_image)), self.noise.posterior)
+
+    @functools.cached_property
+    def _mask(self) -> Tensor:
+        assert self.request.mask
+        return (to_tensor(self._fitted(self.request.mask)) >= 0.5).float()
+
+    @functools.cached_property
+    def _latent_mask(self) -> Tensor:
+        zoom = self.runner.autoencoder.zoom
+        return self._mask[::zoom, ::zoom].to(self.runner.device)
+
+    @functools.cached_property
+    def _inpainting(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The patches of the photo, the noise and the mask."""
+        if not self.request.mask or self._clean is None or self.control_inpaints:
+            return None
+        return patchify(self._clean), patchify(self.noise.latent), patchify(self._latent_mask.expand_as(self._clean))
+
+
+def _feathered(mask: Tensor) -> Tensor:
+    weight, side = mask[None], 2 * FEATHER + 1
     windows = ((side, 1), (FEATHER, 0)), ((1, side), (0, FEATHER))
     for window, padding in windows:
         weight = F.max_pool2d(weight, window, 1, padding)
     for window, padding in windows:
         weight = F.avg_pool2d(weight, window, 1, padding, count_include_pad=False)
-    if drawn.shape[:2] == (photo.height, photo.width):
-        return torch.lerp(to_tensor(photo).to(drawn.device), drawn, weight[0, ..., None])
-    # A photo may have 50 megapixels, so at its own size the work is done in bytes.
-    alpha = to_pil(weight[0]).resize(photo.size, Image.Resampling.BILINEAR)
-    return Image.composite(to_pil(drawn).resize(photo.size, LANCZOS), photo, alpha)
+    return weight[0]

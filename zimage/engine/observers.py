@@ -1,27 +1,63 @@
-"""Step times as the device sees them, and a progress bar that shows them."""
+"""Watching a picture being sampled: progress, previews and cancellation."""
 
+import contextlib
 import itertools
 import time
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from zimage import devices
 
 
-class StepClock:
-    """Call it before the first step and after each. A GPU's times come from events, so the host never holds it up."""
+@dataclass(frozen=True)
+class Step:
+    """A step that has been queued on the device. Its tensors are made only when they are asked for."""
 
-    def __init__(self, device: torch.device) -> None:
+    index: int
+    sigma: float
+    """The noise level before the step."""
+    latent: Callable[[], Tensor]
+    denoised: Callable[[], Tensor]
+    """It returns the estimate of the finished latent."""
+
+
+class Observer:
+    """This one does nothing. To cancel a picture, a subclass raises an exception."""
+
+    @contextlib.contextmanager
+    def sampling(self, device: torch.device, steps: int) -> Iterator[None]:
+        """Surrounds the steps of one pass."""
+        yield
+
+    def step(self, step: Step) -> Tensor | None:
+        """It may return another latent to go on from."""
+        return None
+
+
+class StepTimer(Observer):
+    """On a GPU the times come from events, so the host never holds it up."""
+
+    @contextlib.contextmanager
+    def sampling(self, device: torch.device, steps: int) -> Iterator[None]:
         self.device = device
         self.marks: list[Any] = []
+        self.mark()
+        yield
 
-    def __call__(self) -> None:
+    def step(self, step: Step) -> Tensor | None:
+        self.mark()
+        return None
+
+    def mark(self) -> None:
         if self.device.type == "cuda":
             self.marks.append(torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True)))
-            return
-        devices.synchronize(self.device)
-        self.marks.append(time.perf_counter())
+        else:
+            devices.synchronize(self.device)
+            self.marks.append(time.perf_counter())
 
     def seconds(self) -> list[float]:
         if self.device.type != "cuda":
@@ -30,27 +66,27 @@ class StepClock:
         return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(self.marks)]
 
 
-class StepBar(StepClock):
+class ProgressBar(StepTimer):
     """A bar with it/s on stderr. It counts finished steps, not queued ones, and always leaves the GPU one queued."""
 
-    def __init__(self, device: torch.device, steps: int, options: dict[str, Any]) -> None:
+    def __init__(self, **tqdm_options: Any) -> None:
+        self.options = {"smoothing": 0} | tqdm_options
+
+    @contextlib.contextmanager
+    def sampling(self, device: torch.device, steps: int) -> Iterator[None]:
         from tqdm.auto import tqdm
 
-        super().__init__(device)
-        self.steps, self.bar = steps, tqdm(total=steps, **{"smoothing": 0} | options)
+        self.steps = steps
+        with tqdm(total=steps, **self.options) as self.bar, super().sampling(device, steps):
+            yield
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.bar.close()
-
-    def __call__(self) -> None:
-        super().__call__()
+    def step(self, step: Step) -> Tensor | None:
         if self.bar.disable:
-            return
-        queued = done = len(self.marks) - 1
-        if self.device.type == "cuda" and queued:
-            done = queued if queued == self.steps else queued - 1
-            self.marks[done].synchronize()
-        self.bar.update(done - self.bar.n)
+            return None
+        self.mark()
+        finished = step.index + 1
+        if self.device.type == "cuda":
+            finished = finished if finished == self.steps else finished - 1
+            self.marks[finished].synchronize()
+        self.bar.update(finished - self.bar.n)
+        return None

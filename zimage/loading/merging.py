@@ -13,19 +13,20 @@ import torch
 from torch import Tensor
 
 from zimage.checkpoint.lora.deltas import Delta
+from zimage.checkpoint.lora.reading import Lora
 from zimage.checkpoint.reader import Reader
-from zimage.pipeline.adapters import Active
 
+ActiveLoras = tuple[tuple[Lora, float], ...]
 # How each weight is read again, by name.
 Refills = dict[str, Callable[[Reader], None]]
 
 
 class Merger:
-    def __init__(self, active: Active = ()) -> None:
+    def __init__(self, active: ActiveLoras = ()) -> None:
         self.stale: set[str] = set()
         self._choose(active)
 
-    def _choose(self, active: Active) -> None:
+    def _choose(self, active: ActiveLoras) -> None:
         deltas: dict[str, list[Delta]] = defaultdict(list)
         for lora, strength in active:
             for name, own in lora.deltas.items():
@@ -33,10 +34,10 @@ class Merger:
         self.active, self.deltas = active, dict(deltas)
         self.on_device: dict[str, list[Delta]] = {}
 
-    def holds(self, active: Active) -> bool:
+    def holds(self, active: ActiveLoras) -> bool:
         return active == self.active and not self.stale
 
-    def change(self, active: Active, refills: Refills, device: torch.device) -> None:
+    def change(self, active: ActiveLoras, refills: Refills, device: torch.device) -> None:
         """If this is cut short, the next change mends what it left."""
         self.stale |= self.deltas.keys()
         self._choose(active)

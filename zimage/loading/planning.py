@@ -1,7 +1,7 @@
 """Which layers stay on the device. It is arithmetic on sizes, so it is the same with no device at hand."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -56,30 +56,35 @@ class Plan:
     transformer: Footprint
     vae: Footprint
     room: float
-    away: tuple[frozenset[str], frozenset[str]] = (frozenset(), frozenset())
-    """The text encoder's and the transformer's layers that do not stay on the device."""
+    pixels: int
+    """The size of the picture that it is for."""
+    streamed_text_layers: frozenset[str] = frozenset()
+    streamed_blocks: frozenset[str] = frozenset()
     pinned: bool = False
-    """The transformer's wait in main memory. Otherwise, like the text encoder's, they are read from their file."""
-    pixels: int = field(default=0, compare=False)
-    """Of the largest picture that it is for."""
+    """Whether the streamed blocks wait in main memory. Otherwise they are read from their file, as text layers are."""
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.streamed_text_layers or self.streamed_blocks)
 
     @property
     def resident_bytes(self) -> int:
-        sizes = (self.text_encoder.layers, self.transformer.layers)
-        away = sum(layers[name] for layers, names in zip(sizes, self.away, strict=True) for name in names)
-        slots = SLOTS * self.transformer.largest_layer * self.pinned
-        return self.text_encoder.total + self.transformer.total + self.vae.total - away + slots
+        streamed = sum(self.text_encoder.layers[name] for name in self.streamed_text_layers)
+        streamed += sum(self.transformer.layers[name] for name in self.streamed_blocks)
+        slots = SLOTS * self.transformer.largest_layer if self.pinned else 0
+        return self.text_encoder.total + self.transformer.total + self.vae.total - streamed + slots
 
     @property
     def spare_bytes(self) -> float:
         return self.room - self.resident_bytes
 
     def __str__(self) -> str:
-        text, blocks = self.away
-        choices = ["the text encoder is read from its file for each new prompt"] * bool(text)
-        if blocks:
-            origin = "main memory" if self.pinned else "their file"
-            choices.append(f"{len(blocks)} of {len(self.transformer.layers)} blocks are streamed from {origin}")
+        choices = []
+        if self.streamed_text_layers:
+            choices.append("the text encoder is read from its file for each new prompt")
+        if self.streamed_blocks:
+            share = f"{len(self.streamed_blocks)} of {len(self.transformer.layers)} blocks"
+            choices.append(f"{share} are streamed from {'main memory' if self.pinned else 'their file'}")
         summary = f"{self.resident_bytes / GIB:.2f} GiB of weights in {self.room / GIB:.1f} GiB"
         return f"{summary}: {', and '.join(choices) or 'everything is resident'}"
 
@@ -110,7 +115,8 @@ def make_plan(
     plan = _fit(checkpoint, dtype, quant, pixels, device, room, host_room)
     # Strips spare the device, but their pictures still lie in main memory, where running out would kill the process.
     needed = decoding_bytes(checkpoint, pixels, dtype) / SLACK
-    if needed > max(plan.spare_bytes, host_room - plan.resident_bytes * (device.type != "cuda")):
+    host_spare = host_room if device.type == "cuda" else host_room - plan.resident_bytes
+    if needed > max(plan.spare_bytes, host_spare):
         raise NotEnoughMemoryError(
             f"decoding {pixels / 2**20:.2g} megapixels needs {needed / GIB:.1f} GiB beside the weights, and main "
             f"memory has {host_room / GIB:.1f} GiB in all; try a smaller size"
@@ -141,25 +147,33 @@ def _fit(
     sampling, decoding = sampling_bytes(checkpoint, pixels, dtype), decoding_bytes(checkpoint, pixels, dtype)
     without_text = room - text.fixed - dit.total - vae.total
     with_text = without_text - sum(text.layers.values())
-    too_dear = device.type == "cpu" and text.total > CPU_TEXT_BYTES
+    too_large = device.type == "cpu" and text.total > CPU_TEXT_BYTES
     # The text encoder goes first, and also makes way for a decoding that would then need no strips.
-    if with_text >= sampling and not with_text < decoding <= without_text and not too_dear:
-        return Plan(text, dit, vae, room, pixels=pixels)
+    if with_text >= sampling and not with_text < decoding <= without_text and not too_large:
+        return Plan(text, dit, vae, room, pixels)
     working = max(sampling, 2 * text.largest_layer)
     if without_text >= working:
-        return Plan(text, dit, vae, room, (frozenset(text.layers), frozenset()), pixels=pixels)
+        return Plan(text, dit, vae, room, pixels, frozenset(text.layers))
 
     for_blocks = room - text.fixed - dit.fixed - vae.total - SLOTS * dit.largest_layer
     if for_blocks < working:
         raise NotEnoughMemoryError(
             f"the model in {dtype_name(dtype)} with a picture of {pixels / 2**20:.2g} megapixels needs "
             f"{(room - for_blocks + working) / GIB:.2f} GiB, but {device} has {room / GIB:.2f} GiB for it; "
-            "try a smaller size or --quant int8, or free some memory"
+            "try a smaller size or `quant=int8`, or free some memory"
         )
     for_blocks -= max(working, min(decoding, MOST_KEPT_FOR_DECODING))
-    # Blocks that run once a prompt go first. Those that stay lie evenly between the rest, whose copies they hide.
+    count = max(0, int(for_blocks // dit.largest_layer))
+    streamed = frozenset(dit.layers) - set(_in_order_of_staying(dit)[:count])
+    pinned = device.type == "cuda" and sum(dit.layers[name] for name in streamed) < 0.8 * host_room
+    return Plan(text, dit, vae, room, pixels, frozenset(text.layers), streamed, pinned)
+
+
+def _in_order_of_staying(dit: Footprint) -> list[str]:
+    """Returns the blocks that run at each step, in bit-reversed order.
+
+    However many stay, they then lie evenly between the rest, whose copies they hide. A plan with one block more or
+    fewer keeps all the others, so little moves when the size of the pictures changes.
+    """
     each_step = [name for name in dit.layers if not name.startswith("context_refiner")]
-    count = max(0, min(int(for_blocks // dit.largest_layer), len(each_step)))
-    away = frozenset(dit.layers) - {each_step[index * len(each_step) // count] for index in range(count)}
-    pinned = device.type == "cuda" and sum(dit.layers[name] for name in away) < 0.8 * host_room
-    return Plan(text, dit, vae, room, (frozenset(text.layers), away), pinned, pixels)
+    return [each_step[index] for index in sorted(range(len(each_step)), key=lambda index: f"{index:010b}"[::-1])]

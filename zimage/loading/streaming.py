@@ -1,8 +1,9 @@
-"""Layers whose weights come to the device only for their call. They compute exactly what resident ones do."""
+"""Layers whose weights can be on the device, in main memory or in their file. They compute the same from each."""
 
+import enum
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,38 +12,65 @@ from torch import Tensor
 from zimage.checkpoint.reader import Reader
 from zimage.loading.builder import Build, Builder
 from zimage.loading.memory import Arena, memory_for, pin
+from zimage.loading.merging import Refills
 from zimage.loading.planning import SLOTS
 
+Layer = Callable[..., Any]
 
-def from_file(builder: Builder, build: Build, size: int) -> Callable[..., Any]:
-    """Between calls the layer takes no memory, but for the system's cache of its file."""
-    part, quant, device, merger = builder.part, builder.quant, builder.memory.device, builder.merger
 
-    def call(*arguments: Any) -> Any:
-        with Reader(device) as reader:
-            layer = build(Builder(part, quant, memory_for(size, device), reader, merger=merger))
+class Home(enum.Enum):
+    DEVICE = enum.auto()
+    HOST = enum.auto()
+    FILE = enum.auto()
+
+
+class MovableLayer:
+    """At first its home is its file: between calls it takes no memory, but for the system's cache."""
+
+    def __init__(self, name: str, builder: Builder, build: Build, size: int) -> None:
+        self.name, self.builder, self.build, self.size = name, builder, build, size
+        self.release()
+
+    def release(self) -> None:
+        self.home = Home.FILE
+        self.refills: Refills = {}
+        self._layer: Layer | None = None
+
+    def read_to_device(self, reader: Reader) -> None:
+        self._layer = self._read(replace(self.builder, refills=self.refills), reader)
+        self.home = Home.DEVICE
+
+    def read_to_host(self, reader: Reader, prefetcher: "LayerPrefetcher") -> None:
+        builder = replace(self.builder, reader=reader, refills=self.refills)
+        self._layer = prefetcher.add(self.name, builder, self.build, self.size)
+        self.home = Home.HOST
+
+    def __call__(self, *arguments: Any) -> Any:
+        if (layer := self._layer) is None:
+            with Reader(self.builder.memory.device) as reader:
+                layer = self._read(self.builder, reader)
         return layer(*arguments)
 
-    return call
+    def _read(self, builder: Builder, reader: Reader) -> Layer:
+        return self.build(builder.into(memory_for(self.size, reader.device), reader))
 
 
 @dataclass
 class _Slot:
     buffer: Tensor
-    holds: int | None = None
+    holds: str | None = None
     filled: torch.cuda.Event = field(default_factory=torch.cuda.Event)
     free: torch.cuda.Event = field(default_factory=torch.cuda.Event)
 
 
 @dataclass
-class _Waiting:
+class _PinnedLayer:
     weights: Tensor
-    layers: list[Callable[..., Any]]
-    """Laid out in each slot."""
-    follower: int
+    in_slots: list[Layer]
+    """The layer as it is laid out in each slot."""
 
 
-class Conveyor:
+class LayerPrefetcher:
     """Layers in pinned memory. While one runs, a second stream copies those that followed it last time."""
 
     def __init__(self, device: torch.device, slot_bytes: int) -> None:
@@ -50,48 +78,57 @@ class Conveyor:
         self.slots = [_Slot(torch.empty(slot_bytes, dtype=torch.uint8, device=device)) for _ in range(SLOTS)]
         for slot in self.slots:
             slot.buffer.record_stream(self.stream)
-        self.waiting: list[_Waiting] = []
-        self.last: _Waiting | None = None
+        self.pinned: dict[str, _PinnedLayer] = {}
+        self.expect([])
 
-    def add(self, builder: Builder, build: Build, size: int) -> Callable[..., Any]:
+    def add(self, name: str, builder: Builder, build: Build, size: int) -> Layer:
         weights = torch.empty(size, dtype=torch.uint8, device="cpu")
         pin(weights, self.stream)
         build(builder.into(Arena(weights), builder.reader))
-        layers = [build(builder.into(Arena(slot.buffer), None)) for slot in self.slots]
-        self.waiting.append(_Waiting(weights, layers, len(self.waiting) + 1))
-        return functools.partial(self._call, len(self.waiting) - 1)
+        self.pinned[name] = _PinnedLayer(
+            weights, [build(builder.into(Arena(slot.buffer), None)) for slot in self.slots]
+        )
+        return functools.partial(self._call, name)
+
+    def expect(self, names: list[str]) -> None:
+        """Takes the order in which layers will probably be called, and drops any other that it holds."""
+        self.pinned = {name: self.pinned[name] for name in names if name in self.pinned}
+        self.followers = dict(zip(names, names[1:] + names[:1], strict=True))
+        self.last: str | None = None
+        self.forget()
 
     def forget(self) -> None:
-        """The weights in main memory have changed."""
+        """Notes that the weights in main memory have changed."""
         for slot in self.slots:
             slot.holds = None
 
-    def _call(self, index: int, *arguments: Any) -> Any:
-        compute, waiting = torch.cuda.current_stream(self.device), self.waiting[index]
+    def _call(self, name: str, *arguments: Any) -> Any:
+        compute = torch.cuda.current_stream(self.device)
         if self.last:
-            self.last.follower = index
-        self.last, following = waiting, waiting.follower % len(self.waiting)
-        place = self._fetch(index, keep=following)
-        self._fetch(following, keep=index)
+            self.followers[self.last] = name
+        self.last = name
+        following = self.followers[name]
+        place = self._fetch(name, keep=following)
+        self._fetch(following, keep=name)
         compute.wait_event(self.slots[place].filled)
         try:
-            result = waiting.layers[place](*arguments)
+            result = self.pinned[name].in_slots[place](*arguments)
         finally:
             self.slots[place].free.record(compute)
-        self._fetch(self.waiting[following].follower % len(self.waiting), keep=following)
+        self._fetch(self.followers[following], keep=following)
         return result
 
-    def _fetch(self, index: int, keep: int) -> int:
-        """The slot in which the layer is or will be, which is not that of the layer `keep`."""
+    def _fetch(self, name: str, keep: str) -> int:
+        """Returns the slot in which the layer is or will be, which is not that of the layer `keep`."""
         held = [slot.holds for slot in self.slots]
-        if index in held:
-            return held.index(index)
+        if name in held:
+            return held.index(name)
         place = next(place for place, holds in enumerate(held) if holds != keep)
-        slot, weights = self.slots[place], self.waiting[index].weights
+        slot, weights = self.slots[place], self.pinned[name].weights
         self.stream.wait_event(slot.free)
         slot.holds = None
         with torch.cuda.stream(self.stream):
             slot.buffer[: len(weights)].copy_(weights, non_blocking=True)
         slot.filled.record(self.stream)
-        slot.holds = index
+        slot.holds = name
         return place

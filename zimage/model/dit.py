@@ -47,7 +47,7 @@ class DiTConfig:
             )
 
     @property
-    def most_caption_tokens(self) -> int:
+    def max_caption_tokens(self) -> int:
         """The image stands one position after the padded caption, which starts at 1."""
         return (self.rope_lengths[0] - 2) // TOKEN_MULTIPLE * TOKEN_MULTIPLE
 

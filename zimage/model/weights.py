@@ -58,4 +58,6 @@ class Weights:
 
     def layer(self, name: str, build: Callable[["Weights"], Callable[Inputs, Output]]) -> Callable[Inputs, Output]:
         """A layer that can only be called, so that on a small card its weights may come and go."""
-        return self.provider.layer(self.prefix + name, lambda provider: build(replace(self / name, provider=provider)))
+        # The layer keeps the function, which must not keep this provider and all that it holds.
+        device, dtype, prefix = self.device, self.dtype, (self / name).prefix
+        return self.provider.layer(self.prefix + name, lambda provider: build(Weights(provider, device, dtype, prefix)))

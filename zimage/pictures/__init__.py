@@ -1,0 +1,1 @@
+"""Picture files: reading them, their metadata, and saving them. Nothing here imports torch."""

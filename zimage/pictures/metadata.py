@@ -1,47 +1,58 @@
-"""A picture's memory of how it was made: our exact JSON, and AUTOMATIC1111's text. docs/metadata.md has the format."""
+"""How a picture was made: our exact JSON record, and AUTOMATIC1111's text. docs/metadata.md has the format."""
 
 import json
-from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image, PngImagePlugin
 
 from zimage.errors import InputError
 from zimage.pictures.reading import open_image
-from zimage.request.request import Request
+from zimage.request.inputs import ImageKind
+from zimage.request.kinds import Choice
+from zimage.request.request import Request, Resolved
 
 Record = dict[str, Any]
 VERSION = 1
-KEY, TEXT_KEY = "zimage", "parameters"
-UNICODE = b"UNICODE\0"
-MOST_JPEG_EXIF_BYTES = 65_500
-# Beside the request's own fields: the files that are recorded by name and hash, and the model's, by name.
-INPUT_FILES = ("init_image", "mask", "control_image")
+RECORD_KEY = "zimage"
+TEXT_KEY = "parameters"
+UNICODE_MARK = b"UNICODE\0"
+MAX_JPEG_EXIF_BYTES = 65_500
+IMAGE_SETTINGS = tuple(name for name, each in Request.settings().items() if isinstance(each.kind, ImageKind))
 MODEL_FILES = ("diffusion_model", "llm", "vae", "control_net")
-SETTING_NAMES = {
-    "shift": "Shift",
-    "strength": "Denoising strength",
-    "hires": "Hires upscale",
-    "quant": "Quantization",
-}
 
 
-def make_record(request: Request, **conditions: Any) -> Record:
-    """What plays no part is left out, so that a later field changes no earlier picture's record."""
-    entries = {"version": VERSION, **asdict(request), **conditions}
-    return {key: value for key, value in entries.items() if value not in (None, [], ())}
+class Metadata(NamedTuple):
+    image: Image.Image
+    text: str | None
+    record: Record | None
+
+
+def make_record(request: Resolved, **model: str | None) -> Record:
+    """What plays no part is left out, so that a later setting changes no earlier picture's record."""
+    record: Record = {"version": VERSION, **request.in_effect()}
+    record |= {key: value for key, value in model.items() if value is not None}
+    if request.loras:
+        record["loras"] = [
+            {"name": lora.loaded.name, "sha256": lora.loaded.sha256, "strength": lora.strength}
+            for lora in request.loras
+        ]
+    for name, image in request.images.items():
+        record[name] = {"name": Path(image.name).name, "sha256": image.sha256}
+    return record
 
 
 def request_of(record: Record) -> Request:
-    own: dict[str, Any] = {field.name: record[field.name] for field in fields(Request) if field.name in record}
-    return Request(**{**own, "seed": own.get("seed")})
+    """Returns the record's words and numbers. The files that it names are not opened."""
+    plain = (name for name, each in Request.settings().items() if each.kind.is_plain)
+    return Request(**{name: record[name] for name in plain if name in record})
 
 
 def parameters_text(record: Record) -> str:
     loras = {Path(lora["name"]).stem: lora for lora in record.get("loras", [])}
     lines = [" ".join([record["prompt"], *(f"<lora:{name}:{lora['strength']:g}>" for name, lora in loras.items())])]
-    lines += [f"Negative prompt: {record['negative_prompt']}"] * bool(record["negative_prompt"])
+    if record["negative_prompt"]:
+        lines.append(f"Negative prompt: {record['negative_prompt']}")
     model = Path(record["diffusion_model"]).stem if "diffusion_model" in record else record["model"].split("/")[-1]
     settings = {
         "Steps": record["steps"],
@@ -50,10 +61,14 @@ def parameters_text(record: Record) -> str:
         "Seed": record.get("seed"),
         "Size": f"{record['width']}x{record['height']}",
         "Model": model,
-        **{name: record.get(key) for key, name in SETTING_NAMES.items()},
-        "Lora hashes": ", ".join(f"{name}: {lora['sha256'][:12]}" for name, lora in loras.items()) or None,
     }
-    return "\n".join([*lines, ", ".join(f"{name}: {_quoted(v)}" for name, v in settings.items() if v is not None)])
+    for name, each in Request.settings().items():
+        if each.label and name in record:
+            settings[each.label] = each.kind.titles[record[name]] if isinstance(each.kind, Choice) else record[name]
+    settings["Quantization"] = record.get("quant")
+    settings["Lora hashes"] = ", ".join(f"{name}: {lora['sha256'][:12]}" for name, lora in loras.items()) or None
+    lines.append(", ".join(f"{label}: {_quoted(value)}" for label, value in settings.items() if value is not None))
+    return "\n".join(lines)
 
 
 def _quoted(value: object) -> str:
@@ -61,43 +76,42 @@ def _quoted(value: object) -> str:
     return json.dumps(text, ensure_ascii=False) if any(sign in text for sign in ",:\n") else text
 
 
-def entries(record: Record) -> dict[Any, Any]:
-    """For a picture's `info`."""
-    return {KEY: json.dumps(record), TEXT_KEY: parameters_text(record)}
+def info_entries(record: Record) -> dict[Any, Any]:
+    """Returns what goes into a PIL picture's `info`."""
+    return {RECORD_KEY: json.dumps(record), TEXT_KEY: parameters_text(record)}
 
 
 def save_options(info: dict[Any, Any], container: str) -> dict[str, Any]:
-    """Pillow's arguments that write a picture's `info`, if it has a record."""
-    if KEY not in info:
+    """Returns Pillow's arguments that write a picture's `info`, if it has a record."""
+    if RECORD_KEY not in info:
         return {}
     if container == "PNG":
         chunks = PngImagePlugin.PngInfo()
         chunks.add_text(TEXT_KEY, info[TEXT_KEY])
-        chunks.add_text(KEY, info[KEY])
+        chunks.add_text(RECORD_KEY, info[RECORD_KEY])
         return {"pnginfo": chunks}
     exif = Image.Exif()
-    exif[ExifTags.Base.ImageDescription] = f"{KEY}:{info[KEY]}"
-    exif[ExifTags.IFD.Exif] = {ExifTags.Base.UserComment: UNICODE + info[TEXT_KEY].encode("utf-16-be", "replace")}
-    if len(data := exif.tobytes()) > MOST_JPEG_EXIF_BYTES and container == "JPEG":
-        raise InputError("the prompt is too long for a JPEG's metadata; save a PNG or WebP, or use --no-metadata")
+    exif[ExifTags.Base.ImageDescription] = f"{RECORD_KEY}:{info[RECORD_KEY]}"
+    exif[ExifTags.IFD.Exif] = {ExifTags.Base.UserComment: UNICODE_MARK + info[TEXT_KEY].encode("utf-16-be", "replace")}
+    data = exif.tobytes()
+    if container == "JPEG" and len(data) > MAX_JPEG_EXIF_BYTES:
+        raise InputError("the prompt is too long for a JPEG's metadata; save a PNG or WebP, or leave the metadata out")
     return {"exif": data}
 
 
-def read(path: Path) -> tuple[Image.Image, str | None, Record | None]:
-    """A picture, with its text and its record if it has them. A record comes from a stranger, and is checked."""
+def read_metadata(path: Path) -> Metadata:
+    """A record may come from a stranger, so it is checked."""
     image = open_image(path, path)
     exif = image.getexif()
-    comment, description = (
-        exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment),
-        exif.get(ExifTags.Base.ImageDescription),
-    )
-    text, stored = image.info.get(TEXT_KEY), image.info.get(KEY)
-    if isinstance(comment, bytes) and comment.startswith(UNICODE):
-        text = text or comment.removeprefix(UNICODE).decode("utf-16-be", "replace")
-    if isinstance(description, str) and description.startswith(f"{KEY}:"):
-        stored = stored or description.removeprefix(f"{KEY}:")
+    comment = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment)
+    description = exif.get(ExifTags.Base.ImageDescription)
+    text, stored = image.info.get(TEXT_KEY), image.info.get(RECORD_KEY)
+    if isinstance(comment, bytes) and comment.startswith(UNICODE_MARK):
+        text = text or comment.removeprefix(UNICODE_MARK).decode("utf-16-be", "replace")
+    if isinstance(description, str) and description.startswith(f"{RECORD_KEY}:"):
+        stored = stored or description.removeprefix(f"{RECORD_KEY}:")
     try:
-        return image, text, None if stored is None else _checked(json.loads(stored))
+        return Metadata(image, text, None if stored is None else _checked(json.loads(stored)))
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"the zimage record of {path} cannot be used: {error}") from error
 
@@ -106,7 +120,7 @@ def _checked(record: Record) -> Record:
     if record["version"] != VERSION:
         raise ValueError(f"it is of version {record['version']}, and this zimage reads {VERSION}; upgrade zimage")
     request_of(record)
-    files = [*record.get("loras", []), *(record[key] for key in INPUT_FILES if key in record)]
+    files = [*record.get("loras", []), *(record[key] for key in IMAGE_SETTINGS if key in record)]
     names = [record["model"], *(record.get(key, "") for key in (*MODEL_FILES, "variant", "dtype", "quant"))]
     texts = [*names, *(file[key] for file in files for key in ("name", "sha256"))]
     if not all(isinstance(text, str) for text in texts):

@@ -1,0 +1,1 @@
+"""`ZImagePipeline`: the engine under the names that diffusers uses."""

@@ -7,27 +7,27 @@ from typing import Any
 
 from torch import Tensor
 
-from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.checkpoint.lora.reading import Lora, from_tensors, read_lora
+from zimage.checkpoint.part import Part
 from zimage.checkpoint.sources import open_source
 from zimage.errors import CheckpointError, InputError
-from zimage.request.request import check_number
+from zimage.request.dialects import Dialect
+from zimage.request.inputs import LORA_STRENGTH, InputLora
 
 USUAL_NAMES = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors")
-STRONGEST = 100
-Active = tuple[tuple[Lora, float], ...]
 
 
 class Adapters:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, transformer: Part) -> None:
+        self._transformer = transformer
         self._loras: dict[str, Lora] = {}
         self._strengths: dict[str, float] = {}
 
     @property
-    def active_loras(self) -> Active:
-        return tuple((self._loras[name], strength) for name, strength in self._strengths.items() if strength)
+    def loras(self) -> tuple[InputLora, ...]:
+        return tuple(InputLora(self._loras[name], strength) for name, strength in self._strengths.items())
 
+    @Dialect.PYTHON.errors()
     def load_lora_weights(
         self,
         pretrained_model_name_or_path_or_dict: str | Path | Mapping[str, Tensor],
@@ -36,8 +36,8 @@ class Adapters:
         weight_name: str | None = None,
         **hub_options: Any,
     ) -> None:
-        """From a file, a folder or hub id with `weight_name`, or tensors. It joins the active ones, at strength 1."""
-        source, transformer = pretrained_model_name_or_path_or_dict, self.checkpoint.transformer
+        """Reads a file, a folder or hub id with `weight_name`, or tensors. It joins the active ones, at strength 1."""
+        source, transformer = pretrained_model_name_or_path_or_dict, self._transformer
         if adapter_name in self._loras:
             raise InputError(f"there is already an adapter {adapter_name!r}; give another name, or delete that one")
         if isinstance(source, Mapping):
@@ -45,17 +45,18 @@ class Adapters:
         else:
             lora = read_lora(_find(source, weight_name, hub_options), transformer)
         name = adapter_name or next(n for i in itertools.count() if (n := f"default_{i}") not in self._loras)
-        self._loras[name], self._strengths[name] = lora, 1.0
+        self._loras[name] = lora
+        self._strengths[name] = 1.0
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] | None = None
     ) -> None:
-        """Only these are active."""
+        """Makes these the only active ones."""
         names, given = self._known(adapter_names), 1 if adapter_weights is None else adapter_weights
         strengths = list(given) if isinstance(given, Sequence) else [given] * len(names)
         if len(strengths) != len(names):
             raise InputError(f"there are {len(strengths)} weights for {len(names)} adapters; give one for each")
-        checked = (check_number("the LoRA strength", each, -STRONGEST, STRONGEST, "try 1") for each in strengths)
+        checked = (LORA_STRENGTH.check("the LoRA strength", each) for each in strengths)
         self._strengths = dict(zip(names, checked, strict=True))
 
     def get_active_adapters(self) -> list[str]:

@@ -1,115 +1,123 @@
-"""The arguments and results of diffusers' batched call, to and from single pictures."""
+"""From the arguments of diffusers' batched call to single pictures."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from zimage.engine.editing import to_pil, to_tensor
-from zimage.engine.generate import Watcher
+from zimage.engine.editing import StartNoise, starts_from_photo
+from zimage.engine.engine import Engine
+from zimage.engine.generate import Overrides
 from zimage.errors import InputError
-from zimage.pictures import saving
-from zimage.pictures.reading import Photos, open_mask, open_photo
-from zimage.pictures.sheets import grid
-from zimage.request.request import LARGEST_SEED
-from zimage.sampling.schedules import Generators, seed_of
+from zimage.pictures.metadata import IMAGE_SETTINGS
+from zimage.pictures.reading import from_python
+from zimage.request.request import Request, Resolved
+from zimage.request.seeds import NO_SEED
+from zimage.sampling.noise import draw_noise, seed_of
 
-OUTPUT_TYPES = ("pil", "np", "pt", "latent")
-CALLBACK_TENSORS = ("latents", "denoised")
-SHOWN_PIXELS = 2048
 Text = str | Tensor
 Prompts = str | Sequence[str] | None
+Generators = torch.Generator | Sequence[torch.Generator] | None
+# The pipeline has its own ways to give the others.
+KEYWORDS = {each.argument: name for name, each in Request.settings().items() if name not in ("seed", "loras")}
 
 
-@dataclass(frozen=True)
-class Output:
-    images: Any
-    """A list of PIL pictures, or one array or tensor for another `output_type`."""
+class Picture(NamedTuple):
+    request: Resolved
+    overrides: Overrides
 
-    def _repr_png_(self) -> bytes | None:
-        """What a notebook shows."""
-        if not isinstance(self.images, list):
-            return None
-        return saving.encode(self.images[0] if len(self.images) == 1 else grid(self.images, SHOWN_PIXELS), ".png")
+
+def settings_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    for name in arguments.keys() - KEYWORDS.keys():
+        raise TypeError(f"the pipeline got an unexpected keyword argument {name!r}")
+    return {KEYWORDS[name]: value for name, value in arguments.items() if value is not None}
 
 
 def texts(prompts: Prompts, embeds: Sequence[Tensor] | None = None) -> list[Any]:
     """As in diffusers, embeddings win over prompts."""
     if embeds is not None:
         return list(embeds)
-    return list(prompts) if isinstance(prompts, list | tuple) else [] if prompts is None else [prompts]
+    if isinstance(prompts, list | tuple):
+        return list(prompts)
+    return [] if prompts is None else [prompts]
 
 
-def pair_up(positives: list[Text], negatives: list[Text], repeats: int = 1) -> list[tuple[Text, Text]]:
-    """Each picture's prompt and negative prompt."""
+def pair_up(positives: list[Any], negatives: list[Any]) -> list[tuple[Any, Any]]:
+    """Returns each prompt with its negative prompt."""
     if not positives:
-        raise InputError("there is no prompt; give `prompt` or `prompt_embeds`")
-    if len(negatives) <= 1:
-        negatives = (negatives or [""]) * len(positives)
-    if len(negatives) != len(positives):
-        raise InputError(f"there are {len(negatives)} negative prompts for {len(positives)}; give one, or one for each")
-    return [pair for pair in zip(positives, negatives, strict=True) for _ in range(repeats)]
+        raise InputError("there is no prompt; give prompt or prompt_embeds")
+    return list(zip(positives, _one_for_each(negatives or [""], len(positives), "negative prompts"), strict=True))
 
 
-def _each_of(given: Any, prompts: int, what: str) -> list[Any]:
-    """One photo for all prompts, or one for each, as a list of either length."""
-    several = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 4
-    photos = list(given) if several else [given]
-    if len(photos) not in (1, prompts):
-        raise InputError(f"`{what}` has {len(photos)} pictures for {prompts} prompts; give one, or one for each")
-    return photos
+def _one_for_each(given: list[Any], count: int, what: str) -> list[Any]:
+    if len(given) not in (1, count):
+        raise InputError(f"there are {len(given)} {what} for {count}; give one, or one for each")
+    return given * (count // len(given))
 
 
-def photos(image: Any, mask: Any, control: Any, prompts: int) -> list[Photos]:
-    given = (image, "image", open_photo), (mask, "mask_image", open_mask), (control, "control_image", open_photo)
-    columns = [[read(each) for each in _each_of(source, prompts, name)] for source, name, read in given]
-    return [Photos(*(column[index % len(column)] for column in columns)) for index in range(max(map(len, columns)))]
+def pictures_of(engine: Engine, pairs: list[tuple[Text, Text]], settings: dict[str, Any]) -> list[Picture]:
+    """Returns a picture for each prompt. All have the first one's size."""
+    images = {}
+    for name in settings.keys() & IMAGE_SETTINGS:
+        several = isinstance(settings[name], list | tuple) or getattr(settings[name], "ndim", 0) == 4
+        given = [from_python(name, source) for source in (settings[name] if several else [settings[name]])]
+        images[name] = _one_for_each(given, len(pairs), f"pictures in `{name}`")
+    pictures: list[Picture] = []
+    for index, pair in enumerate(pairs):
+        own = settings | {name: each[index] for name, each in images.items()}
+        embeds: dict[str, Any] = {}
+        for name, text in zip(("prompt", "negative_prompt"), pair, strict=True):
+            if isinstance(text, Tensor):
+                embeds[f"{name}_embeds"] = _checked_embeds(engine, text)
+            else:
+                own[name] = text
+        if pictures:
+            own["width"], own["height"] = pictures[0].request.size
+        request = Request(**own)
+        pictures.append(Picture(engine.resolve(request), Overrides(**embeds)))
+        engine.checkpoint.check_prompts(request)
+    return pictures
 
 
-def each_generator(generator: Generators, count: int) -> list[torch.Generator | None]:
-    generators = [generator] if generator is None or isinstance(generator, torch.Generator) else list(generator)
-    if len(generators) not in (1, count):
-        raise InputError(f"there are {len(generators)} generators for {count} pictures; give one, or one for each")
-    return [*generators] * (count // len(generators))
+def _checked_embeds(engine: Engine, embeds: Tensor) -> Tensor:
+    text_dim = engine.checkpoint.transformer.config.text_dim
+    if embeds.ndim != 2 or embeds.shape[1] != text_dim or not len(embeds):
+        raise InputError(
+            f"embeddings are {list(embeds.shape)}; give a list of [tokens, {text_dim}], as encode_prompt does"
+        )
+    engine.checkpoint.check_caption_length(len(embeds))
+    return embeds
 
 
-def seeds(generator: Generators, count: int) -> list[int | None]:
-    """Each picture's seed, where it has a new CPU generator to itself."""
-    generators = each_generator(generator, count)
-    found = [seed_of(one) if len(set(generators)) == count else None for one in generators]
-    return [seed if seed is None or seed <= LARGEST_SEED else None for seed in found]
+def with_noise(engine: Engine, pictures: list[Picture], generator: Generators, latents: Tensor | None) -> list[Picture]:
+    """Draws the random numbers in diffusers' order: for any photos, and then for all the pictures."""
+    first, count, device = pictures[0].request, len(pictures), engine.placement.device
+    shape = engine.checkpoint.latent_shape(*first.size)
+    given = list(generator) if isinstance(generator, Sequence) else [generator]
+    generators = _one_for_each(given, count, "generators")
+    # A seed repeats a picture only if the picture has a generator to itself.
+    seeds = [seed_of(each) if latents is None and len(set(generators)) == count else NO_SEED for each in generators]
 
+    def draw(draws: int) -> Tensor:
+        if draws == len(given):
+            return torch.stack([draw_noise(shape, each, device) for each in given])
+        return draw_noise((draws, *shape), given[0], device)
 
-def watcher(
-    pipe: object, callback: Callable[..., dict[str, Tensor] | None] | None, wanted: Sequence[str]
-) -> Watcher | None:
-    if unknown := sorted(set(wanted) - set(CALLBACK_TENSORS)):
-        raise InputError(f"a callback cannot be given {unknown[0]}; it gets {' and '.join(CALLBACK_TENSORS)}")
-    if callback is None:
-        return None
+    posteriors = None
+    if latents is None:
+        if starts_from_photo(first, engine.checkpoint):
+            photos = len({id(picture.request.init_image) for picture in pictures})
+            posteriors = draw(photos if len(set(generators)) == 1 else count)
+        latents = draw(count)
+    elif latents.shape != (count, *shape) or first.mask:
+        raise InputError(f"latents are {list(latents.shape)}; this size and count need {[count, *shape]}, and no mask")
 
-    def watch(index: int, sigma: float, latent: Tensor, finished: Tensor) -> Tensor:
-        tensors = {"latents": latent[None], "denoised": finished[None]}
-        changed = (callback(pipe, index, torch.tensor(1000 * sigma), tensors) or tensors).get("latents", latent[None])
-        if changed.shape != (1, *latent.shape):
-            raise InputError(f"the callback returned latents of {list(changed.shape)}, not {[1, *latent.shape]}")
-        return changed[0].to(latent)
-
-    return watch
-
-
-def check_output_type(output_type: str) -> None:
-    if output_type not in OUTPUT_TYPES:
-        raise InputError(f"output_type {output_type!r} is not known; try one of {', '.join(OUTPUT_TYPES)}")
-
-
-def gather(pictures: Iterable[Tensor | Image.Image], output_type: str, device: torch.device) -> Any:
-    if output_type == "pil":
-        return [to_pil(picture) for picture in pictures]
-    where = "cpu" if output_type == "np" else device
-    tensors = [(picture if isinstance(picture, Tensor) else to_tensor(picture)).to(where) for picture in pictures]
-    stacked = torch.stack(tensors)
-    return stacked.numpy() if output_type == "np" else stacked.permute(0, 3, 1, 2) if output_type == "pt" else stacked
+    result = []
+    for index, (request, overrides) in enumerate(pictures):
+        posterior = None if posteriors is None else posteriors[index * len(posteriors) // count]
+        noise = StartNoise(latents[index].to(device, torch.float32), posterior)
+        overrides = replace(overrides, noise=noise, generator=generators[index])
+        result.append(Picture(replace(request, seed=seeds[index]), overrides))
+    return result

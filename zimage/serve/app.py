@@ -15,17 +15,18 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from zimage.errors import InputError
-from zimage.serve import replies
-from zimage.serve.exchange import Desk, Exchange
+from zimage.serve.errors import ApiError
 from zimage.serve.guard import Guard
-from zimage.serve.jobs import Refused
+from zimage.serve.images import ImagesResponse
+from zimage.serve.state import ServerState
 
 PAGE = Path(__file__).with_name("page")
 POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
 
 
-def make_app(desk: Desk, model: str, api_key: str | None) -> FastAPI:
-    app, loading = FastAPI(openapi_url=None), desk.backend.loading
+def make_app(state: ServerState, model: str, api_key: str | None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    loading = state.backend.loading
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "zimage"}
     app.add_middleware(Guard, api_key=api_key)
     app.mount("/page", StaticFiles(directory=PAGE))
@@ -33,13 +34,13 @@ def make_app(desk: Desk, model: str, api_key: str | None) -> FastAPI:
     def is_ready() -> bool:
         return loading.done() and not loading.exception()
 
-    desk.metrics.ready.set_function(is_ready)
-    desk.metrics.queued.set_function(lambda: desk.queued)
+    state.metrics.ready.set_function(is_ready)
+    state.metrics.queued.set_function(lambda: state.queued)
 
-    @app.exception_handler(Refused)
+    @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
     async def refuse(_: Request, error: Any) -> Response:
-        return replies.refusal(error if isinstance(error, Refused) else Refused(error.detail, status=error.status_code))
+        return (error if isinstance(error, ApiError) else ApiError(error.detail, status=error.status_code)).response
 
     @app.get("/")
     async def page() -> Response:
@@ -47,15 +48,15 @@ def make_app(desk: Desk, model: str, api_key: str | None) -> FastAPI:
 
     @app.post("/v1/images/generations")
     async def generations() -> Response:
-        return Exchange(desk, edit=False)
+        return ImagesResponse(state, edit=False)
 
     @app.post("/v1/images/edits")
     async def edits() -> Response:
-        return Exchange(desk, edit=True)
+        return ImagesResponse(state, edit=True)
 
     @app.get("/v1/pictures/{name}")
     async def picture(name: str) -> Response:
-        return Response(desk.shelf.get(name), media_type=f"image/{name.rpartition('.')[2]}")
+        return Response(state.store.get(name), media_type=f"image/{name.rpartition('.')[2]}")
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -64,12 +65,12 @@ def make_app(desk: Desk, model: str, api_key: str | None) -> FastAPI:
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         if name != model:
-            raise Refused(f"the only model here is {model}", "model", 404, "model_not_found")
+            raise ApiError(f"the only model here is {model}", "model", 404, "model_not_found")
         return JSONResponse(card)
 
     @app.get("/v1/loras")
     async def loras() -> Response:
-        return JSONResponse({"object": "list", "data": [{"id": name} for name in desk.loras.listing()]})
+        return JSONResponse({"object": "list", "data": [{"id": name} for name in state.loras.listing()]})
 
     @app.get("/health")
     async def health() -> Response:
@@ -79,7 +80,7 @@ def make_app(desk: Desk, model: str, api_key: str | None) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 
@@ -95,12 +96,10 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def run(app: FastAPI, desk: Desk, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Until SIGTERM or Ctrl-C, after which what was accepted is finished; or until loading fails, which is raised."""
-    server, loading = (
-        uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="warning", ws="none")),
-        desk.backend.loading,
-    )
+def run(app: FastAPI, state: ServerState, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Serves until SIGTERM or Ctrl-C, and then finishes what was accepted. A failure to load is raised."""
+    server = uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="warning", ws="none"))
+    loading = state.backend.loading
 
     def stop(*_: object) -> None:
         server.should_exit = True
@@ -111,6 +110,6 @@ def run(app: FastAPI, desk: Desk, listener: socket.socket, on_ready: Callable[[]
     try:
         server.run([listener])
     finally:
-        desk.backend.close()
+        state.backend.close()
     if loading.done():
         loading.result()

@@ -7,8 +7,7 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from zimage.serve.jobs import Refused
-from zimage.serve.replies import refusal
+from zimage.serve.errors import ApiError
 
 # The page asks for the key itself, and a picture's address is a secret of its own.
 OPEN_PATHS = re.compile(r"/|/page/[\w.]+|/health|/v1/pictures/[\w.-]+")
@@ -27,17 +26,19 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refused = self._refused(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
-        await (refusal(refused) if refused else self.app)(scope, receive, send)
+        await (refused.response if refused else self.app)(scope, receive, send)
 
-    def _refused(self, path: str, headers: Headers) -> Refused | None:
+    def _refused(self, path: str, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", ""), headers.get("origin")
         # Without a key, a foreign name for this address is how a web page would get round the browser's rules.
         if not self.api_key and not is_loopback(re.sub(r":\d+$", "", host)):
-            return Refused("this server answers only as localhost; start it with --api-key for other names", status=403)
+            return ApiError(
+                "this server answers only as localhost; start it with --api-key for other names", status=403
+            )
         if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
-            return Refused("pages of other origins may not use this server", status=403)
+            return ApiError("pages of other origins may not use this server", status=403)
         scheme, _, key = headers.get("authorization", "").partition(" ")
         right = scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), (self.api_key or "").encode())
         if self.api_key and not right and not OPEN_PATHS.fullmatch(path):
-            return Refused("the API key is missing or wrong", status=401, code="invalid_api_key")
+            return ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
         return None

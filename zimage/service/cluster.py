@@ -1,18 +1,26 @@
-"""Joining or starting Ray. Only --replicas and --workers import this."""
+"""Joins or starts Ray, which is imported only then."""
 
 import logging
 import os
 import re
 import secrets
 import socket
-from typing import Any
+from typing import Any, NamedTuple
 
 from zimage.errors import InputError
 
 ANSWER_SECONDS = 10
+# One is drawn while the other is encoded and sent. The rest wait for whichever worker is free first.
+JOBS_PER_WORKER = 2
 
 
-def _knock(address: str) -> None:
+class RayOptions(NamedTuple):
+    workers: int
+    address: str | None = None
+    """With none, a Ray is started on this machine."""
+
+
+def _require_an_answer(address: str) -> None:
     """Ray itself would go on trying a mistyped address for minutes."""
     if match := re.fullmatch(r"\[?([^/\]]+)\]?:(\d{1,5})", address):
         try:
@@ -23,19 +31,20 @@ def _knock(address: str) -> None:
             ) from None
 
 
-def connect(address: str | None, workers: int, device: str | None) -> dict[str, Any]:
+def connect(options: RayOptions, device: str | None) -> dict[str, Any]:
     """Returns the options of one worker: a GPU to itself, or the threads that this process would use."""
     import torch
 
+    workers, address = options
     if device not in (None, "cpu", "cuda"):
-        raise InputError(f"Ray gives each worker its GPU, so --device {device} has no meaning; use cuda or cpu")
+        raise InputError(f"Ray gives each worker its GPU, so `device` {device} has no meaning; use cuda or cpu")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
         # Ray runs whatever reaches its ports, so ours are for this machine only, and behind a token.
         os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     else:
-        _knock(address)
+        _require_an_answer(address)
     try:
         import ray
     except ImportError:

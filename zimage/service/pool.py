@@ -1,52 +1,52 @@
-"""Draws a batch on Ray, with one warm worker a GPU. One that dies is restarted, and its pictures drawn again."""
+"""Draws a batch on Ray, with a `Worker` on each GPU. One that dies is restarted, and its pictures are drawn again."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
-
-import ray
-from ray.util import ActorPool
+import asyncio
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from zimage.errors import ZImageError
-from zimage.pictures import saving
-from zimage.pictures.reading import Photos
+from zimage.pictures.encoding import Encoding
+from zimage.request.model import ModelSpec
 from zimage.request.request import Request
+from zimage.service.cluster import JOBS_PER_WORKER, RayOptions, connect
+from zimage.service.jobs import Job
+from zimage.service.opening import open_engine
+from zimage.service.worker import Worker
 
-if TYPE_CHECKING:
-    from zimage.pipeline.pipeline import ZImagePipeline
-
-# One picture is drawn while the last is encoded.
-PICTURES_A_WORKER = 2
 ATTEMPTS = 4
 
 
-class Worker:
-    def __init__(
-        self, open_pipeline: Callable[[], "ZImagePipeline"], photos: Photos, suffix: str, metadata: bool
-    ) -> None:
-        self.open_pipeline, self.photos, self.suffix, self.metadata = open_pipeline, photos, suffix, metadata
-        self.pipe: ZImagePipeline | None = None
-        self.drawing = threading.Lock()
+class BatchActor:
+    def __init__(self, spec: dict[str, Any], encoding: Encoding) -> None:
+        self.worker = Worker(functools.partial(open_engine, ModelSpec.from_json(spec)))
+        self.encoding = encoding
 
-    def draw(self, index: int, request: Request) -> tuple[int, bytes]:
-        with self.drawing:
-            self.pipe = self.pipe or self.open_pipeline()
-            picture = self.pipe.draw(request, lambda: None, self.photos)
-        return index, saving.encode(picture, self.suffix, self.metadata)
+    async def draw(self, index: int, request: dict[str, Any]) -> tuple[int, bytes]:
+        await asyncio.wrap_future(self.worker.loading)  # Its error is the one to show.
+        job = Job(request=Request.from_json(request), encoding=self.encoding)
+        [picture] = [picture async for picture in self.worker.draw(job)]
+        return index, picture.data
 
 
-def draw_all(
-    requests: Sequence[Request], count: int, options: dict[str, Any], *setup: Any
+def draw_on_ray(
+    options: RayOptions, spec: ModelSpec, requests: Sequence[Request], encoding: Encoding
 ) -> Iterator[tuple[int, bytes]]:
-    """Each request's index and file, once, as they are finished. `setup` is a `Worker`'s arguments."""
-    limits = {"max_restarts": -1, "max_task_retries": ATTEMPTS - 1, "max_concurrency": PICTURES_A_WORKER}
-    kind: Any = ray.remote(Worker)
-    pool = ActorPool([kind.options(**options, **limits).remote(*setup) for _ in range(count)] * PICTURES_A_WORKER)
+    """Yields each request's index and file, once, as they are finished."""
+    resources = connect(options, spec.device)
+    import ray
+    from ray.util import ActorPool
+
+    limits = {"max_restarts": -1, "max_task_retries": ATTEMPTS - 1, "max_concurrency": JOBS_PER_WORKER}
+    actor: Any = ray.remote(BatchActor)
+    actors = [actor.options(**resources, **limits).remote(spec.to_json(), encoding) for _ in range(options.workers)]
     try:
-        yield from pool.map_unordered(lambda worker, job: worker.draw.remote(*job), list(enumerate(requests)))
+        yield from ActorPool(actors * JOBS_PER_WORKER).map_unordered(
+            lambda worker, index: worker.draw.remote(index, requests[index].to_json()), range(len(requests))
+        )
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
     except ray.exceptions.RayActorError as error:
-        raise ZImageError(f"a worker keeps dying ({str(error).splitlines()[0]}); run again to go on") from None
+        raise ZImageError(f"a worker keeps dying ({str(error).splitlines()[0]}); run again to resume") from None
     finally:
         ray.shutdown()

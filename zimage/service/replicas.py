@@ -1,82 +1,83 @@
-"""A `Studio` on each GPU of a Ray cluster. Ray Serve routes the requests, and replaces a replica that dies."""
+"""A `Worker` on each GPU of a Ray cluster. Ray Serve routes the jobs, and replaces a replica that dies."""
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import ray
-from ray import serve
-
 from zimage.errors import ZImageError
-from zimage.serve.jobs import Job, Picture, Refused
-from zimage.service.worker import Studio
-
-# One is drawn while the other is encoded and sent. The rest wait here, for whichever replica is free first.
-REQUESTS_A_REPLICA = 2
+from zimage.request.model import ModelSpec
+from zimage.service.cluster import JOBS_PER_WORKER, RayOptions, connect
+from zimage.service.jobs import EncodedPicture, Job, Unavailable
+from zimage.service.opening import open_engine
+from zimage.service.worker import Worker
 
 
 class _Replica:
-    def __init__(self, make_studio: Callable[[], Studio]) -> None:
-        self.studio = make_studio()
-        self.studio.loading.result()
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.worker = Worker(functools.partial(open_engine, ModelSpec.from_json(spec)))
+        self.worker.loading.result()
 
     def default_size(self) -> int:
-        return self.studio.loading.result()
+        return self.worker.loading.result()
 
-    async def __call__(self, job: Job) -> AsyncGenerator[Picture | Refused, None]:
+    async def __call__(self, job: Job) -> AsyncGenerator[EncodedPicture | ZImageError, None]:
         try:
-            async with contextlib.aclosing(self.studio.draw(job)) as pictures:
+            async with contextlib.aclosing(self.worker.draw(job)) as pictures:
                 async for picture in pictures:
                     yield picture
-        except Refused as refused:
-            yield refused  # Raised, it would arrive wrapped, and be logged.
+        except ZImageError as error:
+            yield error  # If it were raised, it would arrive wrapped, and be logged.
 
 
 class Replicas:
-    def __init__(self, make_studio: Callable[[], Studio], count: int, actor_options: dict[str, Any]) -> None:
+    def __init__(self, options: RayOptions, spec: ModelSpec) -> None:
+        resources = connect(options, spec.device)
+        import ray.serve
+
+        self.ray = ray
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         self.name = f"zimage-{ray.get_runtime_context().get_job_id()}"
-        self.loading: Future[int] = ThreadPoolExecutor(1).submit(self._deploy, make_studio, count, actor_options)
+        self.loading: Future[int] = ThreadPoolExecutor(1).submit(self._deploy, spec, options.workers, resources)
 
-    def _deploy(self, make_studio: Callable[[], Studio], count: int, actor_options: dict[str, Any]) -> int:
+    def _deploy(self, spec: ModelSpec, count: int, resources: dict[str, Any]) -> int:
+        serve: Any = self.ray.serve
         quiet = {"enable_access_log": False, "log_level": "ERROR"}
-        serve.start(proxy_location="Disabled", logging_config=quiet)  # type: ignore[arg-type]
-        deployment: Any = serve.deployment(
+        serve.start(proxy_location="Disabled", logging_config=quiet)
+        deployment = serve.deployment(
             _Replica,
             num_replicas=count,
-            ray_actor_options=actor_options,
-            max_ongoing_requests=REQUESTS_A_REPLICA,
+            ray_actor_options=resources,
+            max_ongoing_requests=JOBS_PER_WORKER,
             max_constructor_retry_count=1,
             logging_config=quiet,
         )
         try:
-            handle: Any = serve.run(
-                deployment.bind(make_studio), name=self.name, route_prefix=None, logging_config=quiet
-            )  # type: ignore[arg-type]
+            handle = serve.run(deployment.bind(spec.to_json()), name=self.name, route_prefix=None, logging_config=quiet)
         except RuntimeError as error:
             raise ZImageError(f"a replica could not load the model: {str(error).strip().splitlines()[-1]}") from None
         self.handle = handle.options(stream=True)
         return handle.default_size.remote().result()
 
-    async def draw(self, job: Job) -> AsyncGenerator[Picture, None]:
+    async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture, None]:
         try:
             await asyncio.shield(asyncio.wrap_future(self.loading))
         except ZImageError:
-            raise Refused("the model could not be loaded; see the server's log", status=503) from None
+            raise Unavailable("the model could not be loaded; see the server's log") from None
         response = self.handle.remote(job)
         try:
             async for picture in response:
-                if isinstance(picture, Refused):
+                if isinstance(picture, ZImageError):
                     raise picture
                 yield picture
-        except ray.exceptions.RayActorError:
-            raise Refused("the replica that had this request has died; try again", status=503) from None
+        except self.ray.exceptions.RayActorError:
+            raise Unavailable("the replica that had this request has died; try again") from None
         finally:
             response.cancel()
 
     def close(self) -> None:
-        serve.delete(self.name)
-        ray.shutdown()
+        self.ray.serve.delete(self.name)
+        self.ray.shutdown()

@@ -1,70 +1,66 @@
-"""One GPU's queue. A single thread owns the pipeline and draws in order of arrival, while others encode."""
+"""One GPU's queue. A single thread draws in order of arrival, while others encode."""
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from zimage.errors import InputError, NotEnoughMemoryError, NotFiniteError
-from zimage.pictures import saving
-from zimage.pictures.reading import Photos
-from zimage.request.request import Request
-from zimage.serve.jobs import SUFFIXES, Job, Picture, Refused
-from zimage.serve.lora_folder import LoraFolder
+from zimage.errors import InputError, ZImageError
+from zimage.request.request import Resolved
+from zimage.request.seeds import consecutive_seeds
+from zimage.service.background import Background
+from zimage.service.jobs import EncodedPicture, Job, Unavailable
 
 if TYPE_CHECKING:
-    from zimage.pipeline.pipeline import ZImagePipeline
+    from zimage.engine.engine import Engine
 
-ENCODERS = 4
+ENCODING_THREADS = 4
+Arrival = Future[EncodedPicture] | None
 
 
-class _Left(Exception):
-    """The client has gone."""
+class _Cancelled(Exception):
+    """Nobody waits for the job any more."""
 
 
 @dataclass
 class _Ticket:
     job: Job | None
-    """None once nobody waits, which also frees its uploads."""
-    deliver: Callable[["Future[Picture] | None"], object]
+    """It becomes None once nobody waits, which also frees the job's uploads."""
+    deliver: Callable[[Arrival], object]
 
     def check(self) -> Job:
         if (job := self.job) is None:
-            raise _Left
+            raise _Cancelled
         return job
 
 
-class Studio:
-    def __init__(self, open_pipeline: Callable[[], "ZImagePipeline"], lora_dir: Path | None, metadata: bool) -> None:
-        self.loras, self.metadata = LoraFolder(lora_dir), metadata
-        self.artist, self.encoders = (
-            ThreadPoolExecutor(1, "zimage-artist"),
-            ThreadPoolExecutor(ENCODERS, "zimage-encoder"),
-        )
-        self.loading = self.artist.submit(self._load, open_pipeline)
+class Worker:
+    def __init__(self, open_engine: Callable[[], "Engine"]) -> None:
+        self._drawing = ThreadPoolExecutor(1, "zimage-drawing")
+        self._encoding = Background(ENCODING_THREADS)
+        self.loading = self._drawing.submit(self._load, open_engine)
 
-    def _load(self, open_pipeline: Callable[[], "ZImagePipeline"]) -> int:
-        """Returns the side of the model's default picture."""
-        self.pipe = open_pipeline()
-        self.pipe.load()
-        return self.pipe.checkpoint.default_size
+    def _load(self, open_engine: Callable[[], "Engine"]) -> int:
+        self.engine = open_engine()
+        self.engine.load()
+        return self.engine.checkpoint.default_size
 
     def close(self) -> None:
-        self.artist.shutdown(wait=False, cancel_futures=True)
+        self._drawing.shutdown(wait=False, cancel_futures=True)
 
-    async def draw(self, job: Job) -> AsyncGenerator[Picture, None]:
-        """Closing it cancels what is not yet drawn."""
-        loop, arrivals = asyncio.get_running_loop(), asyncio.Queue["Future[Picture] | None"]()
+    async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture, None]:
+        loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Arrival]()
         if self.loading.done() and not self.loading.exception():
-            await asyncio.to_thread(self._check, job)
+            # A prompt that is too long need not wait for its turn to be refused.
+            await asyncio.to_thread(self.engine.checkpoint.check_prompts, job.request)
         ticket = _Ticket(job, lambda arrival: loop.call_soon_threadsafe(arrivals.put_nowait, arrival))
-        work = self.artist.submit(self._work, ticket)
+        work = self._drawing.submit(self._work, ticket)
         work.add_done_callback(lambda _: ticket.job and ticket.deliver(None))
         try:
             while encoding := await arrivals.get():
@@ -74,65 +70,38 @@ class Studio:
             ticket.job = None
             work.cancel()
 
-    def _check(self, job: Job) -> None:
-        """What only the model knows, so that a prompt that is too long does not wait for its turn to be refused."""
-        for name in ("prompt", "negative_prompt"):
-            try:
-                self.pipe.tokenize(getattr(job.request, name))
-            except InputError as error:
-                raise Refused(str(error), name) from None
-
     def _work(self, ticket: _Ticket) -> None:
         if self.loading.exception():
-            raise Refused("the model could not be loaded; see the server's log", status=503)
+            raise Unavailable("the model could not be loaded; see the server's log")
         try:
-            with contextlib.suppress(_Left):
-                job, pipe = ticket.check(), self.pipe
-                self.loras.activate(pipe, job.loras)
-                photos = job.photos()
-                request = pipe.settle(job.request, photos)
-                for seed in range(request.seed or 0, (request.seed or 0) + job.count):
-                    self._draw(ticket, replace(request, seed=seed), photos)
+            with contextlib.suppress(_Cancelled):
+                job = ticket.check()
+                request = self.engine.resolve(job.request)
+                if job.max_pixels and math.prod(request.final_size) > job.max_pixels:
+                    size = "{}x{}".format(*request.final_size)
+                    raise InputError(
+                        f"{size} is past the limit of {job.max_pixels:,} pixels; ask for a smaller picture"
+                    )
+                for seed in consecutive_seeds(request.seed, job.count):
+                    self._draw(ticket, replace(request, seed=seed))
             return
-        except InputError as error:
-            refusal = Refused(str(error))
-        except NotEnoughMemoryError as error:
-            refusal = Refused(str(error), status=507, code="out_of_memory")
-        except NotFiniteError as error:
-            refusal = Refused(str(error), status=500)
-        raise refusal  # From out here, so that it holds no frame, and with it no tensor.
+        except ZImageError as error:
+            failure = type(error)(str(error))
+        raise failure  # From out here it holds no frame, and so no tensor.
 
-    def _draw(self, ticket: _Ticket, request: Request, photos: Photos) -> None:
-        job, pipe, start = ticket.check(), self.pipe, time.perf_counter()
-        size = request.width or 0, request.height or 0
-        steps = request.steps_that_run
-        previews = sorted(
-            {max(1, steps * part // (job.partial_images + 1)) - 1 for part in range(1, job.partial_images + 1)}
-        )
+    def _draw(self, ticket: _Ticket, request: Resolved) -> None:
+        from zimage.service.previews import Previewer  # It imports torch, which a server first listens without.
 
-        def send(picture: Image.Image, **details: Any) -> None:
+        job, start = ticket.check(), time.perf_counter()
+
+        def send(picture: Image.Image, preview_index: int | None = None, **details: Any) -> None:
+            def encode() -> EncodedPicture:
+                data = job.encoding.encode(picture)
+                return EncodedPicture(data=data, size=picture.size, preview_index=preview_index, **details)
+
             ticket.check()
-            ticket.deliver(self.encoders.submit(self._encode, job, picture, details))
+            ticket.deliver(self._encoding.submit(encode))
 
-        def watch(index: int, sigma: float, latent: Any, finished: Any) -> Any:
-            if index in previews:
-                send(
-                    pipe.preview(finished).resize(size, Image.Resampling.BILINEAR), partial_index=previews.index(index)
-                )
-            return latent
-
-        def on_step() -> None:
-            ticket.check()
-
-        picture = pipe.draw(request, on_step, photos, watch if job.stream and previews else None)
-        tokens = len(pipe.tokenize(request.prompt))
-        send(picture, record=pipe.record(request, photos), seconds=time.perf_counter() - start, tokens=tokens)
-
-    def _encode(self, job: Job, picture: Image.Image, details: dict[str, Any]) -> Picture:
-        quality = {} if job.quality is None else {"quality": job.quality}
-        try:
-            return Picture(
-                saving.encode(picture, SUFFIXES[job.output_format], self.metadata, **quality), picture.size, **details
-            )
-        except InputError as error:
-            raise Refused(str(error), "output_format") from None
+        generated = self.engine.generate(request, Previewer(self.engine, request, job.previews, ticket.check, send))
+        picture, tokens = generated.to_pil(), self.engine.checkpoint.tokenize(request.prompt)
+        send(picture, record=generated.record, seconds=time.perf_counter() - start, prompt_tokens=len(tokens))

@@ -20,7 +20,7 @@ from zimage.checkpoint.lora.keys import Target
 from zimage.checkpoint.part import Part, listed
 from zimage.checkpoint.sources import read_json
 from zimage.errors import CheckpointError
-from zimage.pictures.reading import file_hash
+from zimage.files import file_hash
 
 READABLE = {**FLOAT_TYPES, **{name: dtype for name, dtype in BYTE_TYPES.items() if dtype.is_floating_point}}
 WHOLE_NUMBERS = {"I32": torch.int32, "I64": torch.int64}
@@ -38,7 +38,7 @@ def read_lora(path: Path, transformer: Part) -> Lora:
     header = read_header(path)
     if not any(keys.parse(key) for key in header.tensors):
         some = f": it has {listed(list(header.tensors))}" if header.tensors else ""
-        raise CheckpointError(f"{path} is not a LoRA{some}; give a whole model to --diffusion-model")
+        raise CheckpointError(f"{path} is not a LoRA{some}; give a whole model to `diffusion_model`")
     tensors, file = {}, OpenFile(next(iter(header.tensors.values())).file)
     for key, stored in header.tensors.items():
         if stored.dtype not in READABLE | WHOLE_NUMBERS or not stored.count:

@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from zimage.checkpoint.containers import llama_cpp
 from zimage.checkpoint.sources import Source
-from zimage.checkpoint.tokenizer import tokenizer_file
+from zimage.checkpoint.tokenizer import gguf_vocabulary, tokenizer_file
 from zimage.errors import CheckpointError
 
 # A smaller file is read sooner than a process starts.
@@ -39,11 +38,11 @@ class Tokenizer:
     def _tokenize(self) -> Callable[[str], list[int]]:
         try:
             if self.gguf_metadata:
-                return tokenizer_file.in_chat(llama_cpp.make_tokenizer(self.gguf_metadata))
+                return tokenizer_file.in_chat(gguf_vocabulary.make_tokenizer(self.gguf_metadata))
             return tokenizer_file.read_tokenizer(self.path)
         except Exception as error:  # tokenizers raises the base class.
             raise CheckpointError(
-                f"cannot read the tokenizer {self.path} ({error}); download it again, or use --tokenizer"
+                f"cannot read the tokenizer {self.path} ({error}); download it again, or use `tokenizer`"
             ) from error
 
 
@@ -65,7 +64,7 @@ def find_tokenizer(source: Source, folder: str) -> Path:
     )
     path = source.first(whole, vocabulary)
     if path is None:
-        raise CheckpointError(f"{source} has no {whole}; name a folder that has one with --tokenizer")
+        raise CheckpointError(f"{source} has no {whole}; name a folder that has one with `tokenizer`")
     if path.name == "vocab.json":
         source.all(others)
     return path

@@ -1,0 +1,42 @@
+"""What a command says before it draws."""
+
+from typing import TYPE_CHECKING
+
+from zimage.cli.terminal import tell
+from zimage.request.model import ModelSpec
+from zimage.request.request import Resolved
+from zimage.service.cluster import RayOptions
+from zimage.service.opening import open_engine
+
+if TYPE_CHECKING:
+    from zimage.engine.engine import Engine
+
+ALWAYS_SHOWN = ("prompt", "negative_prompt", "width", "height", "steps", "seed", "guidance", "sigmas")
+
+
+def open_model(spec: ModelSpec) -> "Engine":
+    engine = open_engine(spec)
+    if spec.model == "demo" and spec.diffusion_model is None:
+        tell('This is the demo model, not Z-Image. It draws one shape, such as "a blue square in the top left".')
+    return engine
+
+
+def announce(engine: "Engine", request: Resolved, ray: RayOptions | None = None) -> None:
+    from zimage.devices import dtype_name
+
+    parts = [f"{request.width}x{request.height}", f"{request.steps} steps", f"seed {request.seed}"]
+    parts.append(f"CFG scale {request.guidance + 1:g}")
+    for name, value in request.in_effect().items():
+        if name not in ALWAYS_SHOWN:
+            parts.append(f"{name.replace('_', ' ')} {value if isinstance(value, str) else f'{value:g}'}")
+    parts += (f"LoRA {lora.loaded.name} at {lora.strength:g}" for lora in request.loras)
+    variant, placement = engine.checkpoint.variant, engine.placement
+    if ray:
+        parts.append(f"{variant} on {ray.workers} {'worker' if ray.workers == 1 else 'workers'}")
+    else:
+        quant = f" with {placement.quant}" if placement.quant else ""
+        parts.append(f"{variant} in {dtype_name(placement.dtype)}{quant} on {placement.device}")
+    tell(", ".join(parts))
+    # A plan that streams is told as it is carried out.
+    if not ray and not (plan := engine.plan(request)).streams:
+        tell(str(plan))

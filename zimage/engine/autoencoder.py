@@ -1,0 +1,87 @@
+"""The VAE, run in whatever memory there is."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zimage import devices, ops
+from zimage.checkpoint.checkpoint import Checkpoint
+from zimage.checkpoint.part import Part
+from zimage.engine.pixels import require_finite
+from zimage.errors import NotEnoughMemoryError
+from zimage.loading.networks import Networks, load_alone
+from zimage.loading.planning import decoding_bytes
+from zimage.model.vae import Decoder, Encoder
+
+PREVIEW_SIDE = 32
+# This keeps a preview's colour map tame on the detail that shrinking took away.
+PREVIEW_RIDGE = 1e-2
+
+
+class Autoencoder:
+    def __init__(self, checkpoint: Checkpoint, networks: Networks) -> None:
+        self.checkpoint, self.networks = checkpoint, networks
+        self.zoom = checkpoint.vae.config.zoom
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        return load_alone(self.checkpoint.vae_encoder, self.networks.device, self.networks.dtype)
+
+    def encode(self, picture: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Returns the latent of a picture, [height, width, 3] from 0 to 1. With `noise`, its posterior is sampled."""
+
+        def run(encoder: Encoder, spare_bytes: float | None) -> Tensor:
+            return encoder(picture, noise, spare_bytes)
+
+        latent = self._first_that_fits(run, self.encoder, self.checkpoint.vae_encoder, picture[..., 0].numel())
+        return require_finite(latent.to(self.networks.device), "VAE's encoder", self.networks.dtype)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        """Returns the picture, [height, width, 3] in FP32 from 0 to 1."""
+
+        def run(decoder: Decoder, spare_bytes: float | None) -> Tensor:
+            picture = decoder(latent.to(decoder.conv_in.weight.device), spare_bytes).float()
+            return ops.scale(require_finite(picture, "VAE", self.networks.dtype), 0.5, 0.5).clamp_(0, 1)
+
+        try:
+            return self._first_that_fits(run, self.networks.vae, self.checkpoint.vae, latent[0].numel() * self.zoom**2)
+        except MemoryError:
+            failure = NotEnoughMemoryError(
+                f"{self.networks.device} ran out of memory while decoding; try a smaller size, or in Python free some "
+                "and give this error's `latents` to `pipe.decode`"
+            )
+            failure.latents = latent.cpu()[None]
+            raise failure from None
+
+    def preview(self, latent: Tensor) -> Tensor:
+        """Returns a pixel for each of the latent's, through a linear map that is fitted to a shrunk copy's picture."""
+        latent = latent.float().cpu()
+        shrunk = F.adaptive_avg_pool2d(latent, (min(latent.shape[1], PREVIEW_SIDE), min(latent.shape[2], PREVIEW_SIDE)))
+        picture = self.decode(shrunk.to(self.networks.device)).cpu().permute(2, 0, 1)
+        x, y = shrunk.flatten(1).T, F.avg_pool2d(picture, self.zoom).flatten(1).T
+        centred = x - x.mean(0)
+        ridge = PREVIEW_RIDGE * len(x) * torch.eye(x.shape[1], device="cpu")
+        colours = torch.linalg.solve(centred.T @ centred + ridge, centred.T @ y)
+        return ((latent.permute(1, 2, 0) - x.mean(0)) @ colours + y.mean(0)).clamp_(0, 1)
+
+    def _first_that_fits(
+        self, run: Callable[[Any, float | None], Tensor], network: Any, part: Part, pixels: int
+    ) -> Tensor:
+        """Runs half of the VAE at once, in strips, in thinner strips or on the CPU."""
+        spare = self.networks.plan.spare_bytes
+        attempts = [lambda: run(network, spare), lambda: run(network, spare / 8)]
+        if decoding_bytes(self.checkpoint, pixels, self.networks.dtype) <= spare:
+            attempts.insert(0, lambda: run(network, None))
+        if self.networks.device.type != "cpu":
+            attempts.append(lambda: run(load_alone(part, torch.device("cpu"), torch.float32), devices.GIB))
+        for attempt in attempts:
+            try:
+                return attempt()
+            except (MemoryError, RuntimeError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+        raise MemoryError

@@ -1,0 +1,60 @@
+"""The transformer as a sampler's `denoise(x, sigma)`."""
+
+import functools
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from zimage.engine.runner import ModelRunner
+from zimage.model.positions import patchify
+from zimage.sampling.denoising import Denoise, Prediction, model_times
+
+STEPS_MODULATED_AT_ONCE = 8
+# A step of fewer tokens times width squared is quicker to run than to launch, so it is worth a graph.
+LAUNCH_BOUND_WORK = 1600 * 3840**2
+
+
+class Control(NamedTuple):
+    latent: Tensor
+    scale: float
+
+
+class Denoiser:
+    """It takes any sigma. Those of the schedule cost least, since their modulation is made several at a time."""
+
+    def __init__(
+        self, runner: ModelRunner, grid: tuple[int, int], sigmas: list[float], control: Control | None
+    ) -> None:
+        self.runner, self.grid, self.control = runner, grid, control
+        self.dit = runner.networks.transformer
+        self.scheduled = sigmas[:-1]
+        self.times = model_times(self.scheduled).to(runner.device)
+        self.ready: dict[float, tuple[Any, ...]] = {}
+
+    def for_caption(self, caption: Tensor) -> Denoise:
+        rope = self.dit.rope(len(caption), *self.grid)
+        tokens = self.grid[0] * self.grid[1] + len(caption)
+        launch_bound = tokens * self.dit.config.dim**2 < LAUNCH_BOUND_WORK
+        graphed = launch_bound and not self.runner.plan.streamed_blocks and not self.control
+        forward = functools.partial(self.runner.graphed, self.dit) if graphed else self.dit
+        return lambda x, sigma: Prediction(x, sigma, forward(x, caption, rope, *self._conditioning(sigma)))
+
+    def _conditioning(self, sigma: float) -> tuple[Any, ...]:
+        """Returns the transformer's arguments that depend only on the noise level."""
+        if sigma not in self.ready:
+            if sigma not in self.scheduled:
+                return self._modulate(self.times.new_full([1], model_times([sigma]).item()))[0]
+            first = self.scheduled.index(sigma)
+            run = slice(first, first + STEPS_MODULATED_AT_ONCE)
+            self.ready = dict(zip(self.scheduled[run], self._modulate(self.times[run]), strict=True))
+        return self.ready[sigma]
+
+    def _modulate(self, times: Tensor) -> list[tuple[Any, ...]]:
+        embedded = self.dit.embed_times(times)
+        arguments = list(zip(*self.dit.modulate(embedded), strict=True))
+        control_net = self.runner.networks.control
+        if not (self.control and control_net):
+            return arguments
+        hints = functools.partial(control_net.hints, self.dit, patchify(self.control.latent), self.control.scale)
+        each_step = zip(arguments, control_net.modulation(embedded), strict=True)
+        return [(*own, functools.partial(hints, affines)) for own, affines in each_step]

@@ -1,0 +1,153 @@
+"""One model on one device. Every front end draws through `resolve` and `generate`."""
+
+import contextlib
+import gc
+import math
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self, cast
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from zimage import devices
+from zimage.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from zimage.checkpoint.lora.cache import LoraCache
+from zimage.engine.generate import Overrides, generate
+from zimage.engine.observers import Observer
+from zimage.engine.pixels import to_pil
+from zimage.engine.placement import Placement
+from zimage.engine.resolving import resolve
+from zimage.engine.runner import ModelRunner
+from zimage.loading.merging import ActiveLoras
+from zimage.loading.networks import Networks, load_networks
+from zimage.loading.planning import Plan
+from zimage.pictures.metadata import Record, info_entries, make_record
+from zimage.request.model import ModelSpec
+from zimage.request.request import Request, Resolved
+
+USE_LESS_MEMORY = "free some memory, or try `quant=int8`, a lower `max_vram` or another `device`"
+
+
+@dataclass(frozen=True)
+class Generated:
+    output: Tensor | Image.Image
+    """The picture, as [height, width, 3] from 0 to 1 if it is a tensor, or else the latent that was asked for."""
+    request: Resolved
+    record: Record | None
+    """There is none for a picture from embeddings, whose prompt is not known."""
+
+    def to_pil(self) -> Image.Image:
+        """Returns the picture with its record, and with its photo's colour profile, in its `info`."""
+        image, photo = to_pil(self.output), self.request.init_image
+        image.info = dict(photo.image.info) if photo else {}
+        if self.record:
+            image.info |= info_entries(self.record)
+        return image
+
+
+class Engine:
+    """It reads no weights until they are needed. Threads may share it, and then take turns."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+        self.checkpoint = checkpoint
+        self.placement = Placement(checkpoint, spec)
+        self.runner: ModelRunner | None = None
+        self._loras = LoraCache(checkpoint.transformer)
+        self._lock = threading.RLock()
+
+    @classmethod
+    def open(cls, spec: ModelSpec) -> Self:
+        """Finds and checks the model's files, and downloads those that are missing."""
+        devices.choose_device(spec.device)  # A wrong device should not wait for a download.
+        return cls(open_checkpoint(spec), spec)
+
+    def resolve(self, request: Request, check_memory: bool = True) -> Resolved:
+        """Refuses what the model or the device cannot do. Nothing is loaded or unloaded."""
+        resolved = resolve(request, self.checkpoint, self._loras.read)
+        if check_memory:
+            self.plan(resolved)
+        return resolved
+
+    def generate(
+        self, request: Resolved, observer: Observer | None = None, overrides: Overrides | None = None
+    ) -> Generated:
+        overrides = overrides or Overrides()
+        with self.running("drawing", request) as runner:
+            output = generate(runner, request, observer or Observer(), overrides)
+        from_text = overrides.prompt_embeds is None and overrides.negative_prompt_embeds is None
+        return Generated(output, request, self.record(request) if from_text else None)
+
+    def record(self, request: Resolved) -> Record:
+        placement, names = self.placement, dict(self.checkpoint.names)
+        if not request.control_image:
+            names.pop("control_net", None)
+        dtype = devices.dtype_name(placement.dtype)
+        return make_record(request, **names, variant=self.checkpoint.variant, dtype=dtype, quant=placement.quant)
+
+    def plan(self, request: Resolved | None = None) -> Plan:
+        """Returns the plan for a request. With none, it is the one in force, or that of the default size."""
+        runner = self.runner
+        if runner and not request:
+            return runner.plan
+        pixels = math.prod(request.final_size) if request else self.checkpoint.default_size**2
+        return self.placement.plan(pixels, runner.plan.room if runner else self.placement.free_bytes())
+
+    @contextlib.contextmanager
+    def running(self, what: str, request: Resolved | None = None) -> Iterator[ModelRunner]:
+        """Gives the loaded model to one thread, and explains any lack of memory."""
+        with self._lock:
+            runner = self.load(request)
+            with devices.working(runner.device, what, "try a smaller size"):
+                yield runner
+
+    def load(self, request: Resolved | None = None) -> ModelRunner:
+        """Returns the loaded model, with the request's plan and LoRAs if there is a request."""
+        with self._lock, devices.working(self.placement.device, "loading the model", USE_LESS_MEMORY):
+            plan = self.plan(request)
+            loras = cast(ActiveLoras, tuple((lora.source, lora.strength) for lora in request.loras) if request else ())
+            if plan.streams and (not self.runner or self.runner.networks.must_move(plan)):
+                print(plan, file=sys.stderr)
+            if not self.runner:
+                self.runner = self._read(plan, loras, request.prompts if request else [])
+            self.runner.follow(plan)
+            if request:
+                self.runner.use_loras(loras)
+            return self.runner
+
+    def move(self, device: str | None, dtype: str | None) -> None:
+        """After a change the model is read from its files again, so no precision is lost on the way."""
+        with self._lock:
+            old, new = self.placement, self.placement.moved(device, dtype)
+            if (new.device, new.dtype) != (old.device, old.dtype):
+                self.unload()
+            self.placement = new
+
+    def unload(self) -> None:
+        with self._lock:
+            if self.runner:
+                self.runner = None
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    def _read(self, plan: Plan, loras: ActiveLoras, prompts: Sequence[str]) -> ModelRunner:
+        """The prompts are tokenized, and so checked, while the weights are on their way."""
+        placement = self.placement
+
+        def meanwhile(networks: Networks) -> None:
+            if placement.device.type == "cuda":
+                ModelRunner(self.checkpoint, networks).warm_up()
+            tokenizing.result()
+            for prompt in prompts or [""]:
+                self.checkpoint.tokenize(prompt)
+
+        with ThreadPoolExecutor(1) as helper:
+            tokenizing = helper.submit(self.checkpoint.tokenizer.prepare, prompts)
+            networks = load_networks(
+                self.checkpoint, plan, placement.device, placement.dtype, placement.quant, loras, meanwhile
+            )
+        return ModelRunner(self.checkpoint, networks)

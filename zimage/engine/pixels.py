@@ -1,0 +1,30 @@
+"""Between PIL pictures and tensors."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from zimage.errors import NotFiniteError
+
+
+def to_tensor(image: Image.Image) -> Tensor:
+    """Returns [height, width, 3], or [height, width] for a grey picture, from 0 to 1."""
+    return torch.from_numpy(np.asarray(image, np.float32) / 255)
+
+
+def to_pil(picture: Tensor | Image.Image) -> Image.Image:
+    """A tensor is rounded on its device, so only bytes cross to the host."""
+    if isinstance(picture, Image.Image):
+        return picture
+    return Image.fromarray(picture.mul(255).round_().to(torch.uint8).cpu().numpy())
+
+
+def require_finite(x: Tensor, stage: str, dtype: torch.dtype) -> Tensor:
+    """Rounding would turn NaN into black, so each stage's result is checked."""
+    if not x.isfinite().all():
+        other = ", or try `dtype=bfloat16` or `dtype=float32`" if dtype == torch.float16 else ""
+        raise NotFiniteError(
+            f"the {stage} gave NaN or infinity; its weights may be damaged, so download them again{other}"
+        )
+    return x

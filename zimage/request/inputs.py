@@ -1,0 +1,122 @@
+"""The pictures and LoRAs that a request carries."""
+
+import base64
+import hashlib
+import io
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from zimage.errors import InputError
+from zimage.request.kinds import Kind, Number
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+MAX_IMAGE_BYTES = 1 << 30
+LORA_STRENGTH = Number(-100, 100, "try 1")
+
+
+@dataclass(frozen=True)
+class InputImage:
+    """A photo, a mask or a control image. In a queue it is only its file's bytes, which are far smaller."""
+
+    sha256: str
+    """The hash of the file or, with none, of the pixels."""
+    name: str = ""
+    data: bytes | None = field(default=None, compare=False, repr=False)
+    pixels: "Image.Image | None" = field(default=None, compare=False, repr=False)
+
+    @staticmethod
+    def from_bytes(data: bytes, name: str = "") -> "InputImage":
+        return InputImage(hashlib.sha256(data).hexdigest(), name, data)
+
+    @staticmethod
+    def from_file(path: str | Path) -> "InputImage":
+        path = Path(path).expanduser()
+        try:
+            if path.stat().st_size > MAX_IMAGE_BYTES:
+                raise InputError(f"{path} is larger than {MAX_IMAGE_BYTES >> 30} GiB; give a smaller picture")
+            return InputImage.from_bytes(path.read_bytes(), str(path))
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+    @property
+    def image(self) -> "Image.Image":
+        assert self.pixels, "the request has not been resolved"
+        return self.pixels
+
+
+class ImageKind(Kind):
+    metavar = "FILE"
+    is_plain = False
+
+    def parse(self, name: str, typed: Any) -> InputImage:
+        return InputImage.from_file(typed)
+
+    def to_json(self, value: InputImage) -> dict[str, str]:
+        if (data := value.data) is None:
+            value.image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+            data = buffer.getvalue()
+        return {"sha256": value.sha256, "name": value.name, "data": base64.b64encode(data).decode()}
+
+    def from_json(self, value: dict[str, str]) -> InputImage:
+        return InputImage(value["sha256"], value["name"], base64.b64decode(value["data"]))
+
+
+class LoadedLora(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def sha256(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class InputLora:
+    source: Path | LoadedLora
+    strength: float | None = None
+
+    @property
+    def loaded(self) -> LoadedLora:
+        assert not isinstance(self.source, Path), "the request has not been resolved"
+        return self.source
+
+
+class LorasKind(Kind):
+    metavar = "FILE[:STRENGTH]"
+    is_plain = False
+    repeats = True
+
+    def check(self, name: str, value: Any) -> tuple[InputLora, ...]:
+        return tuple(
+            lora
+            if lora.strength is None
+            else replace(lora, strength=LORA_STRENGTH.check("the strength", lora.strength))
+            for lora in value
+        )
+
+    def parse(self, name: str, typed: Any) -> tuple[InputLora, ...]:
+        return tuple(_parse_lora(text) for text in typed if text != "none")
+
+    def to_json(self, value: tuple[InputLora, ...]) -> list[dict[str, Any]]:
+        files = [lora.source for lora in value if isinstance(lora.source, Path)]
+        if len(files) < len(value):
+            raise InputError("a LoRA that is only in memory cannot go to another process; name its file")
+        pairs = zip(files, value, strict=True)
+        return [{"file": str(file.absolute()), "strength": lora.strength} for file, lora in pairs]
+
+    def from_json(self, value: list[dict[str, Any]]) -> tuple[InputLora, ...]:
+        return tuple(InputLora(Path(lora["file"]), lora["strength"]) for lora in value)
+
+
+def _parse_lora(text: str) -> InputLora:
+    """What follows the last colon is a strength only if the whole is no file, so drive letters are safe."""
+    name, _, ending = text.rpartition(":")
+    whole, named = Path(text).expanduser(), Path(name).expanduser()
+    if os.path.exists(whole):  # noqa: PTH110 (Path.exists raises for some names)
+        return InputLora(whole)
+    if not name or not os.path.exists(named):  # noqa: PTH110
+        raise InputError(f"there is no LoRA file {text}; give FILE or FILE:STRENGTH")
+    return InputLora(named, LORA_STRENGTH.parse("the strength", ending))

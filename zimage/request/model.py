@@ -1,0 +1,64 @@
+"""Which model draws, from which files, and on what."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from zimage.request.kinds import Choice, File, Kind, Number, Text
+from zimage.request.settings import Declared, setting
+
+DEFAULT_MODEL = "Tongyi-MAI/Z-Image-Turbo"
+BASE_MODEL = "Tongyi-MAI/Z-Image"
+DEFAULT_SIZE = 1024
+QUANT_MODES = ("int8", "fp8", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+
+
+class Defaults(NamedTuple):
+    """The settings that a model was trained for."""
+
+    steps: int
+    guidance: float
+    shift: float
+
+
+VARIANTS = {"turbo": Defaults(8, 0.0, 3.0), "base": Defaults(50, 4.0, 6.0)}
+
+
+class ModelName(Kind):
+    metavar = "HUB_ID|FOLDER|demo"
+    is_plain = False
+
+    def to_json(self, value: str | Path) -> str:
+        folder = Path(value).expanduser()
+        return str(folder.absolute() if value != "demo" and folder.is_dir() else value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(Declared):
+    model: str | Path | None = setting(
+        ModelName(), f"Supplies every part that is not named. [default: {DEFAULT_MODEL}]"
+    )
+    variant: str | None = setting(
+        Choice.of(VARIANTS), "Whose steps, guidance and shift to use. [default: that of the model]"
+    )
+    diffusion_model: Path | None = setting(File(), "The transformer, as one safetensors or GGUF file.")
+    llm: Path | None = setting(File(), "The Qwen3 text encoder, as one safetensors or GGUF file.")
+    vae: Path | None = setting(File(), "The VAE, as one safetensors file.")
+    tokenizer: Path | None = setting(File("FOLDER"), "A folder with Qwen3's tokenizer.json.")
+    control_net: Path | None = setting(File(), "A ControlNet Union model.", argument="controlnet")
+    device: str | None = setting(Text("NAME"), "cuda, cuda:1, mps or cpu. [default: the best present]")
+    dtype: str | None = setting(Choice.of(("float32", "bfloat16", "float16")), "[default: what suits the device]")
+    quant: str | None = setting(
+        Choice.of(("none", *QUANT_MODES)), "Quantise the transformer as it loads. int8 and fp8 are also faster."
+    )
+    max_vram: float | None = setting(
+        Number(0.001, 100_000, "leave it out to use what is free", "GIB"),
+        "The most GPU memory to use. [default: what is free]",
+    )
+    hub_options: Mapping[str, Any] = field(default_factory=dict)
+    """huggingface_hub's `revision`, `cache_dir`, `token` and `local_files_only`."""
+
+    @property
+    def quant_mode(self) -> str | None:
+        return None if self.quant == "none" else self.quant

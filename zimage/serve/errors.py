@@ -1,0 +1,47 @@
+"""Errors in OpenAI's shape."""
+
+import json
+import logging
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+
+from zimage.errors import InputError, LoraError, NotEnoughMemoryError, NotFiniteError
+from zimage.request.dialects import Dialect, first_mentioned
+from zimage.service.jobs import Unavailable
+
+STATUSES = {InputError: 400, LoraError: 400, NotFiniteError: 500, Unavailable: 503, NotEnoughMemoryError: 507}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# Without the last, the official client would try a picture that does not fit twice more.
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 507: {"x-should-retry": "false"}}
+log = logging.getLogger("zimage")
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message, self.param, self.status, self.code = message, param, status, code
+
+    @staticmethod
+    def of(error: Exception) -> "ApiError":
+        """An error that is not meant for the client is logged, and the client is told only that there was one."""
+        if isinstance(error, ApiError):
+            return error
+        status = next((status for kind, status in STATUSES.items() if isinstance(error, kind)), None)
+        if status is None:
+            log.error("a request failed", exc_info=error)
+            return ApiError("the server failed; see its log", status=500)
+        setting = first_mentioned(str(error)) if status == 400 else None
+        param = "loras" if isinstance(error, LoraError) else setting and Dialect.API.spelling(setting).name
+        return ApiError(
+            Dialect.API.respell(str(error)), param or None, status, "out_of_memory" if status == 507 else None
+        )
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def response(self) -> Response:
+        return Response(json.dumps(self.body), self.status, HEADERS.get(self.status), JSONResponse.media_type)

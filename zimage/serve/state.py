@@ -1,0 +1,64 @@
+"""What all of a server's requests share."""
+
+import asyncio
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from zimage.serve.errors import ApiError
+from zimage.serve.lora_folder import LoraFolder
+from zimage.service.jobs import Backend
+
+KEPT_BYTES = 256 << 20
+KEPT_SECONDS = 3600
+UPLOADS_DECODED_AT_ONCE = 2
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = own = CollectorRegistry()
+        self.requests = Counter("zimage_requests", "Requests for pictures, by status.", ["status"], registry=own)
+        self.pictures = Counter("zimage_pictures", "Pictures drawn.", registry=own)
+        self.ready = Gauge("zimage_ready", "Whether the model is loaded.", registry=own)
+        self.queued = Gauge("zimage_queued_requests", "Requests that wait or are being drawn.", registry=own)
+        buckets = [0.125 * 2**power for power in range(12)]
+        self.drawing = Histogram(
+            "zimage_picture_seconds", "A picture's time on its GPU.", registry=own, buckets=buckets
+        )
+        self.answering = Histogram("zimage_request_seconds", "From request to answer.", registry=own, buckets=buckets)
+
+
+class PictureStore:
+    """Pictures that were asked for by URL, for an hour or until newer ones need the room."""
+
+    def __init__(self) -> None:
+        self.kept: dict[str, tuple[float, bytes]] = {}
+        self.bytes = 0
+
+    def put(self, data: bytes, output_format: str) -> str:
+        name = f"{secrets.token_urlsafe(24)}.{output_format}"
+        while self.kept and self.bytes + len(data) > KEPT_BYTES:
+            _, oldest = self.kept.pop(next(iter(self.kept)))
+            self.bytes -= len(oldest)
+        self.kept[name] = time.monotonic(), data
+        self.bytes += len(data)
+        return name
+
+    def get(self, name: str) -> bytes:
+        if name not in self.kept or time.monotonic() > self.kept[name][0] + KEPT_SECONDS:
+            raise ApiError("there is no such picture, or it is no longer kept", status=404)
+        return self.kept[name][1]
+
+
+@dataclass(kw_only=True)
+class ServerState:
+    backend: Backend
+    loras: LoraFolder = field(default_factory=LoraFolder)
+    capacity: int = 64
+    metadata: bool = True
+    queued: int = 0
+    metrics: Metrics = field(default_factory=Metrics)
+    store: PictureStore = field(default_factory=PictureStore)
+    decoding: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(UPLOADS_DECODED_AT_ONCE))

@@ -1,0 +1,95 @@
+"""Reads a request's body, within limits of size and time."""
+
+import asyncio
+import io
+import json
+from collections.abc import AsyncGenerator
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageOps
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+
+from zimage.errors import InputError
+from zimage.pictures.encoding import Encoding
+from zimage.pictures.reading import open_image
+from zimage.request.inputs import InputImage
+from zimage.serve.errors import ApiError
+
+UPLOAD_SECONDS = 120
+MAX_JSON_BYTES = 1 << 20
+MAX_FORM_BYTES = 32 << 20
+MAX_UPLOADED_PIXELS = 50_000_000
+
+
+class Upload(NamedTuple):
+    fields: Any
+    image: bytes | None = None
+    mask: bytes | None = None
+
+    def images(self) -> dict[str, Any]:
+        """Returns the request's pictures, checked but not kept decoded. In this API alpha 0 marks what to repaint."""
+        if self.image is None:
+            return {}
+        marked = _opened(self.image, "image")
+        if self.mask is not None:
+            marked = _opened(self.mask, "mask")
+        images = {"init_image": InputImage.from_bytes(self.image)}
+        holes = ImageOps.invert(ImageOps.exif_transpose(marked).convert("RGBA").getchannel("A"))
+        if any(holes.histogram()[128:]):
+            images["mask"] = InputImage.from_bytes(Encoding().encode(holes))
+        elif self.mask is not None:
+            raise InputError("the mask has no transparent pixel, so it would change nothing; erase the part to redraw")
+        return images
+
+
+def _opened(data: bytes, name: str) -> Image.Image:
+    return open_image(io.BytesIO(data), f"the {name}", MAX_UPLOADED_PIXELS)
+
+
+async def receive(request: Request, edit: bool) -> Upload:
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            return await (_from_form(request) if edit else _from_json(request))
+    except TimeoutError:
+        raise ApiError(f"the body did not arrive in {UPLOAD_SECONDS} s", status=408) from None
+
+
+async def _from_json(request: Request) -> Upload:
+    body = b"".join([chunk async for chunk in _limited(request, MAX_JSON_BYTES)])
+    try:
+        return Upload(json.loads(body))
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"the body is not JSON ({error})") from None
+
+
+async def _from_form(request: Request) -> Upload:
+    if not request.headers.get("content-type", "").startswith("multipart/form-data"):
+        raise ApiError("an edit is sent as multipart/form-data, with the picture as a file in `image`")
+    parser = MultiPartParser(request.headers, _limited(request, MAX_FORM_BYTES), max_files=4, max_fields=64)
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise ApiError(f"the form cannot be read ({error})") from None
+    try:
+        images, masks = form.getlist("image") + form.getlist("image[]"), form.getlist("mask")
+        files = [file for file in images + masks if isinstance(file, UploadFile)]
+        if len(images) != 1 or len(masks) > 1 or len(files) != len(images + masks):
+            raise ApiError("an edit takes one uploaded file in `image`, and at most one in `mask`", "image")
+        fields = {name: value for name, value in form.items() if name not in ("image", "image[]", "mask")}
+        return Upload(fields, *[await file.read() for file in files])
+    finally:
+        await form.close()
+
+
+async def _limited(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
+    too_large = ApiError(f"the body is larger than {max_bytes >> 20} MiB", status=413)
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    size = 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size > max_bytes:
+            raise too_large
+        yield chunk

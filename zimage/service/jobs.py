@@ -1,0 +1,49 @@
+"""What goes into a queue, and what comes out."""
+
+from collections.abc import AsyncGenerator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from zimage.errors import ZImageError
+from zimage.pictures.encoding import Encoding
+from zimage.pictures.metadata import Record
+from zimage.request.request import Request
+
+
+class Unavailable(ZImageError):
+    """The job was sound, but there is no model to draw it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    request: Request
+    count: int = 1
+    """The number of pictures, which take consecutive seeds."""
+    encoding: Encoding = field(default_factory=Encoding)
+    previews: int = 0
+    """The number of previews that come before each picture."""
+    max_pixels: int | None = None
+    """The most that the model may be asked to draw at once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodedPicture:
+    data: bytes
+    size: tuple[int, int]
+    preview_index: int | None = None
+    record: Record | None = None
+    """A preview has none."""
+    seconds: float = 0
+    prompt_tokens: int = 0
+
+
+class Backend(Protocol):
+    @property
+    def loading(self) -> Future[int]:
+        """It ends with the side of the model's default picture."""
+
+    def draw(self, job: Job) -> AsyncGenerator[EncodedPicture, None]:
+        """Closing the generator cancels what is not yet drawn."""
+
+    def close(self) -> None: ...
