@@ -28,7 +28,8 @@ def main() -> None:
     print(f"| {len(layers)} layers | mean error | worst layer |\n| --- | ---: | ---: |")
     for mode, rotated in SCHEMES:
         errors = [error(x, weight, mode, rotated) for x, weight in layers]
-        print(f"| `{mode}`, {'not ' * (not rotated)}rotated | {statistics.fmean(errors):.4f} | {max(errors):.4f} |")
+        name = f"`{mode}`, {'rotated' if rotated else 'not rotated'}"
+        print(f"| {name} | {statistics.fmean(errors):.4f} | {max(errors):.4f} |")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def main() -> None:
             quantize_model(model, mode, **options)
         size = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
         loss = torch.stack([model(window, labels=window).loss for window in windows]).mean()
-        name = (f"`{mode}`" if mode else "BF16") + f", {OUTLIERS} calibrated outliers" * bool(options)
+        name = (f"`{mode}`" if mode else "BF16") + (f", {OUTLIERS} calibrated outliers" if options else "")
         print(f"| {name} | {size / 1e6:.0f} | {loss.exp():.2f} |", flush=True)
 
 

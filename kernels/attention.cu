@@ -9,16 +9,16 @@
 // Shared memory, 217 KiB: queries 48, a ring of keys and values 144, output staging 24, barriers.
 #include "primitives/wgmma.cuh"
 
-constexpr int HEAD_DIM = 128, CONSUMERS = 3, QUERIES = 64 * CONSUMERS;
-constexpr int KEYS = 96;  // Divides 1056 and 4128. At 4128 on an H100: 394 us, against 424 for 80 or 128.
+constexpr int HEAD_DIM = 128, CONSUMERS = QUERIES / 64;
 constexpr int QUERY_BOX_BYTES = QUERIES * BOX_ROW_BYTES, KEY_BOX_BYTES = KEYS * BOX_ROW_BYTES;
 constexpr int WARP_STAGING_BYTES = 16 * BOX_ROW_BYTES;
 constexpr float LOG2_SCALE = LOG2_E / 11.313708498984761f;  // sqrt(HEAD_DIM)
-constexpr int BARRIERS = 216 * 1024;
+constexpr int BARRIERS = SHARED_BYTES - 1024;
 using QueryRing = Ring<1, 2 * QUERY_BOX_BYTES, 0, BARRIERS>;
 // A slot holds what one turn needs: a run of keys, then the values of the run before it.
 using TurnRing = Ring<3, 4 * KEY_BOX_BYTES, QueryRing::END, BARRIERS + 16>;
 static_assert(TurnRing::END + 4 * CONSUMERS * WARP_STAGING_BYTES <= BARRIERS, "staging must end before the barriers");
+static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP, "one warpgroup loads, and each other has 64 queries");
 static_assert(HEAD_DIM == CLUSTER * BOX_COLUMNS, "each block of a cluster loads one box of a head");
 
 struct Work {
@@ -51,58 +51,60 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
 
 // A thread's share of 64 queries: two rows, each spread over four lanes.
 struct Rows {
-    float scores[KEYS / 2], sums[HEAD_DIM / 2], highest[2], totals[2];
-    u32 weights[KEYS / 4];
+    float scores[KEYS / 2], o[HEAD_DIM / 2], row_max[2], row_sum[2];
+    u32 p[KEYS / 4];
 
     DEVICE void reset() {
-        UNROLL for (float& sum : sums) sum = 0;
-        highest[0] = highest[1] = -1e30f, totals[0] = totals[1] = 0;
+        UNROLL for (float& value : o) value = 0;
+        row_max[0] = row_max[1] = -1e30f;
+        row_sum[0] = row_sum[1] = 0;
     }
-    DEVICE void start_scores(u32 queries, u32 keys) {
+    DEVICE void start_qk(u32 queries, u32 keys) {
         const u64 a = describe(queries), b = describe(keys);
         UNROLL for (int i = 0; i < HEAD_DIM / 16; ++i)
             wgmma(scores, advanced(a, i / 4 * QUERY_BOX_BYTES + i % 4 * 32),
                   advanced(b, i / 4 * KEY_BOX_BYTES + i % 4 * 32), i);
     }
-    DEVICE void start_sums(u32 values) {
+    DEVICE void start_pv(u32 values) {
         const u64 b = describe(values, KEY_BOX_BYTES);
         UNROLL for (int i = 0; i < KEYS / 16; ++i)
-            wgmma_from_registers(sums, weights + 4 * i, advanced(b, 16 * i * BOX_ROW_BYTES));
+            wgmma_from_registers(o, p + 4 * i, advanced(b, 16 * i * BOX_ROW_BYTES));
     }
-    // Turns the scores of the first `keys` keys into weights, and rescales the past to the new maximum.
+    // Makes p from the scores of the first `keys` keys, and rescales o and row_sum to the new maximum.
     DEVICE void softmax(int keys) {
         if (keys < KEYS) {
             keys -= threadIdx.x % 4 * 2;
             UNROLL for (int i = 0; i < KEYS / 2; ++i)
                 if (i / 4 * 8 + i % 2 >= keys) scores[i] = __uint_as_float(0xff800000);
         }
-        float fade[2];
+        float rescale[2];
         UNROLL for (int row = 0; row < 2; ++row) {
-            float high = highest[row];
-            UNROLL for (int i = 2 * row; i < KEYS / 2; i += 4) high = fmaxf(high, fmaxf(scores[i], scores[i + 1]));
-            high = fmaxf(high, exchange(high, 1));
-            high = fmaxf(high, exchange(high, 2));
-            fade[row] = exp2_approx((highest[row] - high) * LOG2_SCALE);
-            highest[row] = high;
-            totals[row] *= fade[row];
+            float new_max = row_max[row];
+            UNROLL for (int i = 2 * row; i < KEYS / 2; i += 4)
+                new_max = fmaxf(new_max, fmaxf(scores[i], scores[i + 1]));
+            new_max = fmaxf(new_max, exchange(new_max, 1));
+            new_max = fmaxf(new_max, exchange(new_max, 2));
+            rescale[row] = exp2_approx((row_max[row] - new_max) * LOG2_SCALE);
+            row_max[row] = new_max;
+            row_sum[row] *= rescale[row];
         }
         UNROLL for (int pair = 0; pair < KEYS / 4; ++pair) {
-            const float shift = -highest[pair % 2] * LOG2_SCALE;
+            const float shift = -row_max[pair % 2] * LOG2_SCALE;
             const float a = exp2_approx(fmaf(scores[2 * pair], LOG2_SCALE, shift));
             const float b = exp2_approx(fmaf(scores[2 * pair + 1], LOG2_SCALE, shift));
-            totals[pair % 2] += a + b;
-            weights[pair] = bf16::pack(a, b);
+            row_sum[pair % 2] += a + b;
+            p[pair] = bf16::pack(a, b);
         }
         // After the first few runs a new maximum is rare.
-        if (__any_sync(0xffffffff, fade[0] != 1 || fade[1] != 1))
-            UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) sums[i] *= fade[i / 2 % 2];
+        if (__any_sync(0xffffffff, rescale[0] != 1 || rescale[1] != 1))
+            UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) o[i] *= rescale[i / 2 % 2];
     }
     // A warp's 16 rows go through its own staging, half a head at a time, so that stores are whole lines.
     DEVICE void write_out(StagedRows<8> staging, bf16* out, int stride, int rows) {
         const int lane = threadIdx.x % 32;
-        const float inverse[2] = {1 / lane_sum(totals[0], 4), 1 / lane_sum(totals[1], 4)};
+        const float inverse[2] = {1 / lane_sum(row_sum[0], 4), 1 / lane_sum(row_sum[1], 4)};
         const auto pair = [&](int i) {
-            return bf16::pack(sums[2 * i] * inverse[i % 2], sums[2 * i + 1] * inverse[i % 2]);
+            return bf16::pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
         };
         UNROLL for (int box = 0; box < 2; ++box) {
             __syncwarp();  // The last rows have been read.
@@ -126,21 +128,21 @@ DEVICE void consume(int consumer, bf16* out, Work work) {
     const auto pass_turn = [&] { named_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP); };
     const auto multiply = [&](bool values, bool keys) {
         ring.await();
-        if (values) pin(rows.sums), pin(rows.weights);
+        if (values) pin(rows.o), pin(rows.p);
         take_turn();
         wgmma_begin();
-        if (values) rows.start_sums(ring.buffer() + 2 * KEY_BOX_BYTES);
+        if (values) rows.start_pv(ring.buffer() + 2 * KEY_BOX_BYTES);
         if (values && keys) {
-            // The new scores take the registers of the old weights.
+            // The new scores take the registers of the old p.
             wgmma_commit();
             wgmma_await<0>();
             wgmma_begin();
         }
-        if (keys) rows.start_scores(queries.buffer() + consumer * 64 * BOX_ROW_BYTES, ring.buffer());
+        if (keys) rows.start_qk(queries.buffer() + consumer * 64 * BOX_ROW_BYTES, ring.buffer());
         wgmma_commit();
         pass_turn();
         wgmma_await<0>();
-        if (values) pin(rows.sums);
+        if (values) pin(rows.o);
         if (keys) pin(rows.scores);
         ring.release();
         ring.advance();
@@ -167,7 +169,7 @@ DEVICE void consume(int consumer, bf16* out, Work work) {
     if (consumer == 0) take_turn();
 }
 
-extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__((1 + CONSUMERS) * WARPGROUP, 1)
+extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1)
 attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
           bf16* out, int tokens, int heads) {
     if (threadIdx.x == 0) {

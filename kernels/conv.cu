@@ -13,9 +13,10 @@
 // Shared memory, 217 KiB: a ring of patches 72, a ring of weights 80, staging 64, barriers.
 #include "primitives/wgmma.cuh"
 
-constexpr int PATCH = 16, FEATURES = 128, PIXELS = PATCH * PATCH / 2, PASSES = PIXELS / 8;
-constexpr int SLAB_BYTES = 64 * BOX_ROW_BYTES, PATCH_ROW_BYTES = PATCH * BOX_ROW_BYTES;
-constexpr int BARRIERS = 216 * 1024;
+static_assert(PATCH == 16 && SLAB_ROWS == 64 && THREADS == 3 * WARPGROUP, "the tile is as the contract says");
+constexpr int FEATURES = 2 * SLAB_ROWS, PIXELS = PATCH * PATCH / 2, PASSES = PIXELS / 8;
+constexpr int SLAB_BYTES = SLAB_ROWS * BOX_ROW_BYTES, PATCH_ROW_BYTES = PATCH * BOX_ROW_BYTES;
+constexpr int BARRIERS = SHARED_BYTES - 1024;
 using Patches = Ring<2, (PATCH + 2) * PATCH_ROW_BYTES, 0, BARRIERS>;
 using Weights = Ring<5, 2 * SLAB_BYTES, Patches::END, BARRIERS + 32>;
 using Staging = StagedRows<FEATURES / 8>;
@@ -150,7 +151,7 @@ DEVICE void consume(int half, const Convolution& conv) {
     backlog.finish(conv);
 }
 
-extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(3 * WARPGROUP, 1)
+extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1)
 conv(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, const Convolution conv) {
     if (threadIdx.x == 0) prefetch(x), prefetch(weight), Patches::init(8), Weights::init(8);
     publish_barriers();

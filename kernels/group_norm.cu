@@ -6,9 +6,8 @@
 
 using T = ELEMENT;
 
-constexpr int THREADS = 256, N = 16 / sizeof(T);
+constexpr int N = 16 / sizeof(T);
 using Run = Values<N>;
-constexpr int IN_FLIGHT = 4;  // Loads that a thread starts before it uses the first.
 
 struct Walk {
     int channel, rows;

@@ -1,20 +1,18 @@
 // out = FORMULA, an expression in FP32 of x, of y if there are two OPERANDS, and of the numbers a, b, c and d.
 //
 // x and y are of ELEMENT and out of RESULT, all of one shape, with any strides: 0 broadcasts. Each row has the same
-// number of threads, which cross it in turns, side by side. `pointwise_runs` takes RUN_TURNS turns of 16 bytes of out,
+// number of threads, which cross it side by side. `pointwise_runs` takes RUN_ITERATIONS runs of 16 bytes of out,
 // from aligned rows of whole runs with a stride of 1, or of 0 for y.
-// `pointwise_values` takes eight turns of one value, from any rows.
+// `pointwise_values` takes VALUE_ITERATIONS single values, from any rows.
 #include "primitives/activations.cuh"
 #include "primitives/indexing.cuh"
-
-constexpr int OUTER_AXES = 5;
 
 struct Layout {
     i64 threads, width;
     int outer_axes;
     Divisor sizes[OUTER_AXES];  // From the inside: the threads of a row, then each outer axis but the last.
     i64 strides[1 + OUTER_AXES][3];  // From the inside, of out, x and y.
-    float a, b, c, d;
+    float numbers[4];
 };
 
 // The library's would not keep up with memory for 16-bit results, which get these, far inside their own rounding.
@@ -26,14 +24,15 @@ DEVICE float gelu_erf(float x) {
     if (sizeof(RESULT) == 4) return x * fmaf(erff(x * 0.70710678f), 0.5f, 0.5f);
     // Abramowitz and Stegun, 26.2.17.
     const float t = inverse_approx(1 + 0.2316419f * fabsf(x));
-    const float series = 0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)));
+    const float series =
+        0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)));
     const float tail = t * series * exp2_approx(x * x * -0.72134752f);
     return x * (x < 0 ? tail : 1 - tail);
 }
 
 DEVICE float formula(float x, float y, float a, float b, float c, float d) { return FORMULA; }
 
-template <int N, int TURNS>
+template <int N, int ITERATIONS>
 DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Layout& layout) {
     i64 rest = item();
     const bool live = rest < layout.threads;
@@ -43,40 +42,41 @@ DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Lay
         out += index * layout.strides[axis][0], x += index * layout.strides[axis][1];
         y += index * layout.strides[axis][2];
     }
-    const auto column = [&](int turn) { return first + turn * N * layout.sizes[0].divisor; };
-    const auto offset = [&](int turn, int operand) { return column(turn) * (N > 1 ? 1 : layout.strides[0][operand]); };
+    const auto column = [&](int it) { return first + it * N * layout.sizes[0].divisor; };
+    const auto offset = [&](int it, int operand) { return column(it) * (N > 1 ? 1 : layout.strides[0][operand]); };
+    const float* numbers = layout.numbers;
     const bool y_repeats = layout.strides[0][2] == 0;
     await_previous_kernel();
     if (!live) return;
 
-    Packed<ELEMENT, N> xs[TURNS] = {}, ys[TURNS] = {};
+    Packed<ELEMENT, N> xs[ITERATIONS] = {}, ys[ITERATIONS] = {};
     if (OPERANDS == 2 && y_repeats) {
         const u32 word = load_packed<1>(y).words[0] * (sizeof(ELEMENT) == 2 ? 0x10001 : 1);
         UNROLL for (auto& run : ys) UNROLL for (auto& each : run.words) each = word;
     }
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        if (column(turn) < layout.width) xs[turn] = load_packed<N>(x + offset(turn, 1));
-        if (column(turn) < layout.width && OPERANDS == 2 && !y_repeats) ys[turn] = load_packed<N>(y + offset(turn, 2));
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) {
+        if (column(it) < layout.width) xs[it] = load_packed<N>(x + offset(it, 1));
+        if (column(it) < layout.width && OPERANDS == 2 && !y_repeats) ys[it] = load_packed<N>(y + offset(it, 2));
     }
     // Conversions and broadcasts measure slower with it.
     if (N > 1 && sizeof(ELEMENT) == sizeof(RESULT) && !layout.outer_axes && threadIdx.x == 0)
-        _Pragma("unroll 1") for (int turn = 0; turn < TURNS; ++turn)
-            prefetch_ahead<1 << 20>(x + column(turn), N * blockDim.x, layout.width - column(turn));
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        Values<N> values = xs[turn].unpack();
-        const Values<N> others = ys[turn].unpack();
+        _Pragma("unroll 1") for (int it = 0; it < ITERATIONS; ++it)
+            prefetch_ahead<1 << 20>(x + column(it), N * blockDim.x, layout.width - column(it));
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) {
+        Values<N> values = xs[it].unpack();
+        const Values<N> others = ys[it].unpack();
         UNROLL for (int i = 0; i < N; ++i)
-            values[i] = formula(values[i], others[i], layout.a, layout.b, layout.c, layout.d);
-        if (column(turn) < layout.width) store_global(out + offset(turn, 0), Packed<RESULT, N>::of(values));
+            values[i] = formula(values[i], others[i], numbers[0], numbers[1], numbers[2], numbers[3]);
+        if (column(it) < layout.width) store_global(out + offset(it, 0), Packed<RESULT, N>::of(values));
     }
 }
 
 extern "C" __global__ void pointwise_runs(RESULT* out, const ELEMENT* x, const ELEMENT* y,
                                           const __grid_constant__ Layout layout) {
-    pointwise<16 / sizeof(RESULT), RUN_TURNS>(out, x, y, layout);
+    pointwise<16 / sizeof(RESULT), RUN_ITERATIONS>(out, x, y, layout);
 }
 
 extern "C" __global__ void pointwise_values(RESULT* out, const ELEMENT* x, const ELEMENT* y,
                                             const __grid_constant__ Layout layout) {
-    pointwise<1, 8>(out, x, y, layout);
+    pointwise<1, VALUE_ITERATIONS>(out, x, y, layout);
 }

@@ -2,7 +2,7 @@
 // y     = rms(x_out) * scale        with the row's mean taken out first if `centre`
 //
 // x, branch, x_out, y: [tokens, dim] of T, rows 16-byte aligned; x_out may be null. gate, scale: [dim] FP32.
-// One block a row, which it reads once and keeps in registers: dim <= 16 * blockDim.x.
+// One block a row, which it reads once and keeps in registers: dim <= VALUES_PER_THREAD * blockDim.x.
 // With CODE, y is rounded to T and then takes its eight-bit form: see rotation.cuh.
 #ifdef CODE
 #include "quant/rotation.cuh"
@@ -14,7 +14,7 @@
 
 using T = ELEMENT;
 
-constexpr int N = 16 / sizeof(T), FRAGMENTS = 16 / N;
+constexpr int N = 16 / sizeof(T), FRAGMENTS = VALUES_PER_THREAD / N;
 using Run = Values<N>;
 // A block waits at up to three barriers with no read in flight, so it asks L2 for the row that is this far on.
 constexpr u32 BYTES_AHEAD = 3 << 19;

@@ -54,10 +54,10 @@ def targets(results: dict) -> str:
         ("a whole run of the demo, over `import torch`", startup["demo"] / startup["import_torch"], 2.5),
     ]
     cells = (
-        [name, f"{value:.3f}" if value < 10 else f"{value:.1f}", f"{most:g}" + " (missed)" * (value > most)]
+        [name, f"{value:.3f}" if value < 10 else f"{value:.1f}", f"{most:g}" + (" (missed)" if value > most else "")]
         for name, value, most in rows
     )
-    return table(["", "measured", "target: at most"], *cells)
+    return table(["figure", "measured", "target: at most"], *cells)
 
 
 def step_times(results: dict, size: str) -> dict[str, float]:
@@ -152,7 +152,7 @@ def files(results: dict) -> str:
 def loras(results: dict) -> str:
     single, hub, gguf = (results["loras"][name] for name in ("single_files", "hub_folder", "gguf"))
     return table(
-        ["a rank-32 LoRA on every block", ""],
+        ["a rank-32 LoRA on every block", "measured"],
         ["ms a step with it", ms(single["step_with"])],
         ["ms a step without", ms(single["step_without"])],
         ["ms a step from a Q4_K file, with it", ms(gguf["step_with"])],
@@ -200,7 +200,8 @@ def chart(results: dict) -> str:
             colour = "#d1453b" if name == "zimage" else "#a7adb5"
             parts.append(f'<rect x="{left}" y="{top}" width="{width:.0f}" height="20" fill="{colour}"/>')
             parts.append(f'<text x="{left + width + 6:.0f}" y="{top + 15}">{ms(time)}</text>')
-            parts += [f'<text x="180" y="{top + 15}" text-anchor="end">{name}</text>'] * (size == "512")
+            if size == "512":
+                parts.append(f'<text x="180" y="{top + 15}" text-anchor="end">{name}</text>')
     parts.append(f'<text x="190" y="230" fill="#555">{results["card"]}, BF16, random weights</text>')
     opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 240" font-family="sans-serif" font-size="13">'
     return "\n".join([opening, *parts, "</svg>\n"])

@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from zimage.checkpoint.containers import gguf_file
 from zimage.checkpoint.containers.stored import FLOAT_TYPES
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.quant import dequantize_tensor, from_blocks
 
 TEXT_ENCODER = {
@@ -95,7 +95,7 @@ def single_file_names(hub_names: list[str], renames: dict) -> dict[str, list[str
 
 def single_file_shape(name: str, shapes: list[torch.Size]) -> list[int]:
     is_filter = ".attn_1." in name and len(shapes[0]) == 2
-    return [sum(shape[0] for shape in shapes), *shapes[0][1:], *[1, 1] * is_filter]
+    return [sum(shape[0] for shape in shapes), *shapes[0][1:], *([1, 1] if is_filter else [])]
 
 
 def random_values(name: str, shape: torch.Size, device: str = "cpu") -> Tensor:
@@ -166,7 +166,7 @@ def write_gguf(path: Path, joined: dict[str, list[str]], shapes: dict[str, torch
 @functools.cache
 def _random_blocks(mode: str, depth: int) -> bytes:
     """256 rows of any codes, with each block's FP16 scales set to give the usual size of weights."""
-    layout, generator = FORMATS[mode], torch.Generator().manual_seed(depth)
+    layout, generator = BLOCK_FORMATS[mode], torch.Generator().manual_seed(depth)
     data = torch.randint(256, (256 * depth // layout.values, layout.bytes), dtype=torch.uint8, generator=generator)
     halves, size = [field.view(torch.float16) for field in data.split(layout.fields, 1) if field.shape[1] == 2], 1.0
     for _ in range(2):
@@ -205,7 +205,8 @@ def write_checkpoint(folder: Path) -> None:
         jobs.append((folder / single, single_file_names(list(shapes), renames), shapes, single_dtype))
         homes = {}
         for shard in range(shards):
-            path = hub / (stem + f"-{shard + 1:05}-of-{shards:05}" * (shards > 1) + ".safetensors")
+            numbering = f"-{shard + 1:05}-of-{shards:05}" if shards > 1 else ""
+            path = hub / f"{stem}{numbering}.safetensors"
             names = list(shapes)[shard * len(shapes) // shards : (shard + 1) * len(shapes) // shards]
             homes |= dict.fromkeys(names, path.name)
             jobs.append((path, {name: [name] for name in names}, shapes, dtype))

@@ -45,7 +45,8 @@ if __name__ == "__main__":
         # API errors are off: cuda-python learns what a driver can do from calls that fail.
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
         # Only the libraries' kernels have mangled names. initcheck must see what they write.
-        sanitizer += ["--kernel-name-exclude", "kns=_Z"] * (tool != "initcheck")
+        if tool != "initcheck":
+            sanitizer += ["--kernel-name-exclude", "kns=_Z"]
         # Without torch's caching every tensor is an allocation of its own, so no stray access lands in a neighbour.
         environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         sys.exit(subprocess.call([*sanitizer, sys.executable, __file__, "--inside", *names], env=environment))

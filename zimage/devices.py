@@ -18,7 +18,7 @@ LIBRARY_BYTES = 256 << 20
 
 
 def choose_device(name: str | int | torch.device | None = None) -> torch.device:
-    """The named device, if it is there; with no name, the best one present."""
+    """Returns the named device, if it is there; with no name, the best one present."""
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -64,7 +64,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def capacity(device: torch.device) -> float:
-    """The bytes that this process could still get on a GPU; in main memory, all there are."""
+    """Returns the bytes that this process could still get on a GPU; in main memory, all there are."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         cap = torch.cuda.get_per_process_memory_fraction(device) * total

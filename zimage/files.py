@@ -25,7 +25,7 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def draft(folder: Path, data: bytes | Iterable[bytes]) -> Iterator[Path]:
-    """A hidden, complete file in `folder`, for the caller to rename. Otherwise it is removed."""
+    """Returns a hidden, complete file in `folder`, for the caller to rename. Otherwise it is removed."""
     path = folder / DRAFTS.replace("*", uuid.uuid4().hex)
     try:
         with path.open("xb") as file:

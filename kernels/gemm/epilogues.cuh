@@ -17,7 +17,7 @@
 #include "primitives/rope.cuh"
 #include "primitives/shared.cuh"
 
-constexpr int SLAB_ROWS = 64, SLABS = 4;
+static_assert(SLAB_ROWS == 64 && SLABS == 4, "the tile is as the contract says");
 constexpr bool RAW_SUMS = sizeof(RESULT) == 4;
 constexpr bool SCALED = sizeof(Operand) == 1 && !RAW_SUMS;
 using Out = Choose<RAW_SUMS, bf16, RESULT>::Type;
@@ -59,18 +59,18 @@ struct SwiGlu : Plain {
 struct QkNormRope {
     static constexpr bool GATED = false;
     static constexpr int HEAD_DIM = 128;
-    const float *weights, *turns;
+    const float *weights, *rope;
     int q_width, k_width;
     float eps;
 
     using Fetched = Fragment;
     DEVICE Fetched fetch(int token, int feature) const {
-        return feature < q_width + k_width ? load(turns + i64(token) * HEAD_DIM + feature % HEAD_DIM) : Fragment{};
+        return feature < q_width + k_width ? load(rope + i64(token) * HEAD_DIM + feature % HEAD_DIM) : Fragment{};
     }
     DEVICE Packed<Out> apply(Packed<Out> x, const Fetched& fetched, int feature) const {
         if (feature >= q_width + k_width) return x;
         const Fragment weight = load(weights + (feature >= q_width) * HEAD_DIM + feature % HEAD_DIM);
-        return Packed<Out>::of(turn_neighbours(normalise_head(x.unpack(), weight, HEAD_DIM / 8, eps), fetched));
+        return Packed<Out>::of(apply_rope(normalise_head(x.unpack(), weight, HEAD_DIM / 8, eps), fetched));
     }
 };
 

@@ -8,9 +8,10 @@
 #include "gemm/epilogues.cuh"
 #include "primitives/sm80.cuh"
 
-constexpr int TOKENS = 128, ROW_BYTES = 64, STAGES = 4, THREADS = 256;
+constexpr int ROW_BYTES = 64, STAGES = 4;
 constexpr int STEP = ROW_BYTES / sizeof(Operand), STAGE_BYTES = (TOKENS + SLABS * SLAB_ROWS) * ROW_BYTES;
 constexpr int COPIES = STAGE_BYTES / 16 / THREADS;  // Each is 64 rows: two of tokens, then the slabs.
+static_assert(TOKENS == 128 && THREADS == 256 && SHARED_BYTES == STAGES * STAGE_BYTES, "as the contract says");
 static_assert(2 * TOKENS * Staging::ROW_BYTES <= STAGES * STAGE_BYTES, "the staged tile must fit in the stages");
 
 // The swizzle puts the eight rows that ldmatrix reads together into different banks.

@@ -12,13 +12,14 @@
 #include "gemm/epilogues.cuh"
 #include "primitives/wgmma.cuh"
 
-constexpr int BARRIERS = 227 * 1024 - 16 * STAGES;
+constexpr int BARRIERS = SHARED_BYTES - 16 * STAGES;
 constexpr int SLAB_BYTES = SLAB_ROWS * BOX_ROW_BYTES;
 using Stages = Ring<STAGES, SLABS * SLAB_BYTES + TOKENS * BOX_ROW_BYTES, 0, BARRIERS>;
 
 constexpr int TOKEN_SCALES = BARRIERS - (SCALED ? 2 * TOKENS * sizeof(float) : 0);
 constexpr int ROOM = (TOKEN_SCALES - Stages::END) / (2 * Staging::ROW_BYTES) / 8 * 8;
 constexpr int STAGED_ROWS = ROOM < TOKENS ? ROOM : TOKENS;
+static_assert(THREADS == 3 * WARPGROUP, "one warpgroup loads, and two multiply");
 static_assert(STAGED_ROWS >= 8, "the ring leaves no room for staging");
 
 DEVICE void produce(const TensorMap& x, const TensorMap& weight, const Problem& problem) {
@@ -62,10 +63,13 @@ struct Backlog {
 struct Scales {
     float rows[2][2], tokens[2];
 
-    DEVICE static float* shared(int half) { return reinterpret_cast<float*>(shared_memory + TOKEN_SCALES) + half * TOKENS; }
+    DEVICE static float* shared(int half) {
+        return reinterpret_cast<float*>(shared_memory + TOKEN_SCALES) + half * TOKENS;
+    }
     DEVICE Scales(const Problem& problem, int2 tile, int half) {
         UNROLL for (int i = 0; i < 4; ++i)
-            rows[i / 2][i % 2] = row_scale(problem, slab_row(problem, tile.y, 2 * half + i / 2) + accumulator_row() + i % 2 * 8);
+            rows[i / 2][i % 2] =
+                row_scale(problem, slab_row(problem, tile.y, 2 * half + i / 2) + accumulator_row() + i % 2 * 8);
         UNROLL for (int i = 0; i < 2; ++i)
             tokens[i] = token_scale(problem, tile.x + cluster_rank() * TOKENS + threadIdx.x % WARPGROUP * 2 + i);
     }
@@ -157,7 +161,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
     backlog.finish(problem, epilogue);
 }
 
-extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(3 * WARPGROUP, 1)
+extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1)
 ENTRY(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, const Problem problem,
       const Epilogue epilogue) {
     if (threadIdx.x == 0) prefetch(x), prefetch(weight), Stages::init(8);

@@ -16,6 +16,6 @@ struct Divisor {
     }
 };
 
-// Which item of a one-dimensional grid this thread takes in its `turn` of TURNS. A warp's items are neighbours.
-template <int TURNS = 1>
-DEVICE i64 item(int turn = 0) { return i64(blockIdx.x) * (TURNS * blockDim.x) + (turn * blockDim.x + threadIdx.x); }
+// Which item of a one-dimensional grid this thread takes in iteration `it` of COUNT. A warp's items are neighbours.
+template <int COUNT = 1>
+DEVICE i64 item(int it = 0) { return i64(blockIdx.x) * (COUNT * blockDim.x) + (it * blockDim.x + threadIdx.x); }

@@ -8,12 +8,12 @@ DEVICE Fragment normalise_head(Fragment x, const Fragment& weight, int lanes, fl
     return x;
 }
 
-// Turns (x[0], x[1]), (x[2], x[3]), ... by `turns`: cos, sin, cos, sin, ...
-DEVICE Fragment turn_neighbours(const Fragment& x, const Fragment& turns) {
+// Rotates (x[0], x[1]), (x[2], x[3]), ... by `rope`: cos, sin, cos, sin, ...
+DEVICE Fragment apply_rope(const Fragment& x, const Fragment& rope) {
     Fragment y;
     UNROLL for (int i = 0; i < 8; i += 2) {
-        y[i] = x[i] * turns[i] - x[i + 1] * turns[i + 1];
-        y[i + 1] = x[i] * turns[i + 1] + x[i + 1] * turns[i];
+        y[i] = x[i] * rope[i] - x[i + 1] * rope[i + 1];
+        y[i + 1] = x[i] * rope[i + 1] + x[i + 1] * rope[i];
     }
     return y;
 }

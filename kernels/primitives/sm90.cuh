@@ -1,11 +1,11 @@
 // Hopper's clusters, transaction barriers and tensor copies (TMA), and the ring of buffers built from them.
+// The macro CLUSTER is the number of blocks that share their loads.
 #pragma once
 #include "primitives/operands.cuh"
 #include "primitives/shared.cuh"
 
-constexpr int CLUSTER = 2;  // Blocks that share loads.
+static_assert(BOX_ROW_BYTES == 128, "a row of a tensor map's box is one period of the swizzle");
 constexpr int WARPGROUP = 128;
-constexpr int BOX_ROW_BYTES = 128;  // Of every tensor map: one swizzled row.
 constexpr int BOX_COLUMNS = BOX_ROW_BYTES / sizeof(Operand);
 
 struct alignas(64) TensorMap {

@@ -6,7 +6,7 @@
 // The floats are dense and 16-byte aligned.
 #include "quant/rows.cuh"
 
-constexpr int WARPS = 4, N = 16 / sizeof(ELEMENT), BLOCK_RUNS = 32 / N;
+constexpr int WARPS = THREADS / 32, N = 16 / sizeof(ELEMENT), BLOCK_RUNS = 32 / N;
 using Run = Packed<ELEMENT, N>;
 using Unit = RESULT::Unit;
 
@@ -20,7 +20,7 @@ compress(const Transfer transfer, Divisor row_bytes) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const i64 first = 32 * (i64(blockIdx.x) * WARPS + warp);
     const int blocks = min(i64(u64(transfer.rows * transfer.width) / 32) - first, i64(32));
-    const ELEMENT* from = reinterpret_cast<const ELEMENT*>(transfer.from.data) + 32 * first + N * lane;
+    const ELEMENT* from = reinterpret_cast<const ELEMENT*>(transfer.source.data) + 32 * first + N * lane;
     await_previous_kernel();
 
     Run runs[BLOCK_RUNS] = {};
@@ -32,7 +32,7 @@ compress(const Transfer transfer, Divisor row_bytes) {
     i64 first_row = first * RESULT::BYTES;
     const i64 start = row_bytes.take_remainder(first_row);
     if (blocks <= 0) return;
-    u8* const first_to = transfer.to[first_row] + start;
+    u8* const first_to = transfer.destination[first_row] + start;
     UNROLL for (int i = 0; i < BLOCK_RUNS; ++i) staged_runs[warp][swizzled(32 * i + lane)] = runs[i];
     __syncwarp();  // The values have been staged.
 
@@ -55,14 +55,15 @@ compress(const Transfer transfer, Divisor row_bytes) {
     }
     for (int at = 16 * lane; at < end; at += 16 * 32) {
         i64 row = first * RESULT::BYTES + at, within = row_bytes.take_remainder(row);
-        u8* to = transfer.to[row] + within;
+        u8* to = transfer.destination[row] + within;
         if (within + 16 <= row_bytes.divisor && reinterpret_cast<u64>(to) % 16 == 0) {
             store_global(to, load_packed<16>(staged_bytes[warp] + at));
             continue;
         }
         _Pragma("unroll 1") for (int i = at; i < min(at + 16, end); i += sizeof(Unit), within += sizeof(Unit)) {
             if (within == row_bytes.divisor) ++row, within = 0;
-            *reinterpret_cast<Unit*>(transfer.to[row] + within) = *reinterpret_cast<Unit*>(staged_bytes[warp] + i);
+            *reinterpret_cast<Unit*>(transfer.destination[row] + within) =
+                *reinterpret_cast<Unit*>(staged_bytes[warp] + i);
         }
     }
 }

@@ -1,31 +1,29 @@
 // Rows of ELEMENT to rows of RESULT, both float types. See rows.cuh for which rows.
 //
-// Each row has `row_threads` threads, which cross it in TURNS turns, side by side. `copy_runs` writes 16 bytes a turn,
-// and takes aligned rows of whole runs. `copy_values` writes one value.
+// Each row has `row_threads` threads, which cross it side by side, ITERATIONS times. `copy_runs` writes 16 bytes each
+// time, and takes aligned rows of whole runs. `copy_values` writes one value.
 #include "quant/rows.cuh"
-
-constexpr int TURNS = 2;
 
 template <int N>
 DEVICE void copy(const Transfer& transfer, Divisor row_threads) {
     i64 row = item();
     const i64 first = N * row_threads.take_remainder(row);
-    // A turn past the end repeats the first, so that no branch keeps the loads apart.
-    const auto column = [&](int turn) {
-        const i64 at = first + turn * N * row_threads.divisor;
+    // An iteration past the end repeats the first, so that no branch keeps the loads apart.
+    const auto column = [&](int it) {
+        const i64 at = first + it * N * row_threads.divisor;
         return at < transfer.width ? at : first;
     };
     await_previous_kernel();
     if (row >= transfer.rows) return;
-    const ELEMENT* from = reinterpret_cast<const ELEMENT*>(transfer.source(row));
-    Packed<ELEMENT, N> values[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) values[turn] = load_packed<N>(from + column(turn));
+    const ELEMENT* from = reinterpret_cast<const ELEMENT*>(transfer.source_row(row));
+    Packed<ELEMENT, N> values[ITERATIONS];
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) values[it] = load_packed<N>(from + column(it));
 
     // After the loads, so that they do not wait for the target's index.
-    RESULT* to = reinterpret_cast<RESULT*>(transfer.to[row]);
+    RESULT* to = reinterpret_cast<RESULT*>(transfer.destination[row]);
     const bool in_range = transfer.in_range();
-    UNROLL for (int turn = 0; turn < TURNS; ++turn)
-        if (in_range) store_global(to + column(turn), Packed<RESULT, N>::of(values[turn].unpack()));
+    UNROLL for (int it = 0; it < ITERATIONS; ++it)
+        if (in_range) store_global(to + column(it), Packed<RESULT, N>::of(values[it].unpack()));
 }
 
 extern "C" __global__ void copy_runs(const Transfer transfer, Divisor row_threads) {

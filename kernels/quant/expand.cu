@@ -2,17 +2,17 @@
 //
 // A row is cut into `row_spans` spans, and a team of lanes takes each. It fetches the span's bytes into shared memory
 // in aligned runs of 16, all at once, so that the small reads of decoding never wait for global memory. Then it writes
-// 16 bytes a lane in each of four turns. A team is a warp in `expand_long`, and takes 256 values in `expand_short`.
+// 16 bytes a lane ITERATIONS times. A team is a warp in `expand_long`, and takes SHORT_SPAN values in `expand_short`.
 // Blocks are aligned to the largest power of two, up to 4, that divides their size. `end` follows the last row's bytes.
 #include "quant/rows.cuh"
 
-constexpr int THREADS = 128, TURNS = 4, N = 16 / sizeof(RESULT);
+constexpr int N = 16 / sizeof(RESULT);
 
 DEVICE constexpr u64 bytes_of(u64 values) { return values / ELEMENT::VALUES * ELEMENT::BYTES; }
 
 template <int SPAN>
 DEVICE void expand(const Transfer& transfer, Divisor row_spans, const u8* end) {
-    constexpr int TEAM = SPAN / (TURNS * N), RUNS = ceil_div(bytes_of(SPAN) + 15, 16);
+    constexpr int TEAM = SPAN / (ITERATIONS * N), RUNS = ceil_div(bytes_of(SPAN) + 15, 16);
     __shared__ Packed<u8, 16> staged[THREADS / TEAM][RUNS];
     const u32 lane = threadIdx.x % TEAM, team = threadIdx.x / TEAM;
     u8* const staged_bytes = reinterpret_cast<u8*>(staged[team]);
@@ -22,8 +22,8 @@ DEVICE void expand(const Transfer& transfer, Divisor row_spans, const u8* end) {
     row = min(row, transfer.rows - 1);
     await_previous_kernel();
     const bool in_range = transfer.in_range();
-    const u8* from = transfer.source(row) + bytes_of(first);
-    RESULT* to = reinterpret_cast<RESULT*>(transfer.to[row]) + first + N * lane;
+    const u8* from = transfer.source_row(row) + bytes_of(first);
+    RESULT* to = reinterpret_cast<RESULT*>(transfer.destination[row]) + first + N * lane;
 
     const u32 skew = reinterpret_cast<u64>(from) % 16, bytes = skew + u32(bytes_of(count));
     from -= skew;
@@ -49,9 +49,9 @@ DEVICE void expand(const Transfer& transfer, Divisor row_spans, const u8* end) {
 }
 
 extern "C" __global__ void expand_long(const Transfer transfer, Divisor row_spans, const u8* end) {
-    expand<32 * TURNS * N>(transfer, row_spans, end);
+    expand<32 * ITERATIONS * N>(transfer, row_spans, end);
 }
 
 extern "C" __global__ void expand_short(const Transfer transfer, Divisor row_spans, const u8* end) {
-    expand<256>(transfer, row_spans, end);
+    expand<SHORT_SPAN>(transfer, row_spans, end);
 }

@@ -1,10 +1,11 @@
 // The eight-bit form of x: [rows, dim] BF16, with 16-byte aligned rows. See rotation.cuh.
-// One block a row, which it reads once and keeps in registers: dim <= 8 * FRAGMENTS * blockDim.x.
+// One block a row, which it reads once and keeps in registers: dim <= VALUES_PER_THREAD * blockDim.x.
 #include "quant/rotation.cuh"
 
-constexpr int FRAGMENTS = 4;
+constexpr int FRAGMENTS = VALUES_PER_THREAD / 8;
 
-extern "C" __global__ void __launch_bounds__(1024) rotate(const bf16* x, i64 stride, u8* codes, float* scales, int dim) {
+extern "C" __global__ void __launch_bounds__(1024)
+rotate(const bf16* x, i64 stride, u8* codes, float* scales, int dim) {
     const i64 row = blockIdx.x;
     await_previous_kernel();
     Packed<bf16> values[FRAGMENTS] = {};

@@ -1,5 +1,5 @@
-// What expand.cu, compress.cu and copy_rows.cu share: to[to.indices[row]] = from[from.indices[row]], where no indices
-// mean the row.
+// What expand.cu, compress.cu and copy_rows.cu share:
+// destination[destination.indices[row]] = source[source.indices[row]], where no indices mean the row itself.
 #pragma once
 #include "quant/blocks.cuh"
 
@@ -21,7 +21,7 @@ struct Rows {
 };
 
 struct Transfer {
-    Rows from, to;
+    Rows source, destination;
     i64 rows, width;
     i64 limit;  // Of any indices.
     Alarm alarm;
@@ -29,7 +29,8 @@ struct Transfer {
     // One index out of range has raised the alarm, which stops the whole transfer before any write.
     DEVICE bool in_range() const { return !limit || !alarm.raised || !*alarm.raised; }
     // Reading need not wait for that: such an index reads the last row.
-    DEVICE const u8* source(i64 row) const {
-        return from.data + (from.indices.values ? min(u64(from.indices[row]), u64(limit - 1)) : row) * from.stride;
+    DEVICE const u8* source_row(i64 row) const {
+        const Indices& indices = source.indices;
+        return source.data + (indices.values ? min(u64(indices[row]), u64(limit - 1)) : row) * source.stride;
     }
 };

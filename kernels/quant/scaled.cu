@@ -2,10 +2,10 @@
 // scale = the channel's largest size / CODE::LARGEST, and code = x / scale.
 //
 // Channels that are short runs are quantised in one pass. Any others take `find_peaks`, then `apply_scales`.
-// SPREAD says how the channels lie: see Spread. A thread takes TURNS runs; those past the end read the last one.
+// SPREAD says how the channels lie: see Spread. A thread takes ITERATIONS runs; those past the end read the last one.
 #include "quant/codes.cuh"
 
-constexpr int TURNS = 4;
+static_assert(ITERATIONS == 4, "quantize takes the peak of four runs");
 
 enum Spread {
     SHARED,  // Eight neighbours share a channel.
@@ -24,7 +24,7 @@ struct Channels {
         return count.take_remainder(at);
     }
     template <int N>
-    DEVICE i64 place(int turn) const { return min(N * item<TURNS>(turn), values - N); }
+    DEVICE i64 place(int it) const { return min(N * item<ITERATIONS>(it), values - N); }
 };
 
 template <int N>
@@ -34,20 +34,20 @@ DEVICE Packed<u8, N> encode(const Values<N>& x, float scale) {
     return scale == 0 ? Packed<u8, N>{} : codes;
 }
 
-// Channels of `size` values, a multiple of 8. BY_BLOCK, a block takes one, of up to 8 * TURNS * blockDim.x values.
+// Channels of `size` values, a multiple of 8. BY_BLOCK, a block takes one, of up to 8 * ITERATIONS * blockDim.x values.
 // Otherwise `size` is a power of two up to 256, and neighbouring lanes share a channel.
 template <bool BY_BLOCK>
 DEVICE void quantize(const ELEMENT* x, u8* codes, float* scales, i64 values, int size, Alarm alarm) {
     __shared__ u32 warp_peaks[32];
-    const i64 first = i64(blockIdx.x) * (BY_BLOCK ? size : 8 * TURNS * blockDim.x);
-    const int count = BY_BLOCK ? size : min(values - first, i64(8 * TURNS * blockDim.x));
-    const auto place = [&](int turn) -> int { return 8 * (turn * blockDim.x + threadIdx.x); };
+    const i64 first = i64(blockIdx.x) * (BY_BLOCK ? size : 8 * ITERATIONS * blockDim.x);
+    const int count = BY_BLOCK ? size : min(values - first, i64(8 * ITERATIONS * blockDim.x));
+    const auto place = [&](int it) -> int { return 8 * (it * blockDim.x + threadIdx.x); };
     await_previous_kernel();
 
-    Packed<ELEMENT> runs[TURNS];
-    u32 peaks[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) runs[turn] = load_packed(x + first + min(place(turn), count - 8));
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) peaks[turn] = peak_bits(runs[turn]);
+    Packed<ELEMENT> runs[ITERATIONS];
+    u32 peaks[ITERATIONS];
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) runs[it] = load_packed(x + first + min(place(it), count - 8));
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) peaks[it] = peak_bits(runs[it]);
     if (BY_BLOCK) {
         const u32 peak = block_max(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])), warp_peaks);
         UNROLL for (u32& each : peaks) each = peak;
@@ -55,13 +55,13 @@ DEVICE void quantize(const ELEMENT* x, u8* codes, float* scales, i64 values, int
         UNROLL for (u32& peak : peaks) peak = lane_max(peak, size / 8);
     }
     scales += BY_BLOCK ? blockIdx.x : first >> __popc(size - 1);
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        const float scale = __uint_as_float(peaks[turn]) / CODE::LARGEST;
-        const auto run = encode(runs[turn].unpack(), scale);
-        if (place(turn) < count) store(codes + first + place(turn), run);
-        if (place(turn) < count && !(BY_BLOCK ? place(turn) : place(turn) & size - 1)) {
-            scales[place(turn) >> __popc(size - 1)] = scale;
-            if (peaks[turn] >= INFINITY_BITS) alarm.raise();
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) {
+        const float scale = __uint_as_float(peaks[it]) / CODE::LARGEST;
+        const auto run = encode(runs[it].unpack(), scale);
+        if (place(it) < count) store(codes + first + place(it), run);
+        if (place(it) < count && !(BY_BLOCK ? place(it) : place(it) & size - 1)) {
+            scales[place(it) >> __popc(size - 1)] = scale;
+            if (peaks[it] >= INFINITY_BITS) alarm.raise();
         }
     }
 }
@@ -108,45 +108,47 @@ extern "C" __global__ void find_peaks(const ELEMENT* x, u32* peaks, const Channe
     }
 }
 
-// With COLUMNS, a thread takes the same run of TURNS rows, so that it inverts each scale once.
+// With COLUMNS, a thread takes the same run of ITERATIONS rows, so that it inverts each scale once.
 extern "C" __global__ void apply_scales(const ELEMENT* x, const float* scales, u8* codes, const Channels channels) {
     constexpr int N = READ_RUN;
     i64 rows = N * item();
     const i64 column = channels.count.take_remainder(rows);
-    const auto place = [&](int turn) {
-        return SPREAD == COLUMNS ? (rows * TURNS + turn) * channels.count.divisor + column : N * item<TURNS>(turn);
+    const auto place = [&](int it) {
+        return SPREAD == COLUMNS ? (rows * ITERATIONS + it) * channels.count.divisor + column
+                                 : N * item<ITERATIONS>(it);
     };
     await_previous_kernel();
-    Packed<ELEMENT, N> runs[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) runs[turn] = load_packed<N>(x + min(place(turn), channels.values - N));
-    Values<N> values[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) values[turn] = runs[turn].unpack();
+    Packed<ELEMENT, N> runs[ITERATIONS];
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) runs[it] = load_packed<N>(x + min(place(it), channels.values - N));
+    Values<N> values[ITERATIONS];
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) values[it] = runs[it].unpack();
     if (SPREAD == COLUMNS) {
         const Values<N> mine = load_packed<N>(scales + column).unpack();
         UNROLL for (int i = 0; i < N; ++i) {
             const Units units(mine[i]);
-            UNROLL for (int turn = 0; turn < TURNS; ++turn) values[turn][i] = mine[i] == 0 ? 0 : units.of(values[turn][i]);
+            UNROLL for (int it = 0; it < ITERATIONS; ++it) values[it][i] = mine[i] == 0 ? 0 : units.of(values[it][i]);
         }
     }
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        const auto run = SPREAD == COLUMNS ? encode_all<CODE>(values[turn], [](float unit) { return unit; })
-                                           : encode(values[turn], scales[channels.of(place(turn))]);
-        if (place(turn) < channels.values) store(codes + place(turn), run);
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) {
+        const auto run = SPREAD == COLUMNS ? encode_all<CODE>(values[it], [](float unit) { return unit; })
+                                           : encode(values[it], scales[channels.of(place(it))]);
+        if (place(it) < channels.values) store(codes + place(it), run);
     }
 }
 
 extern "C" __global__ void dequantize(const u8* codes, const float* scales, ELEMENT* x, const Channels channels) {
     constexpr int N = WRITE_RUN, SCALES = SPREAD == COLUMNS ? N : 1;
     await_previous_kernel();
-    Packed<u8, N> runs[TURNS];
-    Values<SCALES> mine[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        runs[turn] = load_packed<N>(codes + channels.place<N>(turn));
-        mine[turn] = load_packed<SCALES>(scales + channels.of(channels.place<N>(turn))).unpack();
+    Packed<u8, N> runs[ITERATIONS];
+    Values<SCALES> mine[ITERATIONS];
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) {
+        runs[it] = load_packed<N>(codes + channels.place<N>(it));
+        mine[it] = load_packed<SCALES>(scales + channels.of(channels.place<N>(it))).unpack();
     }
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        Values<N> values = join_quads<N>([&](int i) { return CODE::decode(runs[turn].words[i / 4]); });
-        UNROLL for (int i = 0; i < N; ++i) values[i] *= mine[turn][i % SCALES];
-        if (N * item<TURNS>(turn) < channels.values) store(x + N * item<TURNS>(turn), pack_finite<ELEMENT>(values));
+    UNROLL for (int it = 0; it < ITERATIONS; ++it) {
+        Values<N> values = join_quads<N>([&](int i) { return CODE::decode(runs[it].words[i / 4]); });
+        UNROLL for (int i = 0; i < N; ++i) values[i] *= mine[it][i % SCALES];
+        if (N * item<ITERATIONS>(it) < channels.values)
+            store(x + N * item<ITERATIONS>(it), pack_finite<ELEMENT>(values));
     }
 }

@@ -17,7 +17,7 @@ from zimage import ZImagePipeline, ops
 from zimage.checkpoint import reader
 from zimage.checkpoint.containers.headers import read_header
 from zimage.errors import CheckpointError
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 
 Type = gguf.GGMLQuantizationType
 PROJECTIONS = ("qkv.weight", "out.weight", "w1.weight", "w2.weight", "w3.weight", "_proj.weight")
@@ -59,7 +59,7 @@ def gguf_data(tensor, kind):
     else:
         values, size = gguf.GGML_QUANT_SIZES[kind]
         data = np.random.default_rng(tensor.numel()).integers(0, 256, (tensor.numel() // values, size), np.uint8)
-        fields = FORMATS[kind.name.lower()].fields
+        fields = BLOCK_FORMATS[kind.name.lower()].fields
         scales = {"Q2_K": [2, 3], "Q3_K": [4], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [3]}.get(kind.name, [0])
         for size in (1, None):
             size = size or tensor.std().item() / gguf.dequantize(data, kind).std()
@@ -89,7 +89,7 @@ def in_turn(*names):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_gguf_transformer_of_every_type_at_once(wide, tmp_path, device):
-    path, kinds = tmp_path / "model.bin", in_turn(*FORMATS, "f16", "bf16", "f32")
+    path, kinds = tmp_path / "model.bin", in_turn(*BLOCK_FORMATS, "f16", "bf16", "f32")
     dense = write_gguf(path, "lumina2", wide[2]["diffusion_model"], kinds, rename="model.diffusion_model.{}".format)
     expect_picture_of(wide, "diffusion_model", path, dense, device)
 

@@ -35,7 +35,7 @@ def last_unwritten(x):
 
 
 def into_a_gap(source, destination):
-    data = ops.core.op.tensors_in(destination)[0]
+    data = ops.core.operands.tensors_in(destination)[0]
     data.as_strided([1], [1], 0).fill_(3)
     return ops.convert.rows._cpy(source, destination)
 

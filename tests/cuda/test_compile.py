@@ -1,5 +1,6 @@
 """What can be checked of the kernels with no GPU."""
 
+import ctypes
 import random
 import re
 import subprocess
@@ -55,7 +56,16 @@ def test_every_kernel_file_belongs_to_an_op():
 @needs_nvrtc
 def test_a_compile_error_carries_the_log():
     with pytest.raises(KernelError, match='"nonsense" is undefined'):
-        compiler.compile_source(compiler.Source("rms_affine.cu", (("ELEMENT", "nonsense"),)), 80)
+        compiler.compile_source(compiler.Source.of("rms_affine.cu", ELEMENT="nonsense", VALUES_PER_THREAD=16), 80)
+
+
+@needs_nvrtc
+def test_a_struct_that_differs_from_its_twin_does_not_compile():
+    class Indices(ctypes.Structure):
+        _fields_ = [("wide", ctypes.c_int), ("values", ctypes.c_void_p)]
+
+    with pytest.raises(KernelError, match="Indices::wide differs from Python's"):
+        compiler.compile_source(compiler.Source.of("quant/indices.cu", Indices), 80)
 
 
 @needs_nvrtc

@@ -15,7 +15,7 @@ from zimage.cuda.card import card
 from zimage.engine.observers import Observer
 from zimage.errors import NotEnoughMemoryError
 from zimage.model import PICTURE_OPS
-from zimage.ops.core import autotune as contest
+from zimage.ops.core import autotune
 from zimage.ops.core.cases import Draw
 from zimage.ops.core.variants import Variant
 from zimage.request.request import Request
@@ -59,7 +59,7 @@ def test_hopper_runs_every_kernel_by_default(gpu):
 
 @pytest.mark.parametrize("hopper", [True, False])
 def test_the_fast_path_is_as_exact_as_the_plain_one(gpu, folder, hopper, monkeypatch):
-    monkeypatch.setattr(contest, "wins", lambda *_: True)
+    monkeypatch.setattr(autotune, "kernel_wins", lambda *_: True)
     exact = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to("cuda")
     for tokens, size in [(31, LARGE), (32, {}), (33, LARGE), (65, {})]:
         prompt = "7" * (tokens - len(gpu.engine.checkpoint.tokenize("")))
@@ -154,10 +154,10 @@ def test_running_out_of_memory_leaves_the_pipeline_usable(gpu):
 @pytest.mark.parametrize(("times", "runs_kernel"), [([1.0, 2.0], True), ([1.0, 1.0], False)])
 def test_other_cards_keep_the_verdict_of_one_timing(times, runs_kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    draw, race, measured = Draw(torch.device("cuda", 0), Variant(torch.bfloat16)), contest._race, []
-    monkeypatch.setattr(contest, "_race", lambda *rivals: measured.append(race(*rivals)) or times)
+    draw, race, measured = Draw(torch.device("cuda", 0), Variant(torch.bfloat16)), autotune._time_in_turn, []
+    monkeypatch.setattr(autotune, "_time_in_turn", lambda *rivals: measured.append(race(*rivals)) or times)
     for _ in range(2):
-        monkeypatch.setattr(contest, "_verdicts", {})  # As in a new process.
+        monkeypatch.setattr(autotune, "_verdicts", {})  # As in a new process.
         with ops.policy(hopper=False), ops.trace() as calls:
             ops.linear(draw.rows(600, 256), draw.weight(256, 256))
         assert bool(kernels_that_ran(calls)) == runs_kernel

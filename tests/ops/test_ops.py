@@ -128,7 +128,7 @@ class TestAsALibrary:
         trial = next(t for t in reversed([*trials(op, CPU)]) if not (t.case.large or t.case.huge or t.case.raises))
         torch._dynamo.reset()
         ours = torch.compile(lambda *args: op(*args), backend="aot_eager", fullgraph=True)(*trial.arguments(device))
-        got, expected = (ops.core.op.tensors_in(result) for result in (ours, op(*trial.arguments(device))))
+        got, expected = (ops.core.operands.tensors_in(result) for result in (ours, op(*trial.arguments(device))))
         torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
     @pytest.mark.parametrize(

@@ -19,10 +19,19 @@ def test_generated_tables_are_not_stale(script):
     assert not stale, f"run scripts/{script.__name__}.py"
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_somewhere_and_tables_have_headers(page):
+    text = page.read_text("utf-8")
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), (file, anchor)
+    assert [header for header in re.findall(r"(?m)^(\|.*)\n\| ---", text) if re.search(r"\| +\|", header)] == []
 
 
 def test_every_flag_is_documented():
@@ -40,7 +49,7 @@ def example(page):
 
 def test_the_quantisation_example_runs():
     names = {}
-    exec(example("quantization.md"), names)
+    exec(example("quantization-library.md"), names)
     assert names["x"].shape == (256, 512)
 
 

@@ -16,7 +16,7 @@ from zimage import ZImagePipeline
 from zimage.request.model import BASE_MODEL, DEFAULT_MODEL
 
 DOCS = ROOT / "docs"
-PAGES = ["loras", "guidance", "edits", "controlnet", "batches", "metadata", "notebooks", "small-cards"]
+PAGES = ["loras", "guidance", "edits", "controlnet", "batches", "metadata", "notebooks", "small-cards", "quantization"]
 
 
 def blocks(page, language):
@@ -51,7 +51,11 @@ def test_a_page(page, belongings, zimage):
     programs = blocks(page, "python")
     assert commands or programs
     for command in commands:
-        result = zimage(*command, *["--model", "model"] * (not {"inspect", "--model"} & set(command)))
+        if not {"inspect", "--model"} & set(command):
+            command += "--model", "model"
+        if "--quality" in command:  # It draws 54 pictures.
+            command += "--steps", "1", "-W", "16", "-H", "16"
+        result = zimage(*command)
         assert result.code == 0, (command, result.err)
         assert result.out
     for program in programs:

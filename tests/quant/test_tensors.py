@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from zimage.errors import InputError
-from zimage.formats.blocks import FORMATS, IQ4_LEVELS
+from zimage.formats.blocks import BLOCK_FORMATS, IQ4_LEVELS
 from zimage.formats.numbers import pack, unpack
 from zimage.quant import MODES, dequantize_tensor, from_blocks, quantize_tensor
 
@@ -45,7 +45,7 @@ def test_we_write_ggufs_bytes(mode, peak):
     assert np.array_equal(quantize_tensor(x, mode).data, gguf.quantize(x.numpy(), ggml_type(mode)))
 
 
-@pytest.mark.parametrize("mode", FORMATS)
+@pytest.mark.parametrize("mode", BLOCK_FORMATS)
 def test_we_read_any_bytes_as_gguf_does(mode):
     values, size = gguf.GGML_QUANT_SIZES[ggml_type(mode)]
     data = np.random.default_rng(0).integers(0, 256, (300, 3 * size), dtype=np.uint8)

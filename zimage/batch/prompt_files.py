@@ -44,7 +44,9 @@ def by_line(path: Path, rows: Iterable[tuple[int, Item]], check: Callable[[Item]
 
 def read_prompts(path: Path, base: Request) -> list[Row]:
     """Returns each row's line number, and `base` with the row's settings. A row that has no seed gets None."""
-    text, suffix, base = _text(path), path.suffix.lower(), replace(base, seed=None)
+    text = _text(path)
+    suffix = path.suffix.lower()
+    base = replace(base, seed=None)
     lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     if suffix in (".csv", ".tsv"):
         rows = by_line(path, _table(path, text), lambda row: _request(base, row))

@@ -52,7 +52,7 @@ def psnr(a: Image.Image, b: Image.Image) -> float:
 
 
 def ssim(a: Image.Image, b: Image.Image) -> float:
-    """Wang and others' index, over every 7x7 window of each colour, with sample variances."""
+    """Returns Wang and others' index, over every 7x7 window of each colour, with sample variances."""
     x, y = _channels(a), _channels(b)
     mean_x, mean_y, xx, yy, xy = F.avg_pool2d(torch.stack([x, y, x * x, y * y, x * y]), WINDOW, 1)
     unbiased, product, squares = WINDOW**2 / (WINDOW**2 - 1), mean_x * mean_y, mean_x**2 + mean_y**2

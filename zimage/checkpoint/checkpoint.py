@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zimage.checkpoint.kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
 from zimage.checkpoint.part import Part, checked, list_folder, list_named
-from zimage.checkpoint.sources import Folder, Source, open_source, read_json
+from zimage.checkpoint.sources import Folder, Repository, open_repository, read_json
 from zimage.checkpoint.tokenizer.gguf_vocabulary import has_tokenizer
 from zimage.checkpoint.tokenizer.tokenizer import Tokenizer, WordTokenizer, find_tokenizer
 from zimage.errors import CheckpointError, InputError
@@ -40,7 +40,7 @@ class Checkpoint:
     default_size: int = DEFAULT_SIZE
     control: Part | None = None
     names: dict[str, str] = field(default_factory=lambda: {"model": "random weights"})
-    """What a picture records of the model: no folder's path."""
+    """A picture records these names of the model. None is a path."""
 
     def __post_init__(self) -> None:
         dit = self.transformer.config
@@ -100,8 +100,9 @@ class Checkpoint:
 
 def open_checkpoint(spec: ModelSpec) -> Checkpoint:
     """Finds and checks every file, and downloads those that are missing. No weights are read."""
-    model, kinds = spec.model or DEFAULT_MODEL, (TEXT_ENCODER, TRANSFORMER, VAE)
-    source = open_source(model, **spec.hub_options)
+    model = spec.model or DEFAULT_MODEL
+    kinds = (TEXT_ENCODER, TRANSFORMER, VAE)
+    source = open_repository(model, **spec.hub_options)
     named = {kind: path for kind in (*kinds, CONTROL_NET) if (path := getattr(spec, kind.setting))}
     # What is local comes first: a fault in it should not wait for a download.
     control = list_named(CONTROL_NET, spec.control_net) if spec.control_net else None
@@ -133,11 +134,11 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
 def open_transformer(spec: ModelSpec) -> Part:
     if spec.diffusion_model:
         return list_named(TRANSFORMER, spec.diffusion_model).open()
-    return list_folder(TRANSFORMER, open_source(spec.model or DEFAULT_MODEL), TRANSFORMER.folder).open()
+    return list_folder(TRANSFORMER, open_repository(spec.model or DEFAULT_MODEL), TRANSFORMER.folder).open()
 
 
 def random_checkpoint() -> Checkpoint:
-    """The published sizes with random weights, for timing."""
+    """Returns the published sizes with random weights, for timing."""
     parts = Part(TEXT_ENCODER, QwenConfig(), ""), Part(TRANSFORMER, DiTConfig(), ""), Part(VAE, VaeConfig(), "")
     return Checkpoint("random weights", WordTokenizer(), *parts)
 
@@ -152,7 +153,7 @@ def _local_tokenizer(named: Path | None, text_encoder: Part | None) -> Tokenizer
     return None
 
 
-def _variant(spec: ModelSpec, source: Source) -> tuple[str, Defaults]:
+def _variant(spec: ModelSpec, source: Repository) -> tuple[str, Defaults]:
     model = str(spec.model or DEFAULT_MODEL)
     shift = None if spec.diffusion_model and model == DEFAULT_MODEL else _shift(source)
     # The base model's folder differs from Turbo's only in its weights and its shift.
@@ -163,7 +164,7 @@ def _variant(spec: ModelSpec, source: Source) -> tuple[str, Defaults]:
     return variant, VARIANTS[variant]
 
 
-def _shift(source: Source) -> float | None:
+def _shift(source: Repository) -> float | None:
     path = source.first("scheduler/scheduler_config.json")
     settings = read_json(path)
     for key in filter(settings.get, OTHER_SCHEDULES):

@@ -15,7 +15,7 @@ from zimage.checkpoint.containers.stored import BYTE_TYPES, FLOAT_TYPES, Stored,
 from zimage.checkpoint.part import SETTINGS_KEY, Part
 from zimage.checkpoint.reader import Reader
 from zimage.errors import CheckpointError, InputError
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.rotation import group_for
 from zimage.formats.tensor import NVFP4_BLOCK, count_blocks
 from zimage.quant import quantize_tensor
@@ -35,12 +35,13 @@ class _Item:
 
 
 def converted(part: Part, mode: str, device: torch.device, on_tensor: Callable[[int], None]) -> Iterator[bytes]:
-    """The file's bytes. Block formats go into GGUF, and the others into ComfyUI's safetensors."""
-    items, config = list(_items(part, mode)), part.config
+    """Yields the file's bytes. Block formats go into GGUF, and the others into ComfyUI's safetensors."""
+    items = list(_items(part, mode))
+    config = part.config
     entries = {name: entry for item in items for name, entry in item.entries.items()}
     settings = {"axes_dims": config.rope_axes, "axes_lens": config.rope_lengths, "rope_theta": config.rope_theta}
     metadata = {SETTINGS_KEY: json.dumps(settings | {"t_scale": config.time_scale, "norm_eps": config.eps})}
-    if mode in FORMATS:
+    if mode in BLOCK_FORMATS:
         yield gguf_file.header_bytes(
             entries, {"general.architecture": "lumina2", "general.quantization_version": 2, **metadata}
         )
@@ -54,7 +55,7 @@ def converted(part: Part, mode: str, device: torch.device, on_tensor: Callable[[
             raise CheckpointError(f"{part.origin}: {item.name} has NaN or infinite values; download the file again")
         for tensor in item.encode(values):
             data = tensor.reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
-            yield data + bytes(-len(data) % gguf_file.ALIGNMENT if mode in FORMATS else 0)
+            yield data + bytes(-len(data) % gguf_file.ALIGNMENT if mode in BLOCK_FORMATS else 0)
         on_tensor(len(items))
 
 
@@ -80,9 +81,10 @@ def _cast_to(dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
 
 
 def _quantized(layer: str, shape: tuple[int, ...], mode: str) -> tuple[Entries, Callable[[Tensor], list[Tensor]]]:
-    (rows, depth), group = shape, group_for(mode, shape[1])
-    if mode in FORMATS:
-        count_blocks(shape, FORMATS[mode].values)
+    rows, depth = shape
+    group = group_for(mode, shape[1])
+    if mode in BLOCK_FORMATS:
+        count_blocks(shape, BLOCK_FORMATS[mode].values)
         return {f"{layer}.weight": (mode.upper(), shape)}, lambda values: [quantize_tensor(values, mode).data]
     entries: Entries
     settings: dict[str, object]
@@ -120,7 +122,8 @@ def _safetensors_header(entries: Entries, metadata: dict[str, str]) -> bytes:
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, (dtype, shape) in entries.items():
-        start, end = end, end + math.prod(shape) * (FLOAT_TYPES | BYTE_TYPES)[dtype].itemsize
+        start = end
+        end = end + math.prod(shape) * (FLOAT_TYPES | BYTE_TYPES)[dtype].itemsize
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

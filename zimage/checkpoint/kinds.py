@@ -31,13 +31,13 @@ class Tensors(dict[str, Stored]):
         return shape[axis]
 
     def count(self, stack: str) -> int:
-        """One more than the highest index after `stack`."""
+        """Returns one more than the highest index after `stack`."""
         pattern = re.compile(rf"{re.escape(stack)}\.(\d{{1,3}})\.")
         return 1 + max((int(match[1]) for match in map(pattern.match, self) if match), default=-1)
 
 
 def _chosen(settings: Settings, **keys: tuple[str, Callable[[Any], Any]]) -> Settings:
-    """The fields that config.json sets, converted. The rest keep the published values."""
+    """Returns the fields that config.json sets, converted. The rest keep the published values."""
     return {field: convert(settings[key]) for field, (key, convert) in keys.items() if settings.get(key) is not None}
 
 
@@ -97,7 +97,8 @@ def dit_config(tensors: Tensors, settings: Settings) -> DiTConfig:
 
 def control_config(tensors: Tensors, settings: Settings) -> ControlConfig:
     """`settings` has the transformer's config, if there is a transformer."""
-    dit, count = settings.get("transformer") or DiTConfig(), max(1, tensors.count("control_layers"))
+    dit = settings.get("transformer") or DiTConfig()
+    count = max(1, tensors.count("control_layers"))
     places = _integers(settings.get("control_layers_places") or range(0, dit.layers, max(1, dit.layers // count)))
     if len(places) != count or places[0] or sorted(set(places) & set(range(dit.layers))) != list(places):
         raise CheckpointError(f"its {count} blocks do not suit a transformer of {dit.layers} layers; use a Union model")
@@ -139,9 +140,9 @@ class Kind:
     """The setting that names its file."""
     folder: str
     stem: str
-    """Of its weights' file names in a hub folder."""
+    """In a hub folder, the names of its weights' files start with this."""
     prefixes: tuple[str, ...]
-    """What fine-tunes and all-in-one files put before its names."""
+    """Fine-tunes and all-in-one files put one of these before its names."""
     markers: tuple[str, ...]
     """Tensors of no other kind; there are several, so that a file that lacks one is still recognised."""
     unused: str

@@ -14,7 +14,7 @@ from zimage.checkpoint.containers import comfy, llama_cpp
 from zimage.checkpoint.containers.headers import Header, read_header
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, Stored
 from zimage.checkpoint.kinds import KINDS, TEXT_ENCODER, Kind, Settings, Tensors
-from zimage.checkpoint.sources import Folder, Source, read_json
+from zimage.checkpoint.sources import Folder, Repository, read_json
 from zimage.errors import CheckpointError
 from zimage.model.weights import Provider, Weights
 
@@ -35,7 +35,7 @@ class Part:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the network's own tensors."""
+        """These are the shapes of the network's own tensors."""
         self.kind.network(self.config, Weights(shapes := _Shapes(), torch.device("meta"), torch.float32))
         return shapes
 
@@ -62,7 +62,7 @@ class Listing:
     """Which files of a source hold a part. Listing comes first, so that one download can state the whole size."""
 
     kind: Kind
-    source: Source
+    source: Repository
     files: list[str]
     settings: Settings
 
@@ -91,7 +91,7 @@ def contents(header: Header) -> tuple[dict[str, Stored], Settings]:
 
 
 def open_all(path: Path, header: Header) -> list[Part]:
-    """Every part that one file holds."""
+    """Returns every part that one file holds."""
     names = [TEXT_ENCODER.markers[0]] if llama_cpp.is_llama_cpp(header) else header.tensors
     if not (kinds := [kind for kind in KINDS if kind.prefix_in(names) is not None]):
         some = f", such as {next(iter(names))}" if names else ""
@@ -100,13 +100,13 @@ def open_all(path: Path, header: Header) -> list[Part]:
 
 
 def list_named(kind: Kind, path: Path) -> Listing:
-    """A single file, or the part's own folder."""
+    """Lists a single file, or the part's own folder."""
     if path.is_dir():
         return list_folder(kind, Folder(path), kind.folder if (path / kind.folder).is_dir() else "")
     return Listing(kind, Folder(path.parent), [path.name], {})
 
 
-def list_folder(kind: Kind, source: Source, folder: str) -> Listing:
+def list_folder(kind: Kind, source: Repository, folder: str) -> Listing:
     def inside(name: str) -> str:
         return str(PurePosixPath(folder, name))
 
@@ -159,7 +159,8 @@ def checked(kind: Kind, tensors: Tensors, config: Any, origin: str) -> Part:
                 f"the tensor {name} is {tensor.dtype}, which is not read, or not without its layer's settings; "
                 "models/README.md lists the formats"
             )
-    table, wanted = kind.names(tensors, config), Part(kind, config, origin).shapes
+    table = kind.names(tensors, config)
+    wanted = Part(kind, config, origin).shapes
     needed = [name for own in wanted for name in table[own]]
     if missing := [name for name in needed if name not in tensors]:
         raise CheckpointError(f"it lacks {listed(missing)}; the weights are incomplete, so download them again")
@@ -194,4 +195,4 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def listed(names: list[str]) -> str:
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:4])}{more}"
+    return f"the tensor{'s' if len(names) > 1 else ''} {', '.join(names[:4])}{more}"

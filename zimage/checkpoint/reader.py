@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, OpenFile, Stored, dense_rows
-from zimage.model.matrices import Piece
+from zimage.model.matrices import PackedRows
 
 THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20
@@ -19,7 +19,7 @@ BUFFER_BYTES = 16 << 20
 CONVERTED_VALUES = 4 << 20
 # So many rows are whole blocks in any format.
 BLOCK_ROWS = 256
-Take = Callable[[slice, Piece | Tensor], object]
+Take = Callable[[slice, PackedRows | Tensor], object]
 
 
 _streams = threading.local()
@@ -133,7 +133,7 @@ class Reader:
             self._submit(_Lane.hand_over, take, part, slice(first, min(first + step, height)), width)
 
     def _expand(self, part: Stored, dense: Tensor) -> None:
-        def take(rows: slice, run: Piece | Tensor) -> None:
+        def take(rows: slice, run: PackedRows | Tensor) -> None:
             dense[rows] = dense_rows(run, dense[rows].shape, dense.dtype)
 
         self.each_run(part, dense[0].numel(), take)

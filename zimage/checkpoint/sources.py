@@ -15,9 +15,9 @@ from zimage.errors import CheckpointError
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-class Source(Protocol):
+class Repository(Protocol):
     def first(self, *names: str) -> Path | None:
-        """The first of these files that the model has, fetched if need be."""
+        """Returns the first of these files that the model has, fetched if need be."""
 
     def all(self, names: list[str]) -> list[Path]:
         """Files that the model must have, fetched if need be."""
@@ -105,7 +105,7 @@ class Hub:
         return self.repository
 
 
-def open_source(model: str | Path, **hub_options: Any) -> Source:
+def open_repository(model: str | Path, **hub_options: Any) -> Repository:
     if model == "demo":
         return Folder(files.shipped("models") / "demo")
     path = Path(model).expanduser()
@@ -121,7 +121,7 @@ def open_source(model: str | Path, **hub_options: Any) -> Source:
 
 
 def read_json(path: Path | None) -> dict[str, Any]:
-    """A JSON object; an empty one for no file."""
+    """Returns a JSON object; an empty one for no file."""
     try:
         settings = json.loads(path.read_bytes()) if path else {}
     except (OSError, ValueError) as error:

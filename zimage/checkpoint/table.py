@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from zimage.checkpoint.containers.stored import OpenFile, Stored, dense_rows
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 
 
 class StoredTable:
     def __init__(self, stored: Stored, dtype: torch.dtype) -> None:
-        self.stored, self.dtype, self.file = stored, dtype, OpenFile(stored.file)
-        block = FORMATS[stored.packing.mode].values if stored.packing and stored.packing.mode in FORMATS else 1
+        self.stored = stored
+        self.dtype = dtype
+        self.file = OpenFile(stored.file)
+        block = (
+            BLOCK_FORMATS[stored.packing.mode].values if stored.packing and stored.packing.mode in BLOCK_FORMATS else 1
+        )
         self.run = block // math.gcd(block, stored.shape[1])
         """The fewest rows that are whole blocks."""
 
@@ -22,7 +26,8 @@ class StoredTable:
         return torch.stack([rows[index] for index in ids])
 
     def _row(self, index: int) -> Tensor:
-        first, shape = index - index % self.run, (self.run, self.stored.shape[1])
+        first = index - index % self.run
+        shape = (self.run, self.stored.shape[1])
         raw = self.file.values(self.stored, first * shape[1], math.prod(shape))
         rows = self.file.piece(self.stored, raw, first, shape) if self.stored.packing else raw
         return dense_rows(rows, shape, self.dtype)[index - first]

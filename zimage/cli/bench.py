@@ -125,7 +125,8 @@ def _print_comparison(engine: "Engine", requests: list[Resolved]) -> None:
 def _print_profile(profile: dict[str, dict[str, float]]) -> None:
     for title, seconds in profile.items():
         if seconds:
-            total, shown = sum(seconds.values()), list(seconds.items())[:PROFILED_KERNELS]
+            total = sum(seconds.values())
+            shown = list(seconds.items())[:PROFILED_KERNELS]
             rows = [[name[:60], f"{1000 * time:.1f}", f"{time / total:.1%}"] for name, time in [*shown, ("all", total)]]
             print_table([[title, "ms", "share"], *rows])
             print()

@@ -134,7 +134,8 @@ def _draw_file(
 def _save_and_print(saves: Iterable["Save"]) -> list[Path]:
     from zimage.batch.drawing import save_all
 
-    paths, results = [], sys.stdout
+    paths = []
+    results = sys.stdout
 
     def report(path: Path) -> None:
         paths.append(path)

@@ -50,7 +50,8 @@ def _weights(file: Path) -> None:
     if modules:
         print(f"holds     a LoRA of {len(modules)} modules, for --lora. Merged into the weights, it takes no memory.")
     for part in parts:
-        config, sizes = vars(part.config), footprint(part, torch.bfloat16)
+        config = vars(part.config)
+        sizes = footprint(part, torch.bfloat16)
         values = sum(tensor.count for tensor in part.tensors.values())
         types = Counter(map(_type, part.tensors.values()))
         tokenizer = ", with a tokenizer" if has_tokenizer(part.metadata) else ""

@@ -29,7 +29,8 @@ def test(names: Names = None, *, spec: ModelSpec) -> None:
     from zimage.conformance.checking import Outcome, check
     from zimage.conformance.trials import choose_ops, compile_ahead, trials
 
-    chosen, where = choose_ops(names), devices.choose_device(spec.device)
+    chosen = choose_ops(names)
+    where = devices.choose_device(spec.device)
     compile_ahead(chosen, where)
     total: Counter[tuple[Outcome, str]] = Counter()
     for op in chosen:
@@ -58,11 +59,13 @@ def bench(names: Names = None, *, spec: ModelSpec, as_json: options.AsJson = Fal
     from zimage.conformance.trials import choose_ops, compile_ahead, trials
     from zimage.cuda.card import why_no_kernels
 
-    chosen, where = choose_ops(names), devices.choose_device(spec.device)
+    chosen = choose_ops(names)
+    where = devices.choose_device(spec.device)
     if reason := why_no_kernels(where):
         raise InputError(f"there are no kernels to time, as {reason}; `zimage ops test` checks the references")
     compile_ahead(chosen, where)
-    bulk_rows, measured = timing.bulk_rows(where), {}
+    bulk_rows = timing.bulk_rows(where)
+    measured = {}
     for op in chosen:
         tell(f"timing {op.name}")
         for trial in trials(op, where):

@@ -8,7 +8,7 @@ def printable(text: str) -> str:
 
 
 def tell(message: str) -> None:
-    """On stderr, which leaves stdout to the results."""
+    """Prints to stderr, which leaves stdout to the results."""
     print(printable(message), file=sys.stderr, flush=True)
 
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from zimage import ops
 from zimage.conformance.guards import Guards, storage_bytes
+from zimage.conformance.oracles import ORACLES, OracleMissing
 from zimage.conformance.trials import Trial
 from zimage.errors import InputError, KernelError
-from zimage.formats.oracles import OracleMissing
 from zimage.formats.tensor import QuantizedTensor
-from zimage.ops.core.op import tensors_in
+from zimage.ops.core.operands import tensors_in
 
 # What FP32 arithmetic may lose before the result is rounded: in the mean, and in the worst row or value.
 FP32_MEAN, FP32_WORST = 2e-6, 2e-5
@@ -65,7 +65,8 @@ def check(trial: Trial, device: torch.device) -> Verdict:
 
 
 def _check(trial: Trial, device: torch.device) -> None:
-    op, on_cpu = trial.op, device.type == "cpu"
+    op = trial.op
+    on_cpu = device.type == "cpu"
     ours = _run_guarded(trial, device, 0xFF)
     if trial.case.raises:
         return
@@ -77,10 +78,10 @@ def _check(trial: Trial, device: torch.device) -> None:
             reference = tensors_in(op(*arguments))
         del arguments
         _demand([(x.shape, x.dtype) for x in ours] == [(x.shape, x.dtype) for x in reference], "the shapes differ")
-    if op.oracle or trial.case.huge:
+    if op.judged_by == "bits" or trial.case.huge:
         _compare_bits(ours, reference, "the kernel differs from the reference")
-        if op.oracle and on_cpu:
-            _compare_values(reference, tensors_in(op.oracle(*trial.arguments(device))))
+        if op.judged_by == "bits" and on_cpu:
+            _compare_values(reference, tensors_in(ORACLES[op.name](*trial.arguments(device))))
         return
     assert op.plain
     truths = tensors_in(op.plain(*map(_in_float64, trial.arguments(device))))
@@ -112,8 +113,10 @@ def _check_codes(ours: list[Tensor], reference: list[Tensor], truth: Tensor) -> 
 
 
 def _run_guarded(trial: Trial, device: torch.device, byte: int) -> list[Tensor]:
-    """The results of a call that may change nothing else. On a GPU the kernel is demanded."""
-    op, expected, arguments, results = trial.op, trial.case.raises, trial.arguments(device), []
+    """Returns the results of a call that may change nothing else. On a GPU the kernel is demanded."""
+    op, expected = trial.op, trial.case.raises
+    arguments = trial.arguments(device)
+    results = []
     try:
         with Guards(byte) as guards, ops.policy(demand=device.type != "cpu", hopper=trial.hopper):
             results = tensors_in(op(*arguments))
@@ -138,10 +141,11 @@ def _in_float64(value: Any) -> Any:
 
 
 def _errors(got: Tensor, truth: Tensor, judged_by: str) -> Tensor:
-    """Relative, for each value or row. NaN, and what is infinite in this type, must be so in both."""
+    """Returns the relative error of each value or row. NaN, and what is infinite in this type, must be so in both."""
     rounded = truth.to(got.dtype)
     alike = ~rounded.isfinite() & ((got == rounded) | (got.isnan() & rounded.isnan()))
-    gaps, truth = (got.double() - truth).masked_fill_(alike, 0), truth.masked_fill(alike, 0)
+    gaps = (got.double() - truth).masked_fill_(alike, 0)
+    truth = truth.masked_fill(alike, 0)
     if judged_by == "values":
         errors = gaps.abs() / (truth.abs() + SMALL_VALUE)
     else:
@@ -153,7 +157,9 @@ def _errors(got: Tensor, truth: Tensor, judged_by: str) -> Tensor:
 def _bound(errors: Tensor, most: float | Tensor, who: str) -> None:
     if errors.max() > most:
         where = [int(index) for index in torch.unravel_index(errors.argmax(), errors.shape)] if errors.ndim else []
-        raise _Failure(f"the {who} is off by {errors.max():.3g}{f' at {where}' * bool(where)}; {most:.3g} is allowed")
+        raise _Failure(
+            f"the {who} is off by {errors.max():.3g}{f' at {where}' if where else ''}; {most:.3g} is allowed"
+        )
 
 
 def _first_difference(a: Tensor, b: Tensor, differ: Tensor, what: str) -> None:
@@ -171,6 +177,7 @@ def _compare_bits(got: list[Tensor], expected: list[Tensor], what: str) -> None:
 
 def _compare_values(got: list[Tensor], expected: list[Tensor]) -> None:
     for a, b in zip(got, expected, strict=True):
-        a, b = (a.view(torch.uint8) if a.dtype == torch.float8_e4m3fn else a).flatten(), b.flatten()
+        a = (a.view(torch.uint8) if a.dtype == torch.float8_e4m3fn else a).flatten()
+        b = b.flatten()
         _demand(a.shape == b.shape, f"there are {len(a)} values, not {len(b)}")
         _first_difference(a, b, (a != b) & ~(a.isnan() & b.isnan()), "the result differs from the oracle's")

@@ -34,5 +34,5 @@ class Guards(TorchFunctionMode):
 
 
 def storage_bytes(tensor: Tensor) -> Tensor:
-    """All the memory that a view lies in, its gaps too."""
+    """Returns all the memory that a view lies in, its gaps too."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())

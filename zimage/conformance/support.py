@@ -9,7 +9,7 @@ BACKENDS = {"CPU, ROCm, MPS": 0, "SM75": 75, "SM80, SM86": 80, "SM89, SM100+": 8
 
 
 def support(op: Op[..., Any]) -> dict[str, tuple[str, ...]]:
-    """For each variant, what each backend runs."""
+    """Returns what each backend runs, for each variant."""
     return {
         str(variant): tuple(
             "kernel" if any(source.runs_on(sm) for source in sources) else "reference" for sm in BACKENDS.values()

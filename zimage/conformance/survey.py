@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from zimage.ops.core.cases import Draw
-from zimage.ops.core.op import Op, trace
+from zimage.ops.core.op import Op
+from zimage.ops.core.policy import trace
 from zimage.ops.core.variants import Variant
 from zimage.ops.matmul.linear import activation_dtype
 
 
 def survey(ops: Iterable[Op[..., Any]], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
-    """Why each op ran its reference on its first case, or None if its kernel ran. A GEMM's has the model's shape."""
+    """Returns why each op ran its reference on its first case, or None if its kernel ran."""
     reasons = {}
     for op in ops:
         with trace() as calls:

@@ -30,12 +30,13 @@ class Timing(NamedTuple):
 
 
 def bulk_rows(device: torch.device) -> int:
-    """A GB of 16-bit values where there is room, so that no call's fixed cost counts."""
+    """Returns a GB of 16-bit values where there is room, so that no call's fixed cost counts."""
     return 65_536 if devices.capacity(device) > 40 * devices.GIB else 8192
 
 
 def measure(trial: Trial, device: torch.device, rows: int) -> Timing:
-    op, arguments = trial.op, trial.arguments(device, bulk_rows=rows)
+    op = trial.op
+    arguments = trial.arguments(device, bulk_rows=rows)
     rivals: dict[str, Callable[[], object]] = {"ours": lambda: op(*arguments)}
     with torch.no_grad(), ops.policy(demand=True, hopper=trial.hopper):
         cost = op.cost(op(*arguments), *arguments)
@@ -55,15 +56,16 @@ def measure(trial: Trial, device: torch.device, rows: int) -> Timing:
 
 
 def _graphed(device: torch.device, call: Callable[[], object]) -> Callable[[], object]:
-    """So that neither Python nor a quantiser's wait for its verdict counts."""
+    """Captures the call, so that neither Python nor a quantiser's wait for its verdict is timed."""
     with torch.cuda.stream(torch.cuda.Stream(device)), capturing(graph := torch.cuda.CUDAGraph()):
         call()
     return graph.replay
 
 
 def _race(device: torch.device, rivals: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Median times. Before each call a large fill empties L2, and keeps the GPU busy while Python launches."""
-    stream, spacer = torch.cuda.current_stream(device), torch.empty(SPACER_BYTES, dtype=torch.uint8, device=device)
+    """Returns median times. Before each call a large fill empties L2, and keeps the GPU busy while Python launches."""
+    stream = torch.cuda.current_stream(device)
+    spacer = torch.empty(SPACER_BYTES, dtype=torch.uint8, device=device)
     marks: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in rivals}
     stream.synchronize()
     time.sleep(REST_SECONDS)

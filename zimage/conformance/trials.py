@@ -22,10 +22,10 @@ class Trial:
     variant: Variant
     case: Case
     hopper: bool = True
-    """Off, a Hopper card runs the kernel that other cards have in place of its own."""
+    """When it is off, a Hopper card runs the kernel that other cards have in place of its own."""
 
     def __str__(self) -> str:
-        return f"{self.op.name} {self.variant}: {self.case.name}" + " (SM80 kernel)" * (not self.hopper)
+        return f"{self.op.name} {self.variant}: {self.case.name}" + ("" if self.hopper else " (SM80 kernel)")
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -55,7 +55,7 @@ def trials(op: Op[..., Any], device: torch.device) -> Iterator[Trial]:
         two_kernels = device.type != "cpu" and len({source.hopper_only for source in sources}) == 2
         for case in op.cases:
             if case.only(variant):
-                yield from (Trial(op, variant, case, hopper) for hopper in (True, False)[: 1 + two_kernels])
+                yield from (Trial(op, variant, case, hopper) for hopper in ((True, False) if two_kernels else (True,)))
 
 
 def compile_ahead(ops: Iterable[Op[..., Any]], device: torch.device) -> None:

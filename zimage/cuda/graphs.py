@@ -68,7 +68,8 @@ class GraphCache:
             entries.popitem(last=False)
 
     def _capture(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> _Graph:
-        graph, fixed = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
+        graph = torch.cuda.CUDAGraph()
+        fixed = [tensor.clone() for tensor in inputs]
         with torch.cuda.stream(self.stream), capturing(graph, self.pool):
             output = function(*fixed)
         return _Graph(graph, fixed, output)

@@ -53,6 +53,8 @@ def _argument(value: Any) -> Any:
         return ctypes.c_void_p(value.data_ptr())
     if isinstance(value, float):
         return ctypes.c_float(value)
+    if isinstance(value, ctypes.Structure) and not ctypes.sizeof(value):
+        return ctypes.c_char()  # An empty C++ struct has one byte.
     # The driver reads as many bytes as the parameter has, so 64 bits also serve an int and a null pointer.
     return ctypes.c_int64(value or 0) if value is None or isinstance(value, int) else value
 
@@ -75,7 +77,8 @@ class Kernel:
 
     def __init__(self, source: Source, name: str, device: torch.device, shared_bytes: int = 0) -> None:
         driver = _driver()
-        self.device, self.shared_bytes, self.context = device, shared_bytes, _context(device.index)
+        self.device, self.shared_bytes = device, shared_bytes
+        self.context = _context(device.index)
         with self.context:
             entry = _checked(driver.cuLibraryGetKernel(library(source, card(device).sm), name.encode()))
             self.function = _checked(driver.cuKernelGetFunction(entry))
@@ -95,7 +98,8 @@ class Kernel:
         config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = self.shared_bytes
         config.hStream = torch.cuda.current_stream(self.device).cuda_stream
-        config.attrs, config.numAttrs = [self.early_start], 1
+        config.attrs = [self.early_start]
+        config.numAttrs = 1
         values = [_argument(value) for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         with self.context:

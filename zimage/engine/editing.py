@@ -80,7 +80,8 @@ class Edit:
         """Returns the whole photo with `drawn` inside the mask. It fades out over 2 * FEATHER pixels beyond it."""
         if not (self.request.init_image and self.request.mask):
             return drawn
-        photo, weight = self.request.init_image.image, _feathered(self._mask.to(drawn.device))
+        photo = self.request.init_image.image
+        weight = _feathered(self._mask.to(drawn.device))
         if drawn.shape[:2] == (photo.height, photo.width):
             return torch.lerp(to_tensor(photo).to(drawn.device), drawn, weight[..., None])
         # A photo may have 50 megapixels, so at its own size the work is done in bytes.
@@ -116,7 +117,8 @@ class Edit:
 
 
 def _feathered(mask: Tensor) -> Tensor:
-    weight, side = mask[None], 2 * FEATHER + 1
+    weight = mask[None]
+    side = 2 * FEATHER + 1
     windows = ((side, 1), (FEATHER, 0)), ((1, side), (0, FEATHER))
     for window, padding in windows:
         weight = F.max_pool2d(weight, window, 1, padding)

@@ -43,7 +43,8 @@ class Generated:
 
     def to_pil(self) -> Image.Image:
         """Returns the picture with its record, and with its photo's colour profile, in its `info`."""
-        image, photo = to_pil(self.output), self.request.init_image
+        image = to_pil(self.output)
+        photo = self.request.init_image
         image.info = dict(photo.image.info) if photo else {}
         if self.record:
             image.info |= info_entries(self.record)
@@ -83,7 +84,8 @@ class Engine:
         return Generated(output, request, self.record(request) if from_text else None)
 
     def record(self, request: Resolved) -> Record:
-        placement, names = self.placement, dict(self.checkpoint.names)
+        placement = self.placement
+        names = dict(self.checkpoint.names)
         if not request.control_image:
             names.pop("control_net", None)
         dtype = devices.dtype_name(placement.dtype)
@@ -122,7 +124,8 @@ class Engine:
     def move(self, device: str | None, dtype: str | None) -> None:
         """After a change the model is read from its files again, so no precision is lost on the way."""
         with self._lock:
-            old, new = self.placement, self.placement.moved(device, dtype)
+            old = self.placement
+            new = self.placement.moved(device, dtype)
             if (new.device, new.dtype) != (old.device, old.dtype):
                 self.unload()
             self.placement = new

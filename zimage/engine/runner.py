@@ -53,7 +53,8 @@ class ModelRunner:
 
     def encode(self, prompt: str) -> Tensor:
         """Returns the text encoder's output, [tokens, text_dim]."""
-        ids, encoder = self.checkpoint.tokenize(prompt), self.networks.text_encoder
+        ids = self.checkpoint.tokenize(prompt)
+        encoder = self.networks.text_encoder
         # Attention is causal, so filling up to one of a few graph lengths changes no real token.
         filler = ids[-1:] * (padded(len(ids)) - len(ids)) if self.graphs else []
         forward = encoder if self.plan.streamed_text_layers else functools.partial(self.graphed, encoder)
@@ -64,7 +65,8 @@ class ModelRunner:
         refine = self.networks.transformer.refine_caption
         if embeds is not None:
             return refine(embeds.contiguous())
-        key, recent = (ops.current_policy(), prompt), self.recent_captions
+        key = (ops.current_policy(), prompt)
+        recent = self.recent_captions
         recent[key] = recent.pop(key) if key in recent else refine(self.encode(prompt))
         if len(recent) > RECENT_PROMPTS:
             del recent[next(iter(recent))]

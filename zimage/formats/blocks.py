@@ -49,7 +49,7 @@ def _inverse(scale: Tensor) -> Tensor:
 
 
 def _peak(x: Tensor) -> Tensor:
-    """The first value of the largest size, with its sign."""
+    """Returns the first value of the largest size, with its sign."""
     return x.gather(1, x.abs().argmax(1, keepdim=True))
 
 
@@ -61,9 +61,10 @@ def _encode_q8_0(x: Tensor) -> list[Tensor]:
 
 
 def _write_codes(units: Tensor, bits: int) -> list[Tensor]:
-    """Any fifth bits, then the nibbles."""
+    """Returns any fifth bits, then the nibbles."""
     codes = units.clamp(0, (1 << bits) - 1).to(torch.uint8)
-    return [pack(codes >> 4, 1, 1)] * (bits == 5) + [pack(codes, 4, 16)]
+    nibbles = pack(codes, 4, 16)
+    return [pack(codes >> 4, 1, 1), nibbles] if bits == 5 else [nibbles]
 
 
 def _read_codes(*fields: Tensor) -> Tensor:
@@ -143,7 +144,7 @@ def _decode_iq4_xs(scale: Tensor, factors_high: Tensor, factors_low: Tensor, cod
     return _by_runs(look_up(IQ4_LEVELS, unpack(codes, 4, 16)), _read_half(scale) * factors)
 
 
-FORMATS = {
+BLOCK_FORMATS = {
     "q8_0": BlockFormat(32, (2, 32), lambda scale, codes: _read_half(scale) * codes.view(torch.int8), _encode_q8_0),
     "q4_0": BlockFormat(32, (2, 16), functools.partial(_decode_centred, 4), functools.partial(_encode_centred, 4)),
     "q5_0": BlockFormat(32, (2, 4, 16), functools.partial(_decode_centred, 5), functools.partial(_encode_centred, 5)),

@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from zimage.errors import InputError
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.numbers import E2M1, E4M3_MAX, from_e2m1, has_values, in_units, over, pack, to_e2m1, to_e4m3, unpack
 from zimage.formats.tensor import LARGEST_CODES, MODES, NVFP4_BLOCK, QuantizedTensor, bytes_shape, count_blocks
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def scale_axes(x: Tensor, mode: str, by: str | None, axis: int | None, group_size: int | None) -> list[int]:
     """Checks the arguments of `encode`. Returns the axes that share a scale, where groups are an axis of their own."""
     if mode not in MODES:
-        cause = "can only be read" if mode in FORMATS else "is not known"
+        cause = "can only be read" if mode in BLOCK_FORMATS else "is not known"
         raise InputError(f"mode {mode!r} {cause}; try one of {', '.join(MODES)}")
-    if x.dtype not in DTYPES:
+    if x.dtype not in FLOATS:
         raise InputError(f"a tensor of {x.dtype} cannot be quantised; convert it to float32, float16 or bfloat16")
     if mode not in LARGEST_CODES:
         if (by, axis, group_size) != (None, None, None):
@@ -42,7 +42,7 @@ def scale_axes(x: Tensor, mode: str, by: str | None, axis: int | None, group_siz
 def encode(
     x: Tensor, mode: str, by: str | None = None, axis: int | None = None, group_size: int | None = None
 ) -> tuple[Tensor, ...]:
-    """The tensors of a `QuantizedTensor`."""
+    """Returns the tensors of a `QuantizedTensor`."""
     axes = scale_axes(x, mode, by, axis, group_size)
     if has_values(x) and (bad := int(x.numel() - x.isfinite().count_nonzero())):
         raise InputError(f"{bad} of the tensor's values are NaN or infinite, and only finite ones can be quantised")
@@ -52,7 +52,7 @@ def encode(
         return codes.view(x.shape), scale
     if mode == "nvfp4":
         return _nvfp4(wide)
-    layout = FORMATS[mode]
+    layout = BLOCK_FORMATS[mode]
     assert layout.encode
     fields = layout.encode(in_blocks(wide, layout.values).view(-1, layout.values))
     return (torch.cat(fields, dim=1).view(bytes_shape(x.shape, mode)),)
@@ -67,7 +67,7 @@ def encode_scaled(x: Tensor, mode: str, axes: Sequence[int]) -> tuple[Tensor, Te
 
 def decode(q: QuantizedTensor) -> Tensor:
     if q.scale is None:
-        layout = FORMATS[q.mode]
+        layout = BLOCK_FORMATS[q.mode]
         values = layout.decode(*q.data.reshape(-1, layout.bytes).split(layout.fields, dim=1))
     elif q.tensor_scale is not None:
         codes = in_blocks(unpack(_swap_nibbles(q.data), 4, 1), NVFP4_BLOCK)
@@ -84,14 +84,14 @@ def in_blocks(x: Tensor, size: int | None) -> Tensor:
 
 
 def as_scaled(codes: Tensor, scale: Tensor) -> Tensor:
-    """The codes in the shape that their scale broadcasts to."""
+    """Returns the codes in the shape that their scale broadcasts to."""
     if scale.ndim <= codes.ndim:
         return codes
     return codes.unflatten(-1, (scale.shape[-2], codes.shape[-1] // max(1, scale.shape[-2])))
 
 
 def _largest(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The largest size over `axes`, which stay as axes of 1. torch reads no axes as all, and refuses empty ones."""
+    """Returns the peak over `axes`, which stay as axes of 1. torch reads no axes as all, and refuses empty ones."""
     if not axes:
         return x.abs()
     return x.abs().amax(tuple(axes), keepdim=True) if x.numel() else x.sum(tuple(axes), keepdim=True)

@@ -8,7 +8,7 @@ E4M3_MAX = 448.0
 
 
 def has_values(x: Tensor) -> bool:
-    """Not so while `torch.compile` works out shapes, when nothing can be checked."""
+    """A tensor has none while `torch.compile` works out shapes, and then nothing can be checked."""
     return x.untyped_storage().device.type != "meta"
 
 
@@ -19,7 +19,7 @@ def unpack(data: Tensor, bits: int, run: int) -> Tensor:
 
 
 def pack(fields: Tensor, bits: int, run: int) -> Tensor:
-    """The inverse of `unpack`. Bits above `bits` are dropped."""
+    """This is the inverse of `unpack`. Bits above `bits` are dropped."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)[:, None]
     runs = fields.unflatten(-1, (fields.shape[-1] // (len(shifts) * run), len(shifts), run))
     return ((runs & (1 << bits) - 1) << shifts).sum(-2, dtype=torch.uint8).flatten(-2)
@@ -45,8 +45,9 @@ def midpoints(table: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 def to_e2m1(x: Tensor) -> Tensor:
-    """Four-bit codes, the sign in bit 3. Ties go to the even code, and what is too large becomes 6."""
-    size, edges = x.abs().contiguous(), midpoints(E2M1, x.device)
+    """Returns four-bit codes, the sign in bit 3. Ties go to the even code, and what is too large becomes 6."""
+    size = x.abs().contiguous()
+    edges = midpoints(E2M1, x.device)
     down, up = (torch.bucketize(size, edges, right=right, out_int32=True) for right in (False, True))
     return torch.where(down % 2 == 0, down, up).to(torch.uint8) | x.signbit().to(torch.uint8) << 3
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from zimage.errors import InputError
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.numbers import E4M3_MAX
 
 LARGEST_CODES = {"int8": 127.0, "fp8": E4M3_MAX}
 CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 NVFP4_BLOCK = 16
-WRITTEN_BLOCKS = tuple(name for name, layout in FORMATS.items() if layout.encode)
+WRITTEN_BLOCKS = tuple(name for name, layout in BLOCK_FORMATS.items() if layout.encode)
 MODES = (*LARGEST_CODES, "nvfp4", *WRITTEN_BLOCKS)
 
 
@@ -52,14 +52,14 @@ def count_blocks(shape: Sequence[int], size: int) -> int:
 
 
 def bytes_shape(shape: Sequence[int], mode: str) -> tuple[int, ...]:
-    """The shape of a tensor's data in a block format."""
-    return *shape[:-1], count_blocks(shape, FORMATS[mode].values) * FORMATS[mode].bytes
+    """Returns the shape of a tensor's data in a block format."""
+    return *shape[:-1], count_blocks(shape, BLOCK_FORMATS[mode].values) * BLOCK_FORMATS[mode].bytes
 
 
 def from_blocks(data: Tensor, mode: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> QuantizedTensor:
     """Takes the bytes of a GGUF tensor as they are. `shape` is in torch's order, the reverse of GGUF's."""
-    if mode not in FORMATS:
-        raise InputError(f"mode {mode!r} is not a block format; try one of {', '.join(FORMATS)}")
+    if mode not in BLOCK_FORMATS:
+        raise InputError(f"mode {mode!r} is not a block format; try one of {', '.join(BLOCK_FORMATS)}")
     needed = math.prod(bytes_shape(shape, mode))
     if data.dtype != torch.uint8 or data.numel() != needed:
         raise InputError(f"{list(shape)} in {mode} is {needed} of torch.uint8, not {data.numel()} of {data.dtype}")

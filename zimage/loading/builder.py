@@ -15,18 +15,18 @@ from zimage.checkpoint.part import Part
 from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.table import StoredTable
 from zimage.errors import InputError
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.memory import Memory
 from zimage.loading.merging import Merger, Refills
-from zimage.model.matrices import Compressed, Dense, EightBit, Matrix, Piece
+from zimage.model.matrices import Compressed, Dense, EightBit, Matrix, PackedRows
 from zimage.model.weights import Provider, Table, Weights
 from zimage.ops import activation_dtype
 from zimage.quant import quantize_tensor
 
 RANDOM_TABLE_ROWS = 1009
-Write = Callable[[int, Piece | Tensor], None]
+Write = Callable[[int, PackedRows | Tensor], None]
 Build = Callable[[Provider], Any]
 
 
@@ -36,7 +36,7 @@ class Builder:
     quant: str | None
     memory: Memory
     reader: Reader | None = None
-    """With none, the tensors are only laid out."""
+    """With no reader, the tensors are only laid out."""
     place: Callable[["Builder", str, Build], Any] = lambda builder, _, build: build(builder)
     """Makes a layer, here or elsewhere."""
     merger: Merger = field(default_factory=Merger)
@@ -63,7 +63,8 @@ class Builder:
         return lambda ids: few[[index % len(few) for index in ids]]
 
     def projection(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Matrix:
-        parts, depth = [] if self.part.stored is None else self.part.stored[name], shape[1]
+        parts = [] if self.part.stored is None else self.part.stored[name]
+        depth = shape[1]
         stored_as = _eight_bits_as_stored(parts, self.quant)
         if stored_as or self.quant in CODE_TYPES:
             mode, group = stored_as or (str(self.quant), group_for(str(self.quant), depth))
@@ -71,13 +72,13 @@ class Builder:
             self._keep_filled(name, Builder._fill_eight_bits, matrix, bool(stored_as), dtype)
             return matrix
         amend = functools.partial(self.merger.add_to_expanded, name)
-        if (mode := self.quant or "") in FORMATS:
-            if depth % FORMATS[mode].values:
+        if (mode := self.quant or "") in BLOCK_FORMATS:
+            if depth % BLOCK_FORMATS[mode].values:
                 raise InputError(f"{name} has rows of {depth}, which are no whole blocks of {mode}; try int8")
             blocks = self._layout(mode, shape, dtype)
             if self.reader:
                 self._each_run(self.reader, name, shape, functools.partial(_write_blocks, blocks))
-            return Compressed((Piece(blocks),), dtype, amend)
+            return Compressed((PackedRows(blocks),), dtype, amend)
         if any(_stays_packed(part) for part in parts):
             return Compressed(tuple(self._piece(part, depth, dtype) for part in parts), dtype, amend)
         return Dense(self.tensor(name, shape, dtype))
@@ -91,7 +92,7 @@ class Builder:
                 self.refills[name] = refill
 
     def _fill(self, name: str, tensor: Tensor, reader: Reader) -> None:
-        def write(first: int, run: Piece | Tensor) -> None:
+        def write(first: int, run: PackedRows | Tensor) -> None:
             rows = tensor.view(len(tensor), -1)[first : first + _height(run, tensor[0].numel())]
             rows.copy_(self._merged(name, first, run, rows.shape, tensor.dtype))
 
@@ -110,12 +111,15 @@ class Builder:
         if self.part.stored is None:
             write(0, _random(name, shape, reader.device))
             return
-        first, width = 0, math.prod(shape[1:])
+        first = 0
+        width = math.prod(shape[1:])
         for part in self.part.stored[name]:
             reader.each_run(part, width, lambda rows, run, first=first: write(first + rows.start, run))  # type: ignore[misc]
             first += part.count // width
 
-    def _merged(self, name: str, first: int, run: Piece | Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _merged(
+        self, name: str, first: int, run: PackedRows | Tensor, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> Tensor:
         deltas = self.merger.deltas.get(name, ())
         rows = dense_rows(run, shape, torch.float32 if deltas else dtype)
         for delta in deltas:
@@ -123,11 +127,11 @@ class Builder:
         return rows.to(dtype)
 
     def _write_eight_bits(
-        self, name: str, matrix: EightBit, as_stored: bool, dtype: torch.dtype, first: int, run: Piece | Tensor
+        self, name: str, matrix: EightBit, as_stored: bool, dtype: torch.dtype, first: int, run: PackedRows | Tensor
     ) -> None:
         depth = matrix.weight.shape[1]
         shape = _height(run, depth), depth
-        if not (as_stored and isinstance(run, Piece)):
+        if not (as_stored and isinstance(run, PackedRows)):
             q = matrix.quantized(self._merged(name, first, run, shape, dtype))
         elif name not in self.merger.deltas:
             q = run.rows
@@ -145,7 +149,7 @@ class Builder:
         self, mode: str, shape: tuple[int, ...], dtype: torch.dtype, codes: torch.dtype = torch.uint8
     ) -> QuantizedTensor:
         take, (rows, depth) = self.memory.take, shape
-        if mode in FORMATS:
+        if mode in BLOCK_FORMATS:
             tensors = [take(bytes_shape(shape, mode), codes)]
         elif mode == "nvfp4":
             scales = take((rows, depth // NVFP4_BLOCK), torch.float8_e4m3fn), take((), torch.float32)
@@ -154,18 +158,19 @@ class Builder:
             tensors = [take(shape, codes), take((rows, 1), torch.float32)]
         return QuantizedTensor(mode, torch.Size(shape), dtype, *tensors)
 
-    def _piece(self, part: Stored, depth: int, dtype: torch.dtype) -> Piece | Tensor:
-        shape, packing = (part.count // depth, depth), part.packing
+    def _piece(self, part: Stored, depth: int, dtype: torch.dtype) -> PackedRows | Tensor:
+        shape = (part.count // depth, depth)
+        packing = part.packing
         if not packing or not _stays_packed(part):
             dense = self.memory.take(shape, dtype)
             return self.reader.read([part], dense) if self.reader else dense
         q = self._layout(packing.mode, shape, dtype, BYTE_TYPES.get(part.dtype, torch.uint8))
         columns = self.memory.take((depth,), torch.float32) if packing.column_scale else None
         if self.reader:
-            self.reader.each_run(part, depth, lambda rows, run: _write(q, rows.start, cast(Piece, run).rows))
+            self.reader.each_run(part, depth, lambda rows, run: _write(q, rows.start, cast(PackedRows, run).rows))
             if columns is not None and packing.column_scale:
                 self.reader.read([packing.column_scale], columns)
-        return Piece(q, packing.group, columns)
+        return PackedRows(q, packing.group, columns)
 
     def into(self, memory: Memory, reader: Reader | None) -> "Builder":
         return replace(self, memory=memory, reader=reader)
@@ -173,7 +178,7 @@ class Builder:
 
 def _stays_packed(part: Stored) -> bool:
     mode = part.packing.mode if part.packing else None
-    return mode is not None and (mode not in FORMATS or part.shape[-1] % FORMATS[mode].values == 0)
+    return mode is not None and (mode not in BLOCK_FORMATS or part.shape[-1] % BLOCK_FORMATS[mode].values == 0)
 
 
 def _eight_bits_as_stored(parts: list[Stored], quant: str | None) -> tuple[str, int] | None:
@@ -191,7 +196,7 @@ def _eight_bits_as_stored(parts: list[Stored], quant: str | None) -> tuple[str, 
     return (mode, group) if suits and group in GROUPS else None
 
 
-def _height(run: Piece | Tensor, width: int) -> int:
+def _height(run: PackedRows | Tensor, width: int) -> int:
     return (run if isinstance(run, Tensor) else run.rows).shape.numel() // width
 
 
@@ -200,9 +205,9 @@ def _write(whole: QuantizedTensor, first: int, rows: QuantizedTensor) -> None:
         (tensor[first : first + len(some)] if tensor.ndim else tensor).copy_(some)
 
 
-def _write_blocks(blocks: QuantizedTensor, first: int, run: Piece | Tensor) -> None:
+def _write_blocks(blocks: QuantizedTensor, first: int, run: PackedRows | Tensor) -> None:
     shape = _height(run, blocks.shape[1]), blocks.shape[1]
-    if isinstance(run, Piece) and (run.rows.mode, run.rows.shape) == (blocks.mode, shape):
+    if isinstance(run, PackedRows) and (run.rows.mode, run.rows.shape) == (blocks.mode, shape):
         _write(blocks, first, run.rows)
     else:
         _write(blocks, first, quantize_tensor(dense_rows(run, shape, blocks.dtype), blocks.mode))

@@ -13,10 +13,12 @@ class Memory:
     """A tensor at a time. On the meta device, that only counts the bytes."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.used = device, 0
+        self.device = device
+        self.used = 0
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        start, size = self.used, math.prod(shape) * dtype.itemsize
+        start = self.used
+        size = math.prod(shape) * dtype.itemsize
         self.used += size + -size % ALIGNMENT
         return self._at(start, size, shape, dtype)
 
@@ -40,8 +42,9 @@ def memory_for(size: int, device: torch.device) -> Memory:
 
 
 def pin(buffer: Tensor, stream: torch.cuda.Stream) -> None:
-    """For as long as the tensor lives. torch's own pinned memory is rounded up to a power of two, and never freed."""
-    runtime, address = torch.cuda.cudart(), buffer.data_ptr()
+    """Pins a tensor while it lives. torch's own pinned memory is rounded up to a power of two, and never freed."""
+    runtime = torch.cuda.cudart()
+    address = buffer.data_ptr()
 
     def unpin(_: torch.UntypedStorage) -> None:
         stream.synchronize()

@@ -31,7 +31,8 @@ class Merger:
         for lora, strength in active:
             for name, own in lora.deltas.items():
                 deltas[name] += [replace(delta, scale=strength * delta.scale) for delta in own]
-        self.active, self.deltas = active, dict(deltas)
+        self.active = active
+        self.deltas = dict(deltas)
         self.on_device: dict[str, list[Delta]] = {}
 
     def holds(self, active: ActiveLoras) -> bool:

@@ -39,7 +39,7 @@ class Networks:
         self.plan, self.device, self.dtype = plan, reader.device, dtype
         self.merger = Merger(loras)
         self.refills: Refills = {}
-        """Those of the transformer's weights that lie outside its blocks."""
+        """These refill the transformer's weights that lie outside its blocks."""
         self.text_layers: list[MovableLayer] = []
         self.blocks: list[MovableLayer] = []
         self.prefetcher: LayerPrefetcher | None = None

@@ -21,7 +21,7 @@ LONG_CAPTION = 512
 SLACK = 1.25
 # On a CPU, reading a larger text encoder for each prompt costs nothing beside the steps.
 CPU_TEXT_BYTES = GIB
-MOST_KEPT_FOR_DECODING = 2 * GIB
+MAX_KEPT_FOR_DECODING = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Footprint:
 
 
 def footprint(part: Part, dtype: torch.dtype, quant: str | None = None) -> Footprint:
-    layers, meta = {}, torch.device("meta")
+    layers = {}
+    meta = torch.device("meta")
 
     def count(builder: Builder, name: str, build: Build) -> Any:
         layer = build(builder.into(memory := Memory(meta), None))
@@ -90,7 +91,7 @@ class Plan:
 
 
 def sampling_bytes(checkpoint: Checkpoint, pixels: int, dtype: torch.dtype) -> int:
-    """A block's activations where no product is fused, and its largest matrix, expanded."""
+    """Returns a block's activations where no product is fused, and its largest matrix, expanded."""
     config, size = checkpoint.transformer.config, activation_dtype(dtype).itemsize
     tokens = pixels // (PATCH * checkpoint.vae.config.zoom) ** 2 + LONG_CAPTION
     values = tokens * (6 * config.dim + 3 * config.ffn_dim) + 2 * config.ffn_dim * config.dim
@@ -144,7 +145,8 @@ def _fit(
     host_room: float,
 ) -> Plan:
     text, dit, vae = footprints(checkpoint, dtype, quant)
-    sampling, decoding = sampling_bytes(checkpoint, pixels, dtype), decoding_bytes(checkpoint, pixels, dtype)
+    sampling = sampling_bytes(checkpoint, pixels, dtype)
+    decoding = decoding_bytes(checkpoint, pixels, dtype)
     without_text = room - text.fixed - dit.total - vae.total
     with_text = without_text - sum(text.layers.values())
     too_large = device.type == "cpu" and text.total > CPU_TEXT_BYTES
@@ -162,7 +164,7 @@ def _fit(
             f"{(room - for_blocks + working) / GIB:.2f} GiB, but {device} has {room / GIB:.2f} GiB for it; "
             "try a smaller size or `quant=int8`, or free some memory"
         )
-    for_blocks -= max(working, min(decoding, MOST_KEPT_FOR_DECODING))
+    for_blocks -= max(working, min(decoding, MAX_KEPT_FOR_DECODING))
     count = max(0, int(for_blocks // dit.largest_layer))
     streamed = frozenset(dit.layers) - set(_in_order_of_staying(dit)[:count])
     pinned = device.type == "cuda" and sum(dit.layers[name] for name in streamed) < 0.8 * host_room

@@ -74,7 +74,8 @@ class LayerPrefetcher:
     """Layers in pinned memory. While one runs, a second stream copies those that followed it last time."""
 
     def __init__(self, device: torch.device, slot_bytes: int) -> None:
-        self.device, self.stream = device, torch.cuda.Stream(device)
+        self.device = device
+        self.stream = torch.cuda.Stream(device)
         self.slots = [_Slot(torch.empty(slot_bytes, dtype=torch.uint8, device=device)) for _ in range(SLOTS)]
         for slot in self.slots:
             slot.buffer.record_stream(self.stream)
@@ -124,7 +125,8 @@ class LayerPrefetcher:
         if name in held:
             return held.index(name)
         place = next(place for place, holds in enumerate(held) if holds != keep)
-        slot, weights = self.slots[place], self.pinned[name].weights
+        slot = self.slots[place]
+        weights = self.pinned[name].weights
         self.stream.wait_event(slot.free)
         slot.holds = None
         with torch.cuda.stream(self.stream):

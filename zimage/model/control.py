@@ -23,7 +23,7 @@ class ControlConfig:
     channels: int
     """The control latent's; from version 2.0 on, also a mask's and the masked picture's."""
     refining: Literal["plain", "by layers", "by refiners"]
-    """Versions 1, 2.0 and 2.1."""
+    """These are the ways of versions 1, 2.0 and 2.1."""
 
     @property
     def refiners(self) -> int:
@@ -32,13 +32,14 @@ class ControlConfig:
 
 class HintBlock:
     def __init__(self, config: DiTConfig, first: bool, weights: Weights) -> None:
-        self.block, self.after = Block(config, weights), dense(weights, "after", config.dim, config.dim)
+        self.block = Block(config, weights)
+        self.after = dense(weights, "after", config.dim, config.dim)
         self.before = dense(weights, "before", config.dim, config.dim) if first else None
 
-    def __call__(self, control: Tensor, main: Tensor, turns: Tensor, affine: Tensor) -> tuple[Tensor, Tensor]:
-        """The control stream, which the first block starts from the main one, and the hint."""
+    def __call__(self, control: Tensor, main: Tensor, rope: Tensor, affine: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the control stream, which the first block starts from the main one, and the hint."""
         stream = Stream(F.linear(control, *self.before), main) if self.before else Stream(control)
-        control = self.block(stream, turns, affine).total(self.block.eps)
+        control = self.block(stream, rope, affine).total(self.block.eps)
         return control, F.linear(control, *self.after)
 
 
@@ -58,31 +59,30 @@ class ControlNet:
     def hints(
         self, dit: DiT, patches: Tensor, scale: float, affines: Tensor, image: Tensor, refined: Stream, *step: Tensor
     ) -> Iterator[Tensor | None]:
-        """For each of the transformer's layers in turn, so that one hint is held at a time.
+        """Yields the hint for each of the transformer's layers in turn, so that one is held at a time.
 
         `image` is the embedded picture and `refined` the same after the refiners. `step` is the transformer's caption,
-        turns and affines.
+        rope and affines.
         """
-        (caption, turns, main_affines), eps = step, self.config.dit.eps
+        (caption, rope, main_affines), eps = step, self.config.dit.eps
         refiner_affines, layer_affines = affines[: len(self.refiner)], affines[len(self.refiner) :]
-        control, image_turns = embed(patches.to(image.dtype), *self.image_in, dit.image_pad), turns[: len(image)]
+        control = embed(patches.to(image.dtype), *self.image_in, dit.image_pad)
+        image_rope = rope[: len(image)]
         if self.config.refining == "plain":
             for block, affine in zip(self.refiner, refiner_affines, strict=True):
-                control = block(Stream(control), image_turns, affine).total(eps)
+                control = block(Stream(control), image_rope, affine).total(eps)
         else:
             # As in diffusers, these hints reach only the control stream's own copy of the refined picture.
-            refined, run = (
-                Stream(image),
-                (self.refiner, refiner_affines) if self.refiner else (self.layers, layer_affines),
-            )
+            refined = Stream(image)
+            run = (self.refiner, refiner_affines) if self.refiner else (self.layers, layer_affines)
             for index, (block, affine) in enumerate(zip(*run, strict=True)):
-                control, hint = block(control, image, image_turns, affine)
+                control, hint = block(control, image, image_rope, affine)
                 if index < len(dit.noise_refiner):
-                    refined = dit.noise_refiner[index](refined, image_turns, main_affines[index])
+                    refined = dit.noise_refiner[index](refined, image_rope, main_affines[index])
                     refined = Stream(refined.total(eps), ops.scale(hint, scale))
         control, main = torch.cat([control, caption]), torch.cat([refined.total(eps), caption])
         blocks = dict(zip(self.config.places, zip(self.layers, layer_affines, strict=True), strict=True))
         for place in range(len(dit.layers)):
             if place in blocks:
-                control, hint = blocks[place][0](control, main, turns, blocks[place][1])
+                control, hint = blocks[place][0](control, main, rope, blocks[place][1])
             yield ops.scale(hint, scale) if place in blocks else None

@@ -15,7 +15,7 @@ from zimage.errors import CheckpointError
 from zimage.model.matrices import Matrix
 from zimage.model.positions import PATCH, TOKEN_MULTIPLE, Rope, padded
 from zimage.model.weights import Weights
-from zimage.ops.matmul.main_loops import Operand
+from zimage.ops.core.operands import Operand
 
 SINUSOIDS = 256
 QK_EPS = 1e-5
@@ -72,7 +72,7 @@ class Stream(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """Image, then caption. Their norms write side by side, so nothing is concatenated."""
+    """The image comes first, and then the caption. Their norms write side by side, so nothing is concatenated."""
 
     image: Stream
     caption: Stream
@@ -88,18 +88,20 @@ class Joined(NamedTuple):
 class Block:
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
         count = config.dim // config.head_dim
-        self.heads, self.eps, self.dtype = ops.Heads(count, count, config.head_dim, QK_EPS), config.eps, weights.dtype
+        self.heads = ops.Heads(count, count, config.head_dim, QK_EPS)
+        self.eps = config.eps
+        self.dtype = weights.dtype
         self.qkv = weights.projection("qkv", 3 * config.dim, config.dim)
         self.qk_norm = weights.fp32("qk_norm", 2 * config.head_dim)
         self.out = weights.projection("out", config.dim, config.dim)
         self.gate_up = weights.projection("gate_up", 2 * config.ffn_dim, config.dim)
         self.down = weights.projection("down", config.dim, config.ffn_dim)
 
-    def __call__(self, stream: Stream | Joined, turns: Tensor, affine: Tensor) -> Stream:
+    def __call__(self, stream: Stream | Joined, rope: Tensor, affine: Tensor) -> Stream:
         """affine: [4, dim], the weights of the block's four norms with any modulation folded in."""
         attention_scale, attention_gate, ffn_scale, ffn_gate = affine.unbind()
         x, y = stream.norm_for(self.qkv, attention_scale, self.eps)
-        y = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, turns, self.heads)
+        y = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, rope, self.heads)
         y = ops.linear(*self.out.operands(ops.attention(*self.heads.split(y), dtype=self.dtype)))
         x, y = self.gate_up.norm(x, ffn_scale, self.eps, y, attention_gate)
         y = ops.swiglu_gemm(*self.gate_up.operands(y))
@@ -153,7 +155,8 @@ class DiT:
         self.caption_norm = weights.fp32("caption_norm", config.text_dim)
         self.caption_in = dense(weights, "caption_in", dim, config.text_dim)
         self.caption_pad = weights.activation("caption_pad", dim)
-        self.image_in, self.image_pad = dense(weights, "image_in", dim, patch_dim), weights.activation("image_pad", dim)
+        self.image_in = dense(weights, "image_in", dim, patch_dim)
+        self.image_pad = weights.activation("image_pad", dim)
         self.context_refiner = blocks("context_refiner", refiners)
         self.noise_refiner = blocks("noise_refiner", refiners)
         self.layers = blocks("layers", config.layers)
@@ -161,12 +164,12 @@ class DiT:
         self.image_out = dense(weights, "image_out", patch_dim, dim)
 
     def refine_caption(self, text: Tensor) -> Tensor:
-        """Once a prompt. text: [tokens, text_dim]. Returns [padded tokens, dim]."""
+        """It runs once a prompt. text: [tokens, text_dim]. Returns [padded tokens, dim]."""
         _, normed = ops.rms_affine(text.to(self.caption_pad), self.caption_norm, self.config.eps)
         stream = Stream(embed(normed, *self.caption_in, self.caption_pad))
-        turns = self.rope(len(stream.x))
+        rope = self.rope(len(stream.x))
         for block, affine in zip(self.context_refiner, self.modulation.unmodulated, strict=True):
-            stream = block(stream, turns, affine)
+            stream = block(stream, rope, affine)
         return stream.total(self.config.eps)
 
     def embed_times(self, times: Tensor) -> Tensor:
@@ -178,28 +181,30 @@ class DiT:
         return F.linear(ops.silu(hidden), *self.time_out)
 
     def modulate(self, time: Tensor) -> tuple[Tensor, Tensor]:
-        """Each step's affines, and the scale of its final norm."""
+        """Returns each step's affines, and the scale of its final norm."""
         return self.modulation(time), 1 + F.linear(ops.silu(time), *self.final_modulation)
 
     def __call__(
         self,
         patches: Tensor,
         caption: Tensor,
-        turns: Tensor,
+        rope: Tensor,
         affines: Tensor,
         final_scale: Tensor,
         control: Callable[..., Iterable[Tensor | None]] | None = None,
     ) -> Tensor:
-        """One step: the direction from noise to picture, in the shape of patches: [tokens, 4 * latent_channels]."""
-        tokens, refiners, eps = len(patches), len(self.noise_refiner), self.config.eps
+        """Returns the direction from noise to picture, in the shape of the patches: [tokens, 4 * latent_channels]."""
+        tokens = len(patches)
+        refiners = len(self.noise_refiner)
+        eps = self.config.eps
         embedded = embed(patches.to(self.image_pad.dtype), *self.image_in, self.image_pad)
         stream = Stream(embedded)
         for block, affine in zip(self.noise_refiner, affines[:refiners], strict=True):
-            stream = block(stream, turns[: len(embedded)], affine)
-        hints = control(embedded, stream, caption, turns, affines) if control else [None] * len(self.layers)
+            stream = block(stream, rope[: len(embedded)], affine)
+        hints = control(embedded, stream, caption, rope, affines) if control else [None] * len(self.layers)
         del embedded
         for index, (block, affine, hint) in enumerate(zip(self.layers, affines[refiners:], hints, strict=True)):
-            stream = block(stream if index else Joined(stream, Stream(caption)), turns, affine)
+            stream = block(stream if index else Joined(stream, Stream(caption)), rope, affine)
             stream = stream if hint is None else Stream(stream.total(eps), hint)
         _, y = ops.rms_affine(stream.x, final_scale, eps, stream.branch, stream.gate, centred_eps=FINAL_EPS)
         return F.linear(y[:tokens], *self.image_out)

@@ -9,7 +9,7 @@ from torch import Tensor
 from zimage import ops
 from zimage.formats.rotation import rotate
 from zimage.formats.tensor import QuantizedTensor
-from zimage.ops.matmul.main_loops import Operand
+from zimage.ops.core.operands import Operand
 
 
 class Matrix:
@@ -53,7 +53,7 @@ class EightBit(Matrix):
 
 
 @dataclass(frozen=True)
-class Piece:
+class PackedRows:
     """Rows of a weight as a file stores them: `rotate(rows, group) * column_scale`."""
 
     rows: QuantizedTensor
@@ -74,7 +74,7 @@ class Piece:
 class Compressed(Matrix):
     """Expanded for each product, so the picture is that of the dequantised weights. The pieces' formats may differ."""
 
-    pieces: tuple[Piece | Tensor, ...]
+    pieces: tuple[PackedRows | Tensor, ...]
     dtype: torch.dtype
     amend: Callable[[Tensor], None]
     """Adds any LoRA to the expanded weight."""

@@ -24,7 +24,7 @@ def unpatchify(patches: Tensor, rows: int, columns: int) -> Tensor:
 
 
 class Rope:
-    """A position is (sequence, row, column), and each axis turns its own share of a head's pairs."""
+    """A position is (sequence, row, column), and each axis rotates its own share of a head's pairs."""
 
     def __init__(self, axes: tuple[int, ...], lengths: tuple[int, ...], theta: float, device: torch.device) -> None:
         self.tables = []

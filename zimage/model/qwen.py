@@ -15,7 +15,7 @@ class QwenConfig:
     vocabulary: int = 151_936
     dim: int = 2560
     layers: int = 35
-    """Those that run: one fewer than the checkpoint has."""
+    """So many run, which is one fewer than the checkpoint has."""
     query_heads: int = 32
     key_heads: int = 8
     head_dim: int = 128
@@ -36,10 +36,10 @@ class Layer:
         self.gate_up = weights.projection("gate_up", 2 * config.ffn_dim, config.dim)
         self.down = weights.projection("down", config.dim, config.ffn_dim)
 
-    def __call__(self, x: Tensor, branch: Tensor | None, turns: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, branch: Tensor | None, rope: Tensor) -> tuple[Tensor, Tensor]:
         """The last branch is returned unadded, so that the next norm adds it in the same pass."""
         x, y = self.qkv.norm(x, self.attention_norm, self.eps, branch)
-        qkv = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, turns, self.heads)
+        qkv = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, rope, self.heads)
         branch = ops.linear(*self.out.operands(ops.attention(*self.heads.split(qkv), causal=True, dtype=self.dtype)))
         x, y = self.gate_up.norm(x, self.ffn_norm, self.eps, branch)
         return x, ops.linear(*self.down.operands(ops.swiglu_gemm(*self.gate_up.operands(y))))
@@ -62,7 +62,8 @@ class Qwen:
     def __call__(self, x: Tensor) -> Tensor:
         """x: [tokens, dim], from `embed`. Returns the same shape."""
         angles = torch.arange(len(x), device=x.device)[:, None] * self.frequencies
-        turns, branch = torch.stack([angles.cos(), angles.sin()], dim=-1), None
+        rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
+        branch = None
         for layer in self.layers:
-            x, branch = layer(x, branch, turns)
+            x, branch = layer(x, branch, rope)
         return x if branch is None else ops.add(x, branch)

@@ -14,7 +14,7 @@ from zimage import ops
 
 # Of the device's spare bytes, what one picture may keep, and what one strip may take in FP32.
 PICTURE_SHARE, STRIP_SHARE = 1 / 4, 1 / 16
-MOST_STRIP_BYTES = 128 << 20
+MAX_STRIP_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Strips:
         return self.pending(rows.to(self.device))
 
     def group_norm(self, weight: Tensor, bias: Tensor, groups: int, eps: float) -> "Strips":
-        """With SiLU."""
+        """Applies GroupNorm and SiLU."""
         mean, square = self.moments.view(2, groups, -1).mean(-1).repeat_interleave(len(weight) // groups, 1)
         factor = weight * (square - mean**2 + eps).rsqrt().float().to(self.device)
         shift = bias - mean.float().to(self.device) * factor
@@ -54,14 +54,16 @@ class Strips:
 
     def conv(self, weight: Tensor, bias: Tensor, residual: "Strips | None", enlarge: bool) -> "Strips":
         """The result takes the residual's place, if there is one."""
-        (height, width, _), (features, taps) = self.data.shape, weight.shape[:2]
-        zoom = 1 + enlarge
+        height, width, _ = self.data.shape
+        features, taps = weight.shape[:2]
+        zoom = 2 if enlarge else 1
         shape = torch.Size([zoom * height, zoom * width, features])
         fits = shape.numel() * self.data.itemsize <= PICTURE_SHARE * self.spare_bytes
         out = residual.data if residual else self.data.new_empty(shape, device=self.device if fits else "cpu")
         moments = torch.zeros(2, features, dtype=torch.float64, device="cpu")
         for start, end in self._strips(max(self.data[0].numel(), zoom * out[0].numel())):
-            top, bottom = max(0, start - taps // 2), min(height, end + taps // 2)
+            top = max(0, start - taps // 2)
+            bottom = min(height, end + taps // 2)
             y = ops.conv(self.rows(top, bottom), weight, bias, None, enlarge)[zoom * (start - top) : zoom * (end - top)]
             y = ops.add(y, residual.rows(start, end)) if residual else y
             # Through pinned memory, since the driver fills any other on one thread. The moments wait for the copy.
@@ -71,7 +73,7 @@ class Strips:
         return Strips(out, self.device, self.spare_bytes, moments)
 
     def _strips(self, row_values: int) -> Iterator[tuple[int, int]]:
-        step = max(1, int(min(STRIP_SHARE * self.spare_bytes, MOST_STRIP_BYTES)) // (4 * row_values))
+        step = max(1, int(min(STRIP_SHARE * self.spare_bytes, MAX_STRIP_BYTES)) // (4 * row_values))
         return ((start, min(start + step, len(self.data))) for start in range(0, len(self.data), step))
 
 

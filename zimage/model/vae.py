@@ -11,13 +11,13 @@ from zimage.model.strips import Strips
 from zimage.model.weights import Weights
 
 EPS = 1e-6
-Picture = Tensor | Strips
+Activations = Tensor | Strips
 
 
 @dataclass(frozen=True)
 class VaeConfig:
     widths: tuple[int, ...] = (512, 512, 256, 128)
-    """Of each level, in the order in which they run."""
+    """Each level has one, in the order in which the decoder runs them."""
     blocks: int = 3
     latent_channels: int = 16
     groups: int = 32
@@ -44,7 +44,7 @@ class Conv:
         self.weight = weights.activation("weight", features, taps, taps, channels)
         self.bias = weights.fp32("bias", features)
 
-    def __call__(self, x: Picture, residual: Any = None, enlarge: bool = False) -> Any:
+    def __call__(self, x: Activations, residual: Any = None, enlarge: bool = False) -> Any:
         if isinstance(x, Strips):
             return x.conv(self.weight, self.bias, residual, enlarge)
         return ops.conv(x, self.weight, self.bias, residual, enlarge)
@@ -52,13 +52,11 @@ class Conv:
 
 class Norm:
     def __init__(self, config: VaeConfig, weights: Weights, channels: int) -> None:
-        self.weight, self.bias, self.groups = (
-            weights.fp32("weight", channels),
-            weights.fp32("bias", channels),
-            config.groups,
-        )
+        self.weight = weights.fp32("weight", channels)
+        self.bias = weights.fp32("bias", channels)
+        self.groups = config.groups
 
-    def __call__(self, x: Picture, activate: bool = True) -> Any:
+    def __call__(self, x: Activations, activate: bool = True) -> Any:
         if isinstance(x, Strips):
             return x.group_norm(self.weight, self.bias, self.groups, EPS)
         return ops.group_norm(x, self.weight, self.bias, self.groups, EPS, activate)
@@ -66,11 +64,13 @@ class Norm:
 
 class Resnet:
     def __init__(self, config: VaeConfig, weights: Weights, channels: int, features: int) -> None:
-        self.norm1, self.conv1 = Norm(config, weights / "norm1", channels), Conv(weights / "conv1", channels, features)
-        self.norm2, self.conv2 = Norm(config, weights / "norm2", features), Conv(weights / "conv2", features, features)
+        self.norm1 = Norm(config, weights / "norm1", channels)
+        self.conv1 = Conv(weights / "conv1", channels, features)
+        self.norm2 = Norm(config, weights / "norm2", features)
+        self.conv2 = Conv(weights / "conv2", features, features)
         self.shortcut = Conv(weights / "shortcut", channels, features, taps=1) if channels != features else None
 
-    def __call__(self, x: Picture) -> Picture:
+    def __call__(self, x: Activations) -> Activations:
         y = self.norm2(self.conv1(self.norm1(x)))
         return self.conv2(y, residual=self.shortcut(x) if self.shortcut else x)
 
@@ -95,21 +95,22 @@ def _middle(config: VaeConfig, weights: Weights, width: int) -> list[Resnet | At
 
 class Encoder:
     def __init__(self, config: VaeConfig, weights: Weights) -> None:
-        self.config, width, moments = config, config.widths[-1], 2 * config.latent_channels
+        self.config = config
+        width = config.widths[-1]
+        moments = 2 * config.latent_channels
         self.conv_in = Conv(weights / "conv_in", 3, width)
         self.levels: list[tuple[list[Resnet], Conv | None]] = []
         for level, features in enumerate(reversed(config.widths)):
-            scope, last = weights / f"levels.{level}", level == len(config.widths) - 1
+            scope = weights / f"levels.{level}"
+            last = level == len(config.widths) - 1
             blocks = [
                 Resnet(config, scope / str(i), features if i else width, features) for i in range(config.blocks - 1)
             ]
             self.levels.append((blocks, None if last else Conv(scope / "shrink", features, features)))
             width = features
         self.middle = _middle(config, weights, width)
-        self.norm_out, self.conv_out = (
-            Norm(config, weights / "norm_out", width),
-            Conv(weights / "conv_out", width, moments),
-        )
+        self.norm_out = Norm(config, weights / "norm_out", width)
+        self.conv_out = Conv(weights / "conv_out", width, moments)
         self.quant = Conv(weights / "quant", moments, moments, taps=1) if config.quant_conv else None
 
     def __call__(self, picture: Tensor, noise: Tensor | None = None, spare_bytes: float | None = None) -> Tensor:
@@ -135,17 +136,20 @@ class Encoder:
 class Decoder:
     def __init__(self, config: VaeConfig, weights: Weights) -> None:
         self.config = config
-        latent, width = config.latent_channels, config.widths[0]
+        latent = config.latent_channels
+        width = config.widths[0]
         self.post_quant = Conv(weights / "post_quant", latent, latent, taps=1) if config.post_quant_conv else None
         self.conv_in = Conv(weights / "conv_in", latent, width)
         self.middle = _middle(config, weights, width)
         self.levels: list[tuple[list[Resnet], Conv | None]] = []
         for level, features in enumerate(config.widths):
-            scope, last = weights / f"levels.{level}", level == len(config.widths) - 1
+            scope = weights / f"levels.{level}"
+            last = level == len(config.widths) - 1
             blocks = [Resnet(config, scope / str(i), features if i else width, features) for i in range(config.blocks)]
             self.levels.append((blocks, None if last else Conv(scope / "enlarge", features, features)))
             width = features
-        self.norm_out, self.conv_out = Norm(config, weights / "norm_out", width), Conv(weights / "conv_out", width, 3)
+        self.norm_out = Norm(config, weights / "norm_out", width)
+        self.conv_out = Conv(weights / "conv_out", width, 3)
 
     def __call__(self, latent: Tensor, spare_bytes: float | None = None) -> Tensor:
         """latent: [channels, height, width]. Returns [zoom * height, zoom * width, 3], from about -1 to 1.

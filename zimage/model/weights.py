@@ -38,15 +38,15 @@ class Weights:
         return replace(self, prefix=f"{self.prefix}{scope}.")
 
     def matrix(self, name: str, *shape: int) -> Tensor:
-        """In the model's precision."""
+        """Returns a tensor in the model's precision."""
         return self.provider.tensor(self.prefix + name, shape, self.dtype)
 
     def projection(self, name: str, features: int, depth: int) -> Matrix:
-        """In the model's precision, or quantised."""
+        """Returns a matrix in the model's precision, or a quantised one."""
         return self.provider.projection(self.prefix + name, (features, depth), self.dtype)
 
     def activation(self, name: str, *shape: int) -> Tensor:
-        """In the type of the values that it meets."""
+        """Returns a tensor in the type of the activations that it meets."""
         return self.provider.tensor(self.prefix + name, shape, activation_dtype(self.dtype))
 
     def fp32(self, name: str, *shape: int) -> Tensor:
@@ -57,7 +57,7 @@ class Weights:
         return self.provider.table(self.prefix + name, shape, self.dtype)
 
     def layer(self, name: str, build: Callable[["Weights"], Callable[Inputs, Output]]) -> Callable[Inputs, Output]:
-        """A layer that can only be called, so that on a small card its weights may come and go."""
+        """Returns a layer that can only be called, so that on a small card its weights may come and go."""
         # The layer keeps the function, which must not keep this provider and all that it holds.
         device, dtype, prefix = self.device, self.dtype, (self / name).prefix
         return self.provider.layer(self.prefix + name, lambda provider: build(Weights(provider, device, dtype, prefix)))

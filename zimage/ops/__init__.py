@@ -4,7 +4,8 @@ from zimage.ops.attention import attention
 from zimage.ops.conv import conv
 from zimage.ops.convert.quantizers import dequantize, quantize
 from zimage.ops.convert.rows import cpy, get_rows, set_rows
-from zimage.ops.core.op import OPS, current_policy, policy, trace
+from zimage.ops.core.policy import current_policy, policy, trace
+from zimage.ops.core.registry import OPS
 from zimage.ops.eight_bits import rms_affine_8bit, rotate_quantize
 from zimage.ops.elementwise.binary import add, div, geglu, mul, reglu, sub, swiglu
 from zimage.ops.elementwise.unary import (

@@ -6,22 +6,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zimage.cuda.card import card
-from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel, tensor_map
 from zimage.ops.core.cases import Case, Draw
-from zimage.ops.core.launching import address, bf16_sources, ceil_div, on_hopper, require_rows
+from zimage.ops.core.launching import (
+    address,
+    bf16_sources,
+    ceil_div,
+    hopper_source,
+    on_hopper,
+    require_rows,
+    whole_clusters,
+)
 from zimage.ops.core.op import Cost, Op, require
-from zimage.ops.matmul.tiles import CLUSTER
 
-SOURCE = Source("conv.cu", hopper_only=True)
 PATCH = 16
+SLAB_ROWS = 64
+THREADS = 384
+SHARED_BYTES = 217 * 1024
 
 
 class Convolution(ctypes.Structure):
     _fields_ = [(name, ctypes.c_void_p) for name in ("out", "residual", "bias")] + [
         (name, ctypes.c_int) for name in ("height", "width", "channels", "features", "taps")
     ]
+
+
+SOURCE = hopper_source(
+    "conv.cu", Convolution, PATCH=PATCH, SLAB_ROWS=SLAB_ROWS, THREADS=THREADS, SHARED_BYTES=SHARED_BYTES
+)
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None, enlarge: bool = False) -> Tensor:
@@ -51,7 +63,8 @@ def _folded(weight: Tensor) -> Tensor:
 def launch(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None, enlarge: bool = False) -> Tensor:
     height, width, channels = x.shape
     features, taps = weight.shape[:2]
-    shape = (height * (1 + enlarge), width * (1 + enlarge), features)
+    zoom = 2 if enlarge else 1
+    shape = (zoom * height, zoom * width, features)
     require(on_hopper(x.device), "the kernel is for Hopper")
     require(taps == 3 or (taps == 1 and not enlarge), "the filter is neither 3x3 nor 1x1")
     require(weight.shape[2:] == (taps, channels) and (residual is None or residual.shape == shape), "the shapes differ")
@@ -60,15 +73,16 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = No
     )
     require_rows(x, x, weight, residual, dense=True)
     if enlarge:
-        weight, taps = _folded(weight), 2
+        weight = _folded(weight)
+        taps = 2
     bias = bias.contiguous()
     out = x.new_empty((*shape[:2], 8 * ceil_div(features, 8)))
     addresses = out.data_ptr(), address(residual), bias.data_ptr()
-    kernel(SOURCE, "conv", x.device, 217 * 1024)(
-        card(x.device).multiprocessors // CLUSTER * CLUSTER,
-        384,
+    kernel(SOURCE, "conv", x.device, SHARED_BYTES)(
+        whole_clusters(x.device),
+        THREADS,
         tensor_map(x, PATCH + 2, PATCH),
-        tensor_map(weight.flatten(1), 64),
+        tensor_map(weight.flatten(1), SLAB_ROWS),
         Convolution(*addresses, height, width, channels, features, taps),
     )
     return out[..., :features]

@@ -17,19 +17,28 @@ from zimage.ops.core.cases import Case, Draw, beyond_fp16
 from zimage.ops.core.launching import EIGHT_BIT_SM, ceil_div, require_rows
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, Variant
+from zimage.ops.rms_affine import VALUES_PER_THREAD as NORM_VALUES_PER_THREAD
 from zimage.ops.rms_affine import launch_rows, plain, rms_affine
 
-VALUES_A_WARP = 32 * 32
+VALUES_PER_THREAD = {"quant/rotate.cu": 32, "rms_affine.cu": NORM_VALUES_PER_THREAD}
+VALUES_PER_WARP = 32 * VALUES_PER_THREAD["quant/rotate.cu"]
 
 
 @functools.cache
 def _source(file: str, mode: str, group: int) -> Source:
-    return Source(file, (("ELEMENT", "bf16"), ("CODE", mode), ("GROUP", str(group))), EIGHT_BIT_SM[mode])
+    return Source.of(
+        file,
+        oldest_sm=EIGHT_BIT_SM[mode],
+        ELEMENT="bf16",
+        CODE=mode,
+        GROUP=group,
+        VALUES_PER_THREAD=VALUES_PER_THREAD[file],
+    )
 
 
 def _sources(file: str) -> dict[Variant, tuple[Source, ...]]:
     return {
-        Variant(dtype, mode): (_source(file, mode, group_for(mode, GROUPS[0])),) * (dtype == torch.bfloat16)
+        Variant(dtype, mode): (_source(file, mode, group_for(mode, GROUPS[0])),) if dtype == torch.bfloat16 else ()
         for mode in CODE_TYPES
         for dtype in FLOATS
     }
@@ -51,16 +60,16 @@ def _outputs(x: Tensor, file: str, mode: str, group: int) -> tuple[Source, Tenso
 
 
 def _rotate_quantize(x: Tensor, mode: str, group: int) -> tuple[Tensor, Tensor]:
-    """Codes and their scales, [rows, 1]. A row that is not finite gets a scale that is not."""
+    """Returns codes and their scales, [rows, 1]. A row that is not finite gets a scale that is not."""
     _check(x, mode, group)
     return encode_scaled(rotate(x.float(), group), mode, [1])
 
 
 def _launch_rotate_quantize(x: Tensor, mode: str, group: int) -> tuple[Tensor, Tensor]:
     source, codes, scales = _outputs(x, "quant/rotate.cu", mode, group)
-    require(x.shape[1] <= 32 * VALUES_A_WARP, "a row does not fit in one block's registers")
+    require(x.shape[1] <= 32 * VALUES_PER_WARP, "a row does not fit in one block's registers")
     require_rows(x, x)
-    threads = 32 * ceil_div(x.shape[1], VALUES_A_WARP)
+    threads = 32 * ceil_div(x.shape[1], VALUES_PER_WARP)
     kernel(source, "rotate", x.device)(len(x), threads, x, x.stride(0), codes, scales, x.shape[1])
     return codes, scales
 

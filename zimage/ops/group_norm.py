@@ -11,9 +11,10 @@ from zimage.ops.core.launching import ceil_div, float_sources, require_rows
 from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.variants import Variant
 
-SOURCES = float_sources("group_norm.cu")
 THREADS = 256
-BYTES_A_BLOCK = THREADS * 16 * 4
+IN_FLIGHT = 4  # A thread starts so many loads of 16 bytes before it uses the first.
+BYTES_PER_BLOCK = THREADS * IN_FLIGHT * 16
+SOURCES = float_sources("group_norm.cu", THREADS=THREADS, IN_FLIGHT=IN_FLIGHT)
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, activate: bool) -> Tensor:
@@ -28,11 +29,13 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, act
     require(channels % groups == 0 and weight.shape == bias.shape == (channels,), "the shapes differ")
     require_rows(x, x, dense=True)
     require_rows(x, weight, bias, dtype=torch.float32)
-    source, pixels = SOURCES[Variant(x.dtype)][0], height * width
-    needed = ceil_div(x.nbytes, BYTES_A_BLOCK)
+    source = SOURCES[Variant(x.dtype)][0]
+    pixels = height * width
+    needed = ceil_div(x.nbytes, BYTES_PER_BLOCK)
     blocks = min(needed, 4 * card(x.device).multiprocessors)
     partials = x.new_empty((groups, blocks, 2), dtype=torch.float64)
-    affine, y = weight.new_empty((2, channels)), x.new_empty(x.shape)
+    affine = weight.new_empty((2, channels))
+    y = x.new_empty(x.shape)
     kernel(source, "group_sums", x.device)(blocks, THREADS, x, partials, pixels, channels, groups)
     kernel(source, "group_affine", x.device)(
         groups, 32, partials, blocks, weight, bias, affine, pixels, channels, float(eps)

@@ -13,12 +13,13 @@ from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.variants import Variant
 from zimage.ops.rms_affine import rms
 
-SOURCES = float_sources("qk_norm_rope.cu")
-THREADS, TURNS = 64, 3
+THREADS = 64
+ITERATIONS = 3
+SOURCES = float_sources("qk_norm_rope.cu", ITERATIONS=ITERATIONS)
 
 
 class Heads(NamedTuple):
-    """The heads in a joined QKV product, and how they are normalised and turned."""
+    """The heads in a joined QKV product, and how they are normalised and rotated."""
 
     queries: int
     keys: int
@@ -32,16 +33,16 @@ class Heads(NamedTuple):
         return (self.queries + 2 * self.keys) * self.dim
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Views of q, k and v, each [tokens, heads, dim]."""
+        """Returns views of q, k and v, each [tokens, heads, dim]."""
         q, k, v = qkv.unflatten(1, (-1, self.dim)).split([self.queries, self.keys, self.keys], dim=1)
         return q, k, v
 
 
 def reference(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
-    """In place, `rope(rms(head) * weight)` for the heads of q and k, rounded once.
+    """Computes `rope(rms(head) * weight)` in place for the heads of q and k, rounded once.
 
     qkv: [tokens, heads.width]. weights: [2 * dim] FP32, for q and then k.
-    turns: [tokens, dim / 2, 2] FP32, cos and sin.
+    turns: [tokens, dim / 2, 2] FP32, RoPE's cos and sin.
     """
     cos, sin = turns[:, None].unbind(-1)
     pairs, axis = ((2, -1), -2) if heads.half_split else ((-1, 2), -1)
@@ -63,7 +64,7 @@ def launch(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
     require_rows(qkv, qkv)
     require_tables(qkv, weights, turns, heads)
     q_width, k_width = heads.queries * heads.dim, heads.keys * heads.dim
-    row_blocks = ceil_div(q_width + k_width, 8 * THREADS * TURNS)
+    row_blocks = ceil_div(q_width + k_width, 8 * THREADS * ITERATIONS)
     kernel(SOURCES[Variant(qkv.dtype)][0], "qk_norm_rope", qkv.device)(
         len(qkv) * row_blocks,
         THREADS,
@@ -77,8 +78,8 @@ def plain(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
     for x, weight in zip(heads.split(qkv)[:2], weights.chunk(2), strict=True):
         normed = F.rms_norm(x, [heads.dim], weight.to(x.dtype), heads.eps).to(turns.dtype)
         pairs = normed.unflatten(-1, (2, -1)).mT if heads.half_split else normed.unflatten(-1, (-1, 2))
-        turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * torch.view_as_complex(turns)[:, None])
-        x.copy_((turned.mT if heads.half_split else turned).flatten(-2))
+        rotated = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * torch.view_as_complex(turns)[:, None])
+        x.copy_((rotated.mT if heads.half_split else rotated).flatten(-2))
     return qkv
 
 
@@ -89,7 +90,7 @@ def _cost(_: Tensor, qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) 
 def _case(name: str, tokens: int, heads: Heads, strided: bool = False) -> Case:
     def arguments(draw: Draw) -> tuple[object, ...]:
         qkv = draw.rows(tokens, heads.width, strided=strided)
-        return qkv, draw.factors(2 * heads.dim), draw.turns(tokens, heads.dim), heads
+        return qkv, draw.factors(2 * heads.dim), draw.rope(tokens, heads.dim), heads
 
     return Case(name, arguments, large=tokens > 1000)
 

@@ -11,8 +11,9 @@ from zimage.ops.core.launching import ceil_div, float_sources, require_rows
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import Variant
 
-SOURCES = float_sources("rms_affine.cu")
-VALUES_A_WARP = 32 * 16
+VALUES_PER_THREAD = 16
+VALUES_PER_WARP = 32 * VALUES_PER_THREAD
+SOURCES = float_sources("rms_affine.cu", VALUES_PER_THREAD=VALUES_PER_THREAD)
 
 
 def rms(x: Tensor, eps: float) -> Tensor:
@@ -69,13 +70,13 @@ def launch_rows(
 ) -> None:
     require(x.ndim == 2 and (branch is None or branch.shape == x.shape), "the shapes differ")
     tokens, dim = x.shape
-    require(dim <= 32 * VALUES_A_WARP, "a row does not fit in one block's registers")
+    require(dim <= 32 * VALUES_PER_WARP, "a row does not fit in one block's registers")
     require_rows(x, x, branch)
     require_rows(x, scale, gate, dtype=torch.float32)
     require(all(t is None or t.shape == (dim,) for t in (scale, gate)), "scale and gate are not of one row")
     kernel(source, "rms_affine", x.device)(
         tokens,
-        32 * ceil_div(dim, VALUES_A_WARP),
+        32 * ceil_div(dim, VALUES_PER_WARP),
         *(x, x.stride(0), branch, 0 if branch is None else branch.stride(0), gate, scale, *outputs, dim),
         *(float(eps if centred_eps is None else centred_eps), float(eps), centred_eps is not None),
     )
@@ -89,7 +90,8 @@ def plain(
     gate: Tensor | None = None,
     centred_eps: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    dim, scale = x.shape[1:], scale.to(x.dtype)
+    dim = x.shape[1:]
+    scale = scale.to(x.dtype)
     if branch is not None:
         x = x + (branch if gate is None else F.rms_norm(branch, dim, gate.to(x.dtype), eps))
     return x, F.rms_norm(x, dim, scale, eps) if centred_eps is None else F.layer_norm(x, dim, scale, eps=centred_eps)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zimage.checkpoint.lora.reading import Lora, from_tensors, read_lora
 from zimage.checkpoint.part import Part
-from zimage.checkpoint.sources import open_source
+from zimage.checkpoint.sources import open_repository
 from zimage.errors import CheckpointError, InputError
 from zimage.request.dialects import Dialect
 from zimage.request.inputs import LORA_STRENGTH, InputLora
@@ -52,7 +52,8 @@ class Adapters:
         self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] | None = None
     ) -> None:
         """Makes these the only active ones."""
-        names, given = self._known(adapter_names), 1 if adapter_weights is None else adapter_weights
+        names = self._known(adapter_names)
+        given = 1 if adapter_weights is None else adapter_weights
         strengths = list(given) if isinstance(given, Sequence) else [given] * len(names)
         if len(strengths) != len(names):
             raise InputError(f"there are {len(strengths)} weights for {len(names)} adapters; give one for each")
@@ -82,7 +83,7 @@ def _find(source: str | Path, weight_name: str | None, hub_options: dict[str, An
     path = Path(source).expanduser()
     if not path.is_dir() and (path.exists() or isinstance(source, Path) or path.suffix in (".safetensors", ".sft")):
         return path
-    place = open_source(path if path.is_dir() else source, **hub_options)
+    place = open_repository(path if path.is_dir() else source, **hub_options)
     only = list(path.glob("*.safetensors"))
     found = place.first(*[weight_name] if weight_name else USUAL_NAMES)
     if found and found.name == USUAL_NAMES[1]:

@@ -24,7 +24,7 @@ Generators = torch.Generator | Sequence[torch.Generator] | None
 KEYWORDS = {each.argument: name for name, each in Request.settings().items() if name not in ("seed", "loras")}
 
 
-class Picture(NamedTuple):
+class Call(NamedTuple):
     request: Resolved
     overrides: Overrides
 
@@ -57,14 +57,14 @@ def _one_for_each(given: list[Any], count: int, what: str) -> list[Any]:
     return given * (count // len(given))
 
 
-def pictures_of(engine: Engine, pairs: list[tuple[Text, Text]], settings: dict[str, Any]) -> list[Picture]:
+def pictures_of(engine: Engine, pairs: list[tuple[Text, Text]], settings: dict[str, Any]) -> list[Call]:
     """Returns a picture for each prompt. All have the first one's size."""
     images = {}
     for name in settings.keys() & IMAGE_SETTINGS:
         several = isinstance(settings[name], list | tuple) or getattr(settings[name], "ndim", 0) == 4
         given = [from_python(name, source) for source in (settings[name] if several else [settings[name]])]
         images[name] = _one_for_each(given, len(pairs), f"pictures in `{name}`")
-    pictures: list[Picture] = []
+    pictures: list[Call] = []
     for index, pair in enumerate(pairs):
         own = settings | {name: each[index] for name, each in images.items()}
         embeds: dict[str, Any] = {}
@@ -76,7 +76,7 @@ def pictures_of(engine: Engine, pairs: list[tuple[Text, Text]], settings: dict[s
         if pictures:
             own["width"], own["height"] = pictures[0].request.size
         request = Request(**own)
-        pictures.append(Picture(engine.resolve(request), Overrides(**embeds)))
+        pictures.append(Call(engine.resolve(request), Overrides(**embeds)))
         engine.checkpoint.check_prompts(request)
     return pictures
 
@@ -91,9 +91,11 @@ def _checked_embeds(engine: Engine, embeds: Tensor) -> Tensor:
     return embeds
 
 
-def with_noise(engine: Engine, pictures: list[Picture], generator: Generators, latents: Tensor | None) -> list[Picture]:
+def with_noise(engine: Engine, pictures: list[Call], generator: Generators, latents: Tensor | None) -> list[Call]:
     """Draws the random numbers in diffusers' order: for any photos, and then for all the pictures."""
-    first, count, device = pictures[0].request, len(pictures), engine.placement.device
+    first = pictures[0].request
+    count = len(pictures)
+    device = engine.placement.device
     shape = engine.checkpoint.latent_shape(*first.size)
     given = list(generator) if isinstance(generator, Sequence) else [generator]
     generators = _one_for_each(given, count, "generators")
@@ -119,5 +121,5 @@ def with_noise(engine: Engine, pictures: list[Picture], generator: Generators, l
         posterior = None if posteriors is None else posteriors[index * len(posteriors) // count]
         noise = StartNoise(latents[index].to(device, torch.float32), posterior)
         overrides = replace(overrides, noise=noise, generator=generators[index])
-        result.append(Picture(replace(request, seed=seeds[index]), overrides))
+        result.append(Call(replace(request, seed=seeds[index]), overrides))
     return result

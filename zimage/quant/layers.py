@@ -96,7 +96,7 @@ def quantize_model(
 def _input_energy(
     module: nn.Module, linears: set[nn.Linear], calibrate: Callable[[nn.Module], object]
 ) -> dict[nn.Module, Tensor]:
-    """For each layer that runs, the sum of squares of each input column."""
+    """Returns the sum of squares of each input column, for each layer that runs."""
     energy: dict[nn.Module, Tensor] = {}
 
     def note(linear: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:

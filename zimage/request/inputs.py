@@ -114,7 +114,8 @@ class LorasKind(Kind):
 def _parse_lora(text: str) -> InputLora:
     """What follows the last colon is a strength only if the whole is no file, so drive letters are safe."""
     name, _, ending = text.rpartition(":")
-    whole, named = Path(text).expanduser(), Path(name).expanduser()
+    whole = Path(text).expanduser()
+    named = Path(name).expanduser()
     if os.path.exists(whole):  # noqa: PTH110 (Path.exists raises for some names)
         return InputLora(whole)
     if not name or not os.path.exists(named):  # noqa: PTH110

@@ -74,7 +74,8 @@ def setting(kind: Kind, help: str, **details: Any) -> Any:
 
 def check_all(checks: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
     """Returns each check's result, or raises one error with every fault."""
-    values, faults = {}, []
+    values = {}
+    faults = []
     for name, check in checks.items():
         try:
             values[name] = check()

@@ -119,10 +119,12 @@ def _field(spelling: Spelling) -> Any:
     setting = spelling.setting
     if limits := LIMITS.get(setting.name):
         spelling = replace(spelling, setting=replace(setting, kind=replace(setting.kind, **limits)))  # type: ignore[type-var]
-    kind, schema = spelling.kind, {}
+    kind = spelling.kind
+    schema = {}
     written_as: Any = list[float]
     if isinstance(kind, Integer | Number):
-        written_as, schema = int if isinstance(kind, Integer) else float, {"minimum": kind.min, "maximum": kind.max}
+        written_as = int if isinstance(kind, Integer) else float
+        schema = {"minimum": kind.min, "maximum": kind.max}
     elif isinstance(kind, Text | Choice):
         written_as = Literal[tuple(kind.titles)] if isinstance(kind, Choice) else str
     validator = BeforeValidator(spelling.parse, json_schema_input_type=written_as)

@@ -33,8 +33,10 @@ class ImagesResponse(Response):
         self.streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state, http = self.state, HttpRequest(scope, receive)
-        start, status = time.perf_counter(), 200
+        state = self.state
+        http = HttpRequest(scope, receive)
+        start = time.perf_counter()
+        status = 200
         state.queued += 1
         try:
             if state.queued > state.capacity:
@@ -75,7 +77,8 @@ class ImagesResponse(Response):
         )
 
     async def _answer(self, http: HttpRequest, send: Send, body: OpenAiFields, job: Job) -> None:
-        state, items = self.state, []
+        state = self.state
+        items = []
         async with contextlib.aclosing(state.backend.draw(job)) as pictures:
             async for picture in pictures:
                 if picture.record:
@@ -104,7 +107,8 @@ class ImagesResponse(Response):
 
 
 async def _while_connected(http: HttpRequest, work: Coroutine[Any, Any, None]) -> None:
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(http.receive())
+    working = asyncio.create_task(work)
+    leaving = asyncio.ensure_future(http.receive())
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():

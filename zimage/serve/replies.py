@@ -27,7 +27,8 @@ def event(job: Job, picture: EncodedPicture) -> bytes:
     if picture.record is None:
         data["partial_image_index"] = picture.preview_index
     else:
-        read, drawn = picture.prompt_tokens, picture.record["width"] * picture.record["height"] // PIXELS_PER_TOKEN
+        read = picture.prompt_tokens
+        drawn = picture.record["width"] * picture.record["height"] // PIXELS_PER_TOKEN
         data["usage"] = {
             "input_tokens": read,
             "output_tokens": drawn,

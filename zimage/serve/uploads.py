@@ -73,7 +73,8 @@ async def _from_form(request: Request) -> Upload:
     except (MultiPartException, ValueError) as error:
         raise ApiError(f"the form cannot be read ({error})") from None
     try:
-        images, masks = form.getlist("image") + form.getlist("image[]"), form.getlist("mask")
+        images = form.getlist("image") + form.getlist("image[]")
+        masks = form.getlist("mask")
         files = [file for file in images + masks if isinstance(file, UploadFile)]
         if len(images) != 1 or len(masks) > 1 or len(files) != len(images + masks):
             raise ApiError("an edit takes one uploaded file in `image`, and at most one in `mask`", "image")

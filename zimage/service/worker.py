@@ -55,7 +55,8 @@ class Worker:
         self._drawing.shutdown(wait=False, cancel_futures=True)
 
     async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture, None]:
-        loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Arrival]()
+        loop = asyncio.get_running_loop()
+        arrivals = asyncio.Queue[Arrival]()
         if self.loading.done() and not self.loading.exception():
             # A prompt that is too long need not wait for its turn to be refused.
             await asyncio.to_thread(self.engine.checkpoint.check_prompts, job.request)
@@ -92,7 +93,8 @@ class Worker:
     def _draw(self, ticket: _Ticket, request: Resolved) -> None:
         from zimage.service.previews import Previewer  # It imports torch, which a server first listens without.
 
-        job, start = ticket.check(), time.perf_counter()
+        job = ticket.check()
+        start = time.perf_counter()
 
         def send(picture: Image.Image, preview_index: int | None = None, **details: Any) -> None:
             def encode() -> EncodedPicture:
@@ -103,5 +105,6 @@ class Worker:
             ticket.deliver(self._encoding.submit(encode))
 
         generated = self.engine.generate(request, Previewer(self.engine, request, job.previews, ticket.check, send))
-        picture, tokens = generated.to_pil(), self.engine.checkpoint.tokenize(request.prompt)
+        picture = generated.to_pil()
+        tokens = self.engine.checkpoint.tokenize(request.prompt)
         send(picture, record=generated.record, seconds=time.perf_counter() - start, prompt_tokens=len(tokens))

@@ -10,13 +10,13 @@ from zimage.errors import CheckpointError
 from zimage.formats.tensor import NVFP4_BLOCK
 
 # Each format's mode, and the type of its stored weight.
-FORMATS = {
+LAYER_FORMATS = {
     "float8_e4m3fn": ("fp8", "F8_E4M3"),
     "float8_e5m2": ("fp8", "F8_E5M2"),
     "int8_tensorwise": ("int8", "I8"),
     "nvfp4": ("nvfp4", "U8"),
 }
-PLAIN_FP8 = {dtype: name for name, (mode, dtype) in FORMATS.items() if mode == "fp8"}
+PLAIN_FP8 = {dtype: name for name, (mode, dtype) in LAYER_FORMATS.items() if mode == "fp8"}
 SETTINGS = {
     "format",
     "full_precision_matrix_mult",
@@ -28,11 +28,11 @@ SETTINGS = {
 }
 # These serve only a fixed scale for activations, and ours are worked out for each row.
 ACTIVATION_SCALES = ("input_scale", "scale_input")
-MOST_SETTINGS_BYTES = 1 << 16
+MAX_SETTINGS_BYTES = 1 << 16
 
 
 def resolved(header: Header, tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
-    """One part's `tensors`, from whose names `prefix` has been taken, with the scales inside their weights."""
+    """Returns one part's `tensors`, from whose names `prefix` has been taken, with the scales inside their weights."""
     tensors = {name: each for name, each in tensors.items() if name.rpartition(".")[2] != "scaled_fp8"}
     listed = _json(header.metadata.get("_quantization_metadata", "{}"), "_quantization_metadata").get("layers", {})
     # Writers list a layer with all of the part's prefix, some of it, or none.
@@ -53,7 +53,7 @@ def resolved(header: Header, tensors: dict[str, Stored], prefix: str) -> dict[st
 
 
 def _text(stored: Stored) -> bytes:
-    data = bytearray(min(stored.end - stored.start, MOST_SETTINGS_BYTES))
+    data = bytearray(min(stored.end - stored.start, MAX_SETTINGS_BYTES))
     OpenFile(stored.file).read_into(data, stored.start)
     return bytes(data)
 
@@ -81,11 +81,11 @@ def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[
 
     needs_scale = settings.pop("scaled", True)
     settings = settings.pop("params", {}) | settings
-    if settings.get("format") not in FORMATS:
+    if settings.get("format") not in LAYER_FORMATS:
         raise refuse(f"is in the format {settings.get('format')}, which zimage does not read")
     if unknown := sorted(settings.keys() - SETTINGS):
         raise refuse(f"has the setting {unknown[0]}, which is not understood")
-    mode, dtype = FORMATS[settings["format"]]
+    mode, dtype = LAYER_FORMATS[settings["format"]]
     if weight.dtype != dtype and not (mode == "fp8" and weight.dtype == "U8"):
         raise refuse(f"is said to be {settings['format']}, but is stored as {weight.dtype}")
     if needs_scale and len(weight.shape) != 2:
@@ -93,10 +93,13 @@ def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[
     for ending in ACTIVATION_SCALES:
         tensors.pop(f"{layer}.{ending}", None)
 
-    shape, tensor_scale = weight.shape, None
+    shape = weight.shape
+    tensor_scale = None
     if mode == "nvfp4":
-        shape, scale = (shape[0], 2 * shape[1]), tensors.pop(f"{layer}.weight_scale", None)
-        tensor_scale, blocks = take("weight_scale_2", 1), shape[1] // NVFP4_BLOCK
+        shape = (shape[0], 2 * shape[1])
+        scale = tensors.pop(f"{layer}.weight_scale", None)
+        tensor_scale = take("weight_scale_2", 1)
+        blocks = shape[1] // NVFP4_BLOCK
         tiled = swizzled_shape(shape[0], blocks)
         if scale and (scale.shape != tiled or scale.dtype not in ("F8_E4M3", "U8") or shape[1] % NVFP4_BLOCK):
             raise refuse(f"has a weight_scale of {list(scale.shape)} {scale.dtype}, not {list(tiled)} F8_E4M3")
@@ -104,7 +107,7 @@ def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[
         rows = shape[0] if len(shape) == 2 else 1
         scale = take("weight_scale", 1, rows) or take("scale_weight", 1, rows)
     if needs_scale and not (scale and (tensor_scale or mode != "nvfp4")):
-        raise refuse(f"is {settings['format']}, but lacks its weight_scale{'_2' * bool(scale)}")
+        raise refuse(f"is {settings['format']}, but lacks its weight_scale{'_2' if scale else ''}")
     group = settings.get("convrot_groupsize", 256) if settings.get("convrot") else 1
     if group not in [4**power for power in range(7)] or (group > 1 and shape[1] % group):
         raise refuse(f"has a convrot_groupsize of {group!r}, which is no power of 4 that divides its rows")

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, File, Packing, Stored
 from zimage.errors import CheckpointError
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
@@ -24,7 +24,8 @@ TRUE_SHAPE = "comfy.gguf.orig_shape."
 
 class _Cursor:
     def __init__(self, stream: BinaryIO, size: int) -> None:
-        self.stream, self.left = stream, size - stream.seek(len(MAGIC))
+        self.stream = stream
+        self.left = size - stream.seek(len(MAGIC))
 
     def take(self, size: int) -> bytes:
         if size > self.left:
@@ -47,7 +48,7 @@ class _Cursor:
 
 
 def byte_count(dtype: str, values: int) -> int:
-    layout = FORMATS.get(dtype.lower())
+    layout = BLOCK_FORMATS.get(dtype.lower())
     if layout and values % layout.values:
         raise ValueError(f"{values} values are not whole blocks of {dtype}")
     if layout:
@@ -68,24 +69,26 @@ def read(file: File, stream: BinaryIO) -> tuple[dict[str, Stored], dict[str, Any
     data = stream.tell() + -stream.tell() % (metadata.get("general.alignment") or ALIGNMENT)
     tensors = {}
     for name, sizes, kind, offset in entries:
-        dtype, shape = (
-            TYPES.get(kind, "-").replace("-", f"type {kind}"),
-            tuple(metadata.get(TRUE_SHAPE + name, sizes[::-1])),
-        )
+        dtype = TYPES.get(kind, "-").replace("-", f"type {kind}")
+        shape = tuple(metadata.get(TRUE_SHAPE + name, sizes[::-1]))
         if math.prod(shape) != math.prod(sizes):
             raise ValueError(f"{name} has two shapes, {list(shape)} and {list(sizes[::-1])}")
-        end, packing = data + offset + byte_count(dtype, math.prod(shape)), Packing(dtype.lower())
-        tensors[name] = Stored(file, dtype, shape, data + offset, end, packing if packing.mode in FORMATS else None)
+        end = data + offset + byte_count(dtype, math.prod(shape))
+        packing = Packing(dtype.lower())
+        tensors[name] = Stored(
+            file, dtype, shape, data + offset, end, packing if packing.mode in BLOCK_FORMATS else None
+        )
     return tensors, metadata
 
 
 def header_bytes(entries: dict[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str | int]) -> bytes:
-    """For tensors by type and shape, whose data follows in this order, each padded to ALIGNMENT."""
+    """Returns the header for these tensors, whose data must follow in this order, each padded to ALIGNMENT."""
 
     def string(text: str) -> bytes:
         return struct.pack("<Q", len(text.encode())) + text.encode()
 
-    parts, offset = [MAGIC, struct.pack("<IQQ", 3, len(entries), len(metadata))], 0
+    parts = [MAGIC, struct.pack("<IQQ", 3, len(entries), len(metadata))]
+    offset = 0
     for key, value in metadata.items():
         typed = struct.pack("<I", STRING) + string(value) if isinstance(value, str) else struct.pack("<II", 4, value)
         parts += string(key), typed

@@ -11,7 +11,7 @@ from zimage.checkpoint.containers import gguf_file
 from zimage.checkpoint.containers.stored import File, Stored, version_of
 from zimage.errors import CheckpointError
 
-MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 LOOKALIKES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull` or download the file itself",
     b"PK\x03\x04": "is a zip or pickle checkpoint, which could run code; use a safetensors file",
@@ -54,7 +54,7 @@ def read_header(path: Path) -> Header:
 
 def _read_safetensors(file: File, stream: BinaryIO, opening: bytes) -> Header:
     length = int.from_bytes(opening[:8], "little")
-    if len(opening) > 8 and (length > MOST_HEADER_BYTES or opening[8:9] != b"{"):
+    if len(opening) > 8 and (length > MAX_HEADER_BYTES or opening[8:9] != b"{"):
         kinds = (kind for magic, kind in LOOKALIKES.items() if opening.startswith(magic))
         raise CheckpointError(f"{file.path} {next(kinds, UNKNOWN)}")
     _require_bytes(file, 8 + length)

@@ -30,7 +30,7 @@ def is_llama_cpp(header: Header) -> bool:
 
 
 def translated(header: Header) -> tuple[dict[str, Stored], dict[str, Any]]:
-    """Under transformers' names, with the settings of a config.json."""
+    """Returns the tensors under transformers' names, and the settings of a config.json."""
     if (architecture := header.metadata.get("general.architecture", "qwen3")) != "qwen3":
         raise CheckpointError(f"this is a {architecture} model, but Z-Image's text encoder is Qwen3-4B; use that")
 

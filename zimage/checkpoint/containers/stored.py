@@ -12,9 +12,9 @@ from torch import Tensor
 
 from zimage.errors import CheckpointError
 from zimage.files import reading
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.tensor import NVFP4_BLOCK, QuantizedTensor, from_blocks
-from zimage.model.matrices import Piece
+from zimage.model.matrices import PackedRows
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 BYTE_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I8": torch.int8, "U8": torch.uint8}
@@ -24,7 +24,7 @@ SWIZZLED_ROWS = 128
 class File(NamedTuple):
     path: Path
     version: tuple[int, int]
-    """Its size and time when its header was read. Offsets hold for no other."""
+    """This is the file's size and time when its header was read. Offsets hold for no other version."""
 
 
 def version_of(status: os.stat_result) -> tuple[int, int]:
@@ -39,7 +39,7 @@ class Packing:
     tensor_scale: "Stored | None" = None
     column_scale: "Stored | None" = None
     group: int = 1
-    """Of the rotation."""
+    """The rotation mixes groups of so many values."""
     weights_only: bool = False
     """The file asks that this layer's activations are not quantised."""
 
@@ -48,9 +48,9 @@ class Packing:
 class Stored:
     file: File
     dtype: str
-    """As the container names it."""
+    """The type is named as the container names it."""
     shape: tuple[int, ...]
-    """Of its values, however they are packed."""
+    """The shape is that of the values, however they are packed."""
     start: int
     end: int
     packing: Packing | None = None
@@ -60,7 +60,7 @@ class Stored:
         return math.prod(self.shape)
 
     def span(self, first: int, count: int) -> tuple[int, int]:
-        """Where `count` values from `first` on start, and their bytes."""
+        """Returns where `count` values from `first` on start, and their bytes."""
         return self.start + (self.end - self.start) * first // self.count, (self.end - self.start) * count // self.count
 
 
@@ -85,20 +85,22 @@ class OpenFile:
                 raise OSError("it was cut short while being read")
 
     def values(self, stored: Stored, first: int = 0, count: int | None = None) -> Tensor:
-        """Flat, in main memory, and in the stored type; bytes, if that is a block format."""
+        """Returns flat values in main memory, in the stored type, or as bytes if that is a block format."""
         start, size = stored.span(first, stored.count if count is None else count)
         raw = torch.empty(size, dtype=torch.uint8, device="cpu")
         self.read_into(raw.numpy(), start)
         return raw.view((FLOAT_TYPES | BYTE_TYPES).get(stored.dtype, torch.uint8))
 
-    def piece(self, stored: Stored, raw: Tensor, first_row: int, shape: tuple[int, int]) -> Piece:
-        """The bytes of some rows of a packed tensor, with their scales, on the bytes' device."""
+    def piece(self, stored: Stored, raw: Tensor, first_row: int, shape: tuple[int, int]) -> PackedRows:
+        """Returns the bytes of some rows of a packed tensor, with their scales, on the bytes' device."""
         packing, (rows, width) = stored.packing, shape
         assert packing
-        if packing.mode in FORMATS:
+        if packing.mode in BLOCK_FORMATS:
             # A tensor that its writer reshaped has blocks that run on from one row to the next.
-            whole_blocks = width % FORMATS[packing.mode].values == 0
-            return Piece(from_blocks(raw.view(torch.uint8), packing.mode, shape if whole_blocks else (1, rows * width)))
+            whole_blocks = width % BLOCK_FORMATS[packing.mode].values == 0
+            return PackedRows(
+                from_blocks(raw.view(torch.uint8), packing.mode, shape if whole_blocks else (1, rows * width))
+            )
         scales: tuple[Tensor, ...]
         if packing.scale and packing.tensor_scale:
             data = raw.view(torch.uint8).view(rows, width // 2)
@@ -109,7 +111,7 @@ class OpenFile:
             scales = (self._row_scales(packing.scale, first_row, rows).view(-1, 1).expand(rows, 1).contiguous(),)
         q = QuantizedTensor(packing.mode, torch.Size(shape), torch.float32, data, *(s.to(raw.device) for s in scales))
         columns = self.values(packing.column_scale).float().to(raw.device) if packing.column_scale else None
-        return Piece(q, packing.group, columns)
+        return PackedRows(q, packing.group, columns)
 
     def _row_scales(self, scale: Stored | None, first_row: int, rows: int) -> Tensor:
         if scale is None:
@@ -118,7 +120,8 @@ class OpenFile:
 
     def _unswizzled(self, scale: Stored, first_row: int, rows: int) -> Tensor:
         """NVFP4's scales lie as cuBLAS wants them, in tiles of 128 rows by 4 blocks."""
-        skipped, columns = first_row % SWIZZLED_ROWS, scale.shape[1]
+        skipped = first_row % SWIZZLED_ROWS
+        columns = scale.shape[1]
         tiled_rows = skipped + rows + -(skipped + rows) % SWIZZLED_ROWS
         tiles = self.values(scale, (first_row - skipped) * columns, tiled_rows * columns).view(torch.uint8)
         return tiles.view(-1, columns // 4, 32, 4, 4).transpose(1, 3).reshape(-1, columns)[skipped : skipped + rows]
@@ -129,13 +132,13 @@ def swizzled_shape(rows: int, blocks: int) -> tuple[int, int]:
 
 
 def swizzled(scale: Tensor) -> Tensor:
-    """The way into the layout that `OpenFile` reads."""
+    """Returns the scales in the layout that `OpenFile` reads."""
     rows, columns = scale.shape
     padded = torch.nn.functional.pad(scale.view(torch.uint8), (0, -columns % 4, 0, -rows % SWIZZLED_ROWS))
     return padded.view(-1, 4, 32, padded.shape[1] // 4, 4).transpose(1, 3).reshape(padded.shape).view(scale.dtype)
 
 
-def dense_rows(rows: Piece | Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def dense_rows(rows: PackedRows | Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if isinstance(rows, Tensor):
         return rows.to(dtype).view(shape)
     return rows.expand(torch.empty(rows.rows.shape, dtype=dtype, device=rows.rows.device)).view(shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 class Delta:
     kind: Literal["product", "kronecker", "whole"]
     factors: tuple[Tensor, ...]
-    """Up and down, the two sides of a Kronecker product, or the difference itself."""
+    """These are up and down, the two sides of a Kronecker product, or the difference itself."""
     scale: float
     first_row: int
     rows: int
@@ -21,16 +21,19 @@ class Delta:
 
     def add_to(self, weight: Tensor, first_row: int = 0) -> None:
         """`weight` is the whole one's rows from `first_row` on, of which any number may be ours."""
-        start, end = max(first_row, self.first_row), min(first_row + len(weight), self.first_row + self.rows)
+        start = max(first_row, self.first_row)
+        end = min(first_row + len(weight), self.first_row + self.rows)
         if start >= end:
             return
-        target, (left, *right) = weight[start - first_row : end - first_row], self.factors
+        target = weight[start - first_row : end - first_row]
+        left, *right = self.factors
         start, end = start - self.first_row, end - self.first_row
         if self.kind == "product":
             target.addmm_(left[start:end].to(weight), right[0].to(weight), alpha=self.scale)
         elif self.kind == "whole":
             target.add_(left[start:end].to(weight), alpha=self.scale)
         else:
-            rows, height = torch.arange(start, end, device=weight.device), len(right[0])
+            rows = torch.arange(start, end, device=weight.device)
+            height = len(right[0])
             outer, inner = left.to(weight)[rows // height, :, None], right[0].to(weight)[rows % height, None]
             target.view(end - start, left.shape[1], -1).addcmul_(outer, inner, value=self.scale)

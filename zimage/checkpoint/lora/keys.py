@@ -27,7 +27,8 @@ class Target(NamedTuple):
 
 def targets(part: Part) -> dict[str, Target]:
     """By each stored tensor's name in either naming, with underscores for dots."""
-    found, shapes = {}, part.shapes
+    found = {}
+    shapes = part.shapes
     for hub in (False, True):
         for own, stored in names.dit_names(part.config, hub).items():
             height, *width = shapes[own]
@@ -38,6 +39,6 @@ def targets(part: Part) -> dict[str, Target]:
 
 
 def parse(key: str) -> tuple[str, str] | None:
-    """The module, with underscores for dots, and the tensor's role."""
+    """Returns the module, with underscores for dots, and the tensor's role."""
     match = KEY.fullmatch(key) if len(key) < 500 else None
     return (match["module"].replace(".", "_"), str(match.lastgroup)) if match else None

@@ -39,7 +39,8 @@ def read_lora(path: Path, transformer: Part) -> Lora:
     if not any(keys.parse(key) for key in header.tensors):
         some = f": it has {listed(list(header.tensors))}" if header.tensors else ""
         raise CheckpointError(f"{path} is not a LoRA{some}; give a whole model to `diffusion_model`")
-    tensors, file = {}, OpenFile(next(iter(header.tensors.values())).file)
+    tensors = {}
+    file = OpenFile(next(iter(header.tensors.values())).file)
     for key, stored in header.tensors.items():
         if stored.dtype not in READABLE | WHOLE_NUMBERS or not stored.count:
             raise CheckpointError(
@@ -57,14 +58,16 @@ def read_lora(path: Path, transformer: Part) -> Lora:
 
 
 def from_tensors(tensors: Mapping[str, Tensor], transformer: Part) -> Lora:
-    own, digest = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}, hashlib.sha256()
+    own = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+    digest = hashlib.sha256()
     for tensor in own.values():
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return Lora("tensors", digest.hexdigest(), _deltas(own, {}, transformer))
 
 
 def _deltas(tensors: dict[str, Tensor], settings: dict[str, Any], transformer: Part) -> dict[str, list[Delta]]:
-    known, unplaced = keys.targets(transformer), []
+    known = keys.targets(transformer)
+    unplaced = []
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         module, role = keys.parse(key) or ("", "")
@@ -118,12 +121,16 @@ def _delta(name: str, roles: dict[str, Tensor], target: Target, alpha: float | N
     if not roles or any(tensor.ndim != 2 for tensor in roles.values()):
         raise misfit
     if roles.keys() == {"up", "down"}:
-        up, down, rank = roles["up"], roles["down"], len(roles["down"])
+        up = roles["up"]
+        down = roles["down"]
+        rank = len(roles["down"])
         if (len(up), down.shape[1]) != shape or up.shape[1] != rank:
             raise misfit
         scale = 1 if alpha is None else alpha / (math.sqrt(rank) if rank_stabilised else rank)
         return Delta("product", (up, down), scale, *place)
-    sides, scale, rest = [], 1.0, dict(roles)
+    sides = []
+    scale = 1.0
+    rest = dict(roles)
     for side in ("w1", "w2"):
         if side in rest:
             sides.append(rest.pop(side))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from zimage.checkpoint.sources import Source
+from zimage.checkpoint.sources import Repository
 from zimage.checkpoint.tokenizer import gguf_vocabulary, tokenizer_file
 from zimage.errors import CheckpointError
 
@@ -47,7 +47,7 @@ class Tokenizer:
 
 
 class WordTokenizer:
-    """For random weights: a word counts as one token, and the chat template as 8."""
+    """It serves random weights: a word counts as one token, and the chat template as 8."""
 
     def __call__(self, prompt: str) -> list[int]:
         return [0] * 8 + [zlib.crc32(word.encode()) & 0xFFFF for word in prompt.split()]
@@ -56,8 +56,8 @@ class WordTokenizer:
         pass
 
 
-def find_tokenizer(source: Source, folder: str) -> Path:
-    """Its tokenizer.json, or the vocab.json of the older layout."""
+def find_tokenizer(source: Repository, folder: str) -> Path:
+    """Returns its tokenizer.json, or the vocab.json of the older layout."""
     whole, vocabulary, *others = (
         str(PurePosixPath(folder, name))
         for name in ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json")

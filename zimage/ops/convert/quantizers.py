@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zimage.formats import codec, oracles
-from zimage.formats.blocks import FORMATS
+from zimage.formats import codec
+from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.tensor import LARGEST_CODES, MODES, WRITTEN_BLOCKS, QuantizedTensor, bytes_shape
 from zimage.ops.convert import scaled, transfer
 from zimage.ops.convert.rows import launch_cpy
@@ -24,11 +24,12 @@ def _launch_quantize(
     axes = codec.scale_axes(x, mode, by, axis, group_size)
     if not x.numel():
         return codec.encode(x, mode, by, axis, group_size)
-    if mode in FORMATS:
+    if mode in BLOCK_FORMATS:
         data = x.new_empty(bytes_shape(x.shape, mode), dtype=torch.uint8)
         launch_cpy(x, QuantizedTensor(mode, x.shape, x.dtype, data))
         return (data,)
-    grouped, alarm = codec.in_blocks(dense_and_aligned(x), group_size), new_alarm(x)
+    grouped = codec.in_blocks(dense_and_aligned(x), group_size)
+    alarm = new_alarm(x)
     if mode == "nvfp4":
         tensors: tuple[Tensor, ...] = scaled.quantize_nvfp4(grouped, alarm)
     else:
@@ -45,10 +46,10 @@ def _launch_dequantize(q: QuantizedTensor) -> Tensor:
 
 def _quantize_cost(result: tuple[Tensor, ...], x: Tensor, mode: str, *_: object) -> Cost:
     """Where a scale depends on far-apart values, x is read twice."""
-    once = mode in FORMATS
+    once = mode in BLOCK_FORMATS
     if mode in LARGEST_CODES:
         once = scaled.in_one_pass(scaled.channels_of(codec.as_scaled(*result).shape, result[1].shape))
-    return Cost(each_once(result, x).bytes + x.nbytes * (not once))
+    return Cost(each_once(result, x).bytes + (0 if once else x.nbytes))
 
 
 def _ties(draw: Draw) -> Tensor:
@@ -66,7 +67,11 @@ def _ties(draw: Draw) -> Tensor:
 def _sizes(draw: Draw) -> Tensor:
     """Rows of noise at many sizes, zeros of both signs, a constant, and equal peaks of both signs."""
     x = draw.normal(65, 96) * torch.logspace(-6, 3, 65, device=draw.device)[:, None]
-    x[0], x[1], x[2, 0], x[2, 1], x[3] = 0, -3, 1, -1, -0.0
+    x[0] = 0
+    x[1] = -3
+    x[2, 0] = 1
+    x[2, 1] = -1
+    x[3] = -0.0
     return x.to(draw.dtype)
 
 
@@ -95,7 +100,7 @@ def _bulk(draw: Draw) -> Tensor:
 
 
 def _apart(variant: Variant) -> bool:
-    return variant.other not in FORMATS
+    return variant.other not in BLOCK_FORMATS
 
 
 GOOD_INPUTS = (
@@ -146,7 +151,7 @@ quantize = Op(
         _case("too large", _largest, only=lambda variant: not _holds_largest(variant), raises="65504"),
         _case("no whole blocks", lambda draw: draw.noise(2, 40), only=lambda v: not _is_scaled(v), raises="blocks of"),
     ),
-    oracle=oracles.encode,
+    judged_by="bits",
     cost=_quantize_cost,
 )
 
@@ -170,9 +175,9 @@ dequantize = Op(
     _launch_dequantize,
     {
         Variant(dtype, mode): (transfer.source(mode, TYPE_NAMES[dtype]),)
-        if mode in FORMATS
+        if mode in BLOCK_FORMATS
         else scaled.sources(dtype, mode)
-        for mode in (*LARGEST_CODES, "nvfp4", *FORMATS)
+        for mode in (*LARGEST_CODES, "nvfp4", *BLOCK_FORMATS)
         for dtype in FLOATS
     },
     (
@@ -182,5 +187,5 @@ dequantize = Op(
         _any_bytes("no bytes", lambda _: (0, 256)),
         _any_bytes("bulk", lambda draw: draw.bulk, large=True),
     ),
-    oracle=oracles.decode,
+    judged_by="bits",
 )

@@ -10,27 +10,28 @@ import torch
 from torch import Tensor
 
 from zimage.errors import InputError
-from zimage.formats import codec, oracles
-from zimage.formats.blocks import FORMATS
+from zimage.formats import codec
+from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.numbers import has_values
 from zimage.formats.tensor import WRITTEN_BLOCKS, QuantizedTensor
 from zimage.ops.convert import scaled
-from zimage.ops.convert.transfer import INDEX_CHECK, Side, Stored, check_range, data_of, kind_of, source, transfer
+from zimage.ops.convert.transfer import INDEX_CHECK, Side, check_range, data_of, kind_of, source, transfer
 from zimage.ops.core.cases import HUGE, Case, Draw, only_bf16
 from zimage.ops.core.launching import has_aligned_rows
 from zimage.ops.core.op import Cost, Op, require
+from zimage.ops.core.operands import Operand
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, TYPES, Variant
 from zimage.ops.elementwise import pointwise
 
 FLOAT_NAMES = tuple(TYPE_NAMES[dtype] for dtype in FLOATS)
 
 
-def _check_format(x: Stored) -> None:
-    if isinstance(x, QuantizedTensor) and x.mode not in FORMATS:
+def _check_format(x: Operand) -> None:
+    if isinstance(x, QuantizedTensor) and x.mode not in BLOCK_FORMATS:
         raise InputError(f"{x.mode} is not a block format; use quantize_tensor and dequantize_tensor for it")
 
 
-def _check_table(table: Stored, indices: Tensor) -> None:
+def _check_table(table: Operand, indices: Tensor) -> None:
     _check_format(table)
     if indices.dtype not in (torch.int32, torch.int64):
         raise InputError(f"the indices are {indices.dtype}; convert them to torch.int32 or torch.int64")
@@ -38,30 +39,30 @@ def _check_table(table: Stored, indices: Tensor) -> None:
         raise InputError(f"a tensor of shape {list(table.shape)} has no rows to index; give it one more axis")
 
 
-def _check_range(table: Stored, indices: Tensor) -> None:
+def _check_range(table: Operand, indices: Tensor) -> None:
     if indices.numel() and has_values(indices):
         check_range(indices, table.shape[0])
 
 
-def _check_shape(x: Stored, needed: torch.Size) -> None:
+def _check_shape(x: Operand, needed: torch.Size) -> None:
     if x.shape != needed:
         raise InputError(f"the source is {list(x.shape)}, but {list(needed)} is needed here; reshape it")
 
 
-def _converted(x: Stored, like: Stored, formats: Any = codec) -> Tensor:
-    """The data of x in the type or format of `like`."""
+def _converted(x: Operand, like: Operand) -> Tensor:
+    """Returns the data of x in the type or format of `like`."""
     if isinstance(x, QuantizedTensor):
         if isinstance(like, QuantizedTensor) and like.mode == x.mode:
             return x.data
-        x = formats.decode(replace(x, dtype=like.dtype if isinstance(like, Tensor) else torch.float32))
+        x = codec.decode(replace(x, dtype=like.dtype if isinstance(like, Tensor) else torch.float32))
         assert isinstance(x, Tensor)
     if isinstance(like, Tensor):
         return x.to(like.dtype)
-    return formats.encode(x, like.mode)[0].view(*x.shape[:-1], like.data.shape[-1])
+    return codec.encode(x, like.mode)[0].view(*x.shape[:-1], like.data.shape[-1])
 
 
 def _matrix(x: Tensor, outer_axes: int) -> Tensor:
-    """With its first axes as one, and the others as another. It is a copy only if it must be."""
+    """Returns x with its first axes as one, and the others as another. It is a copy only if it must be."""
     rows = x.reshape(math.prod(x.shape[:outer_axes]), math.prod(x.shape[outer_axes:]))
     return rows if rows.stride(1) == 1 else rows.clone(memory_format=torch.contiguous_format)
 
@@ -80,21 +81,18 @@ def _require_distinct(destination: Tensor) -> None:
     require(not repeats or not destination.numel(), "the destination repeats its values")
 
 
-def _get_rows(source: Stored, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def _get_rows(source: Operand, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     _check_table(source, indices)
     _check_range(source, indices)
-    return _gathered(source, indices, dtype, codec)
-
-
-def _gathered(source: Stored, indices: Tensor, dtype: torch.dtype | None = None, formats: Any = oracles) -> Tensor:
-    shape, data = indices.shape + source.shape[1:], data_of(source)
+    shape = indices.shape + source.shape[1:]
+    data = data_of(source)
     rows = data.index_select(0, indices.flatten().to(data.device)).view(indices.shape + data.shape[1:])
     if isinstance(source, Tensor):
         return rows.to(dtype or source.dtype)
-    return formats.decode(replace(source, shape=shape, dtype=dtype or source.dtype, data=rows))
+    return codec.decode(replace(source, shape=shape, dtype=dtype or source.dtype, data=rows))
 
 
-def _launch_get_rows(source: Stored, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def _launch_get_rows(source: Operand, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     _check_table(source, indices)
     out = data_of(source).new_empty(indices.shape + source.shape[1:], dtype=dtype or source.dtype)
     picked = indices.flatten().contiguous().to(source.device)
@@ -102,61 +100,55 @@ def _launch_get_rows(source: Stored, indices: Tensor, dtype: torch.dtype | None 
     return out
 
 
-def _set_rows(destination: Stored, indices: Tensor, source: Tensor) -> Stored:
+def _set_rows(destination: Operand, indices: Tensor, source: Tensor) -> Operand:
     _check_table(destination, indices)
     _check_shape(source, indices.shape + destination.shape[1:])
     _check_range(destination, indices)
-    return _scattered(destination, indices, source, codec)
-
-
-def _scattered(destination: Stored, indices: Tensor, source: Tensor, formats: Any = oracles) -> Stored:
     data = data_of(destination)
-    rows = _converted(_apart(source, data), destination, formats).reshape(indices.numel(), *data.shape[1:])
+    rows = _converted(_apart(source, data), destination).reshape(indices.numel(), *data.shape[1:])
     data.index_copy_(0, indices.flatten().to(data.device, torch.int64), rows)
     return destination
 
 
-def _launch_set_rows(destination: Stored, indices: Tensor, source: Tensor) -> Stored:
+def _launch_set_rows(destination: Operand, indices: Tensor, source: Tensor) -> Operand:
     _check_table(destination, indices)
     _check_shape(source, indices.shape + destination.shape[1:])
     data = data_of(destination)
     _require_distinct(data)
-    rows, places = _matrix(data, 1), indices.flatten().contiguous().to(data.device)
+    rows = _matrix(data, 1)
+    places = indices.flatten().contiguous().to(data.device)
     require(_shares_memory(rows, data), "the destination's rows are not dense")
     origin = Side(kind_of(source), _matrix(_apart(source, data), indices.ndim))
     transfer(origin, Side(kind_of(destination), rows, places))
     return destination
 
 
-def _cpy(source: Stored, destination: Stored) -> Stored:
+def _cpy(source: Operand, destination: Operand) -> Operand:
     _check_format(destination)
     _check_shape(source, destination.shape)
-    return _copied(source, destination, codec)
-
-
-def _copied(source: Stored, destination: Stored, formats: Any = oracles) -> Stored:
     data = data_of(destination)
-    data.copy_(_apart(_converted(source, destination, formats), data))
+    data.copy_(_apart(_converted(source, destination), data))
     return destination
 
 
-def launch_cpy(source: Stored, destination: Stored) -> Stored:
+def launch_cpy(source: Operand, destination: Operand) -> Operand:
     _check_format(destination)
     _check_shape(source, destination.shape)
-    to, data = kind_of(destination), data_of(destination)
+    to = kind_of(destination)
+    data = data_of(destination)
     _require_distinct(data)
     if isinstance(source, QuantizedTensor) and source.scale is not None:
-        if to not in FORMATS and data.is_contiguous() and data.data_ptr() % 16 == 0:
+        if to not in BLOCK_FORMATS and data.is_contiguous() and data.data_ptr() % 16 == 0:
             return scaled.dequantize(source, data)
         return _by_way_of_floats(source, destination)
     kind = kind_of(source)
-    if kind not in FORMATS and to not in FORMATS:
+    if kind not in BLOCK_FORMATS and to not in BLOCK_FORMATS:
         return pointwise.apply("x", _apart(data_of(source), data), out=data)
     if kind == to:
-        return _copied(source, destination, codec)
+        return _cpy(source, destination)
     rows = _matrix(data, -1)
     direct = _shares_memory(rows, data)
-    if kind in FORMATS and (to in FORMATS or not direct or not has_aligned_rows(rows)) and data.numel():
+    if kind in BLOCK_FORMATS and (to in BLOCK_FORMATS or not direct or not has_aligned_rows(rows)) and data.numel():
         return _by_way_of_floats(source, destination)
     transfer(Side(kind, _matrix(data_of(source), -1)), Side(to, rows))
     if not direct:
@@ -164,7 +156,7 @@ def launch_cpy(source: Stored, destination: Stored) -> Stored:
     return destination
 
 
-def _by_way_of_floats(source: Stored, destination: Stored) -> Stored:
+def _by_way_of_floats(source: Operand, destination: Operand) -> Operand:
     dtype = destination.dtype if isinstance(destination, Tensor) else torch.float32
     return launch_cpy(launch_cpy(source, data_of(source).new_empty(source.shape, dtype=dtype)), destination)
 
@@ -182,14 +174,14 @@ def _blocks(variant: Variant) -> bool:
 
 
 def _block(draw: Draw) -> int:
-    return FORMATS[draw.other].values if draw.other in FORMATS else 8
+    return BLOCK_FORMATS[draw.other].values if draw.other in BLOCK_FORMATS else 8
 
 
 def _ids(draw: Draw, *indices: int, dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.tensor(indices, dtype=dtype, device=draw.device)
 
 
-def _get(name: str, operands: Callable[[Draw], tuple[Stored, Tensor]], **options: Any) -> Case:
+def _get(name: str, operands: Callable[[Draw], tuple[Operand, Tensor]], **options: Any) -> Case:
     return Case(name, lambda draw: (*operands(draw), draw.dtype), **options)
 
 
@@ -212,7 +204,7 @@ def _plain_set_rows(destination: Tensor, indices: Tensor, source: Tensor) -> Ten
     return destination.index_copy_(0, indices, source.to(destination.dtype))
 
 
-def _moved(table: Stored, indices: Tensor, rows: Tensor) -> Cost:
+def _moved(table: Operand, indices: Tensor, rows: Tensor) -> Cost:
     return Cost(table.nbytes // table.shape[0] * indices.numel() + indices.nbytes + rows.nbytes)
 
 
@@ -223,7 +215,7 @@ get_rows = Op(
     _launch_get_rows,
     {
         Variant(dtype, kind): (source(kind, TYPE_NAMES[dtype]), INDEX_CHECK)
-        for kind in (*FLOAT_NAMES, *FORMATS)
+        for kind in (*FLOAT_NAMES, *BLOCK_FORMATS)
         for dtype in FLOATS
     },
     (
@@ -240,7 +232,7 @@ get_rows = Op(
         ),
     ),
     _plain_get_rows,
-    _gathered,
+    judged_by="bits",
     cost=lambda rows, source, indices, _: _moved(source, indices, rows),
 )
 
@@ -266,7 +258,7 @@ set_rows = Op(
         _set("past 2^31", lambda d: HUGE, lambda d: d.order(HUGE[0]), huge=True, only=only_bf16("f16", "q4_0")),
     ),
     _plain_set_rows,
-    _scattered,
+    judged_by="bits",
     cost=lambda _, *arguments: _moved(*arguments),
     writes=0,
 )
@@ -275,7 +267,8 @@ set_rows = Op(
 def _cpy_sources(dtype: torch.dtype, other: str) -> tuple[pointwise.Source, ...]:
     if other in FLOAT_NAMES:
         return (pointwise.source("x", 1, dtype, TYPES[other]),)
-    return source(other, TYPE_NAMES[dtype]), *[source(TYPE_NAMES[dtype], other)] * (other in WRITTEN_BLOCKS)
+    reading = source(other, TYPE_NAMES[dtype])
+    return (reading, source(TYPE_NAMES[dtype], other)) if other in WRITTEN_BLOCKS else (reading,)
 
 
 def _overlapping(draw: Draw) -> tuple[Tensor, Tensor]:
@@ -283,12 +276,12 @@ def _overlapping(draw: Draw) -> tuple[Tensor, Tensor]:
     return x[:-8], x[8:]
 
 
-def _from_mode(mode: str, draw: Draw) -> tuple[Stored, Stored]:
+def _from_mode(mode: str, draw: Draw) -> tuple[Operand, Operand]:
     x = draw.noise(3, 64)
     return QuantizedTensor(mode, x.shape, x.dtype, *codec.encode(x, mode)), draw.stored(3, 64, margin=1)
 
 
-def _not_finite(draw: Draw) -> tuple[Stored, Stored]:
+def _not_finite(draw: Draw) -> tuple[Operand, Operand]:
     return draw.these(*[1] * 63, math.nan), draw.stored(64)
 
 
@@ -297,7 +290,7 @@ cpy = Op(
     "writes source to destination, which has its shape",
     _cpy,
     launch_cpy,
-    {Variant(dtype, other): _cpy_sources(dtype, other) for other in (*FLOAT_NAMES, *FORMATS) for dtype in FLOATS},
+    {Variant(dtype, other): _cpy_sources(dtype, other) for other in (*FLOAT_NAMES, *BLOCK_FORMATS) for dtype in FLOATS},
     (
         Case("to", lambda d: (d.rows(5, 37 * _block(d)), d.stored(5, 37 * _block(d))), only=_writable),
         Case(
@@ -316,6 +309,6 @@ cpy = Op(
         Case("past 2^31", lambda d: (d.noise(*HUGE), d.stored(*HUGE)), huge=True, only=only_bf16("f16", "q4_0")),
     ),
     lambda source, destination: destination.copy_(source),
-    _copied,
+    judged_by="bits",
     writes=1,
 )

@@ -18,9 +18,10 @@ from zimage.ops.core.launching import Divisor, ceil_div, dense_and_aligned, divi
 from zimage.ops.core.op import require
 from zimage.ops.core.variants import TYPE_NAMES
 
-THREADS, TURNS = 128, 4
+THREADS = 128
+ITERATIONS = 4
 SPREADS = ("SHARED", "COLUMNS", "RAGGED")
-LONGEST_RUN = 8 * TURNS * 1024
+LONGEST_RUN = 8 * ITERATIONS * 1024
 
 
 class Channels(ctypes.Structure):
@@ -32,14 +33,16 @@ class Channels(ctypes.Structure):
         return "SHARED" if inner % 8 == 0 else "COLUMNS" if inner == 1 and count % 8 == 0 else "RAGGED"
 
     def blocks(self, run: int) -> int:
-        return ceil_div(self.values, THREADS * TURNS * (1 if self.spread == "RAGGED" else run))
+        return ceil_div(self.values, THREADS * ITERATIONS * (1 if self.spread == "RAGGED" else run))
 
 
 @functools.cache
 def source(dtype: torch.dtype, mode: str, spread: str = "SHARED") -> Source:
     if mode == "nvfp4":
-        return Source("quant/nvfp4.cu", (("ELEMENT", TYPE_NAMES[dtype]),))
-    return Source("quant/scaled.cu", (("ELEMENT", TYPE_NAMES[dtype]), ("CODE", mode), ("SPREAD", spread)))
+        return Source.of("quant/nvfp4.cu", ELEMENT=TYPE_NAMES[dtype], THREADS=THREADS, ITERATIONS=ITERATIONS)
+    return Source.of(
+        "quant/scaled.cu", Channels, ELEMENT=TYPE_NAMES[dtype], CODE=mode, SPREAD=spread, ITERATIONS=ITERATIONS
+    )
 
 
 def sources(dtype: torch.dtype, mode: str) -> tuple[Source, ...]:
@@ -49,7 +52,7 @@ def sources(dtype: torch.dtype, mode: str) -> tuple[Source, ...]:
 
 
 def channels_of(shape: Sequence[int], scale_shape: Sequence[int]) -> Channels:
-    """A tensor as [outer, count, inner], with a scale for each of `count`."""
+    """Returns a tensor as [outer, count, inner], with a scale for each of `count`."""
     scale_shape = [1] * (len(shape) - len(scale_shape)) + list(scale_shape)
     own = [axis for axis, size in enumerate(scale_shape) if size > 1]
     first, end = (own[0], own[-1] + 1) if own else (0, 0)
@@ -64,7 +67,8 @@ def in_one_pass(channels: Channels) -> bool:
 
 
 def _peaks(x: Tensor, mode: str, channels: Channels, alarm: Tensor | None) -> Tensor:
-    run, count = 1 if channels.spread == "RAGGED" else 8, channels.count.divisor
+    run = 1 if channels.spread == "RAGGED" else 8
+    count = channels.count.divisor
     period = run if count == 1 else count * channels.inner.divisor
     step = min(channels.values, period * max(1, 1024 * card(x.device).multiprocessors * run // period))
     peaks = x.new_zeros((count,), dtype=torch.float32)
@@ -77,26 +81,32 @@ def _peaks(x: Tensor, mode: str, channels: Channels, alarm: Tensor | None) -> Te
 def quantize(x: Tensor, mode: str, scale_shape: Sequence[int], alarm: Tensor | None) -> tuple[Tensor, Tensor]:
     """x is dense, aligned and not empty, and any groups are an axis of their own."""
     channels = channels_of(x.shape, scale_shape)
-    variant, size = source(x.dtype, mode, channels.spread), channels.inner.divisor
+    variant = source(x.dtype, mode, channels.spread)
+    size = channels.inner.divisor
     codes = x.new_empty(x.shape, dtype=CODE_TYPES[mode])
     if not in_one_pass(channels):
         scales = over(_peaks(x, mode, channels, alarm), LARGEST_CODES[mode])
-        count, blocks = channels.count.divisor, channels.blocks(8)
+        count = channels.count.divisor
+        blocks = channels.blocks(8)
         if channels.spread == "COLUMNS":
-            blocks = ceil_div(ceil_div(channels.values // count, TURNS) * count, 8 * THREADS)
+            blocks = ceil_div(ceil_div(channels.values // count, ITERATIONS) * count, 8 * THREADS)
         kernel(variant, "apply_scales", x.device)(blocks, THREADS, x, scales, codes, channels)
         return codes, scales.view(scale_shape)
     scales = x.new_empty(scale_shape, dtype=torch.float32)
     if size <= 256 and size.bit_count() == 1:
-        entry, blocks, threads = "quantize_groups", channels.blocks(8), THREADS
+        entry = "quantize_groups"
+        blocks = channels.blocks(8)
+        threads = THREADS
     else:
-        entry, blocks, threads = "quantize_rows", scales.numel(), 32 * ceil_div(size, 32 * 8 * TURNS)
+        entry = "quantize_rows"
+        blocks = scales.numel()
+        threads = 32 * ceil_div(size, 32 * 8 * ITERATIONS)
     kernel(variant, entry, x.device)(blocks, threads, x, codes, scales, channels.values, size, alarm)
     return codes, scales
 
 
 def dequantize(q: QuantizedTensor, x: Tensor) -> Tensor:
-    """Into x, which is dense and aligned."""
+    """Writes into x, which is dense and aligned."""
     require(all(tensor.device == x.device for tensor in q.tensors.values()), "the operands' devices differ")
     if x.numel():
         (_dequantize_bytes if q.tensor_scale is None else _dequantize_nvfp4)(q, x, *list(q.tensors.values())[1:])
@@ -113,7 +123,8 @@ def _dequantize_bytes(q: QuantizedTensor, x: Tensor, scale: Tensor) -> None:
 
 
 def quantize_nvfp4(x: Tensor, alarm: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    blocks, whole = count_blocks(x.shape, NVFP4_BLOCK), channels_of(x.shape, ())
+    blocks = count_blocks(x.shape, NVFP4_BLOCK)
+    whole = channels_of(x.shape, ())
     tensor_scale = over(_peaks(x, "fp8", whole, alarm), E4M3_MAX * E2M1[-1]).view(())
     codes = x.new_empty((*x.shape[:-1], 8 * blocks), dtype=torch.uint8)
     scales = x.new_empty((*x.shape[:-1], blocks), dtype=torch.float8_e4m3fn)
@@ -129,7 +140,7 @@ def _dequantize_nvfp4(q: QuantizedTensor, x: Tensor, scale: Tensor, tensor_scale
     sizes = 2 * q.data.numel(), NVFP4_BLOCK * scale.numel(), tensor_scale.numel()
     require(sizes == (q.shape.numel(), q.shape.numel(), 1), "the shapes differ")
     kernel(source(x.dtype, "nvfp4"), "dequantize", q.device)(
-        ceil_div(x.nbytes, 16 * THREADS * TURNS),
+        ceil_div(x.nbytes, 16 * THREADS * ITERATIONS),
         THREADS,
         *(dense_and_aligned(q.data), scale.contiguous(), tensor_scale, x, x.numel()),
     )

@@ -11,31 +11,39 @@ from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
 from zimage.errors import InputError, KernelError
 from zimage.formats import codec
-from zimage.formats.blocks import FORMATS
-from zimage.formats.tensor import WRITTEN_BLOCKS, QuantizedTensor, bytes_shape
-from zimage.ops.core.launching import address, ceil_div, dense_and_aligned, divisor, has_aligned_rows, new_alarm
+from zimage.formats.blocks import BLOCK_FORMATS
+from zimage.formats.tensor import WRITTEN_BLOCKS, bytes_shape
+from zimage.ops.core.launching import (
+    Divisor,
+    address,
+    ceil_div,
+    dense_and_aligned,
+    divisor,
+    has_aligned_rows,
+    new_alarm,
+)
 from zimage.ops.core.op import require
+from zimage.ops.core.operands import Operand
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES
 
-Stored = Tensor | QuantizedTensor
 THREADS = 128
-INDEX_CHECK = Source("quant/indices.cu")
-# As in copy_rows.cu and expand.cu.
-COPY_TURNS, EXPAND_TURNS, SHORT_SPAN = 2, 4, 256
+COPY_ITERATIONS = 2
+EXPAND_ITERATIONS = 4
+SHORT_SPAN = 256
 
 
-class _Indices(ctypes.Structure):
+class Indices(ctypes.Structure):
     _fields_ = [("values", ctypes.c_void_p), ("wide", ctypes.c_int)]
 
 
-class _Rows(ctypes.Structure):
-    _fields_ = [("data", ctypes.c_void_p), ("stride", ctypes.c_int64), ("indices", _Indices)]
+class Rows(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), ("stride", ctypes.c_int64), ("indices", Indices)]
 
 
-class _Transfer(ctypes.Structure):
+class Transfer(ctypes.Structure):
     _fields_ = [
-        ("source", _Rows),
-        ("destination", _Rows),
+        ("source", Rows),
+        ("destination", Rows),
         ("rows", ctypes.c_int64),
         ("width", ctypes.c_int64),
         ("limit", ctypes.c_int64),
@@ -43,8 +51,11 @@ class _Transfer(ctypes.Structure):
     ]
 
 
-def _indices(tensor: Tensor | None) -> _Indices:
-    return _Indices(address(tensor), tensor is not None and tensor.dtype == torch.int64)
+INDEX_CHECK = Source.of("quant/indices.cu", Indices)
+
+
+def _indices(tensor: Tensor | None) -> Indices:
+    return Indices(address(tensor), tensor is not None and tensor.dtype == torch.int64)
 
 
 class Side(NamedTuple):
@@ -55,25 +66,29 @@ class Side(NamedTuple):
     indices: Tensor | None = None
 
     @property
-    def rows(self) -> _Rows:
-        return _Rows(self.data.data_ptr(), self.data.stride(0) * self.data.itemsize, _indices(self.indices))
+    def rows(self) -> Rows:
+        return Rows(self.data.data_ptr(), self.data.stride(0) * self.data.itemsize, _indices(self.indices))
 
 
 @functools.cache
 def source(kind: str, to: str) -> Source:
-    file = "compress" if to in FORMATS else "expand" if kind in FORMATS else "copy_rows"
-    return Source(f"quant/{file}.cu", (("ELEMENT", kind), ("RESULT", to)))
+    variant = functools.partial(Source.of, ELEMENT=kind, RESULT=to, THREADS=THREADS)
+    if to in BLOCK_FORMATS:
+        return variant("quant/compress.cu", Transfer, Divisor)
+    if kind in BLOCK_FORMATS:
+        return variant("quant/expand.cu", Transfer, Divisor, ITERATIONS=EXPAND_ITERATIONS, SHORT_SPAN=SHORT_SPAN)
+    return variant("quant/copy_rows.cu", Transfer, Divisor, ITERATIONS=COPY_ITERATIONS)
 
 
-def data_of(x: Stored) -> Tensor:
+def data_of(x: Operand) -> Tensor:
     return x if isinstance(x, Tensor) else x.data
 
 
-def kind_of(x: Stored) -> str:
+def kind_of(x: Operand) -> str:
     if isinstance(x, Tensor):
         require(x.dtype in FLOATS, f"there is no kernel for {x.dtype}")
         return TYPE_NAMES[x.dtype]
-    require(x.mode in FORMATS and x.data.dtype == torch.uint8, "the tensor is not of blocks")
+    require(x.mode in BLOCK_FORMATS and x.data.dtype == torch.uint8, "the tensor is not of blocks")
     require(x.data.shape == bytes_shape(x.shape, x.mode), "the shapes differ")
     return x.mode
 
@@ -96,21 +111,22 @@ def transfer(origin: Side, target: Side) -> None:
     indexed = origin if origin.indices is not None else target if target.indices is not None else None
     tensors = [origin.data, target.data, *([] if indexed is None or indexed.indices is None else [indexed.indices])]
     require(all(tensor.device == origin.data.device for tensor in tensors), "the operands' devices differ")
-    require(target.kind in WRITTEN_BLOCKS or target.kind not in FORMATS, f"{target.kind} can only be read")
+    require(target.kind in WRITTEN_BLOCKS or target.kind not in BLOCK_FORMATS, f"{target.kind} can only be read")
     for side in (origin, target):
-        unit = FORMATS[side.kind].alignment if side.kind in FORMATS else 1
+        unit = BLOCK_FORMATS[side.kind].alignment if side.kind in BLOCK_FORMATS else 1
         require(side.data.data_ptr() % unit == side.data.stride(0) % unit == 0, "the blocks are not aligned")
-    if target.kind in FORMATS:
+    if target.kind in BLOCK_FORMATS:
         origin = origin._replace(data=dense_and_aligned(origin.data))
     if indexed is None and origin.data.is_contiguous() and target.data.is_contiguous():
         origin, target = (side._replace(data=side.data.view(1, -1)) for side in (origin, target))
     rows = len(origin.data if origin.indices is None else origin.indices)
-    width = (origin if target.kind in FORMATS else target).data.shape[1]
+    width = (origin if target.kind in BLOCK_FORMATS else target).data.shape[1]
     if not rows:
         return
 
-    alarm = new_alarm(origin.data) if indexed or target.kind in FORMATS else None
-    limit, verdict = len(indexed.data) if indexed else 0, None
+    alarm = new_alarm(origin.data) if indexed or target.kind in BLOCK_FORMATS else None
+    limit = len(indexed.data) if indexed else 0
+    verdict = None
     if indexed:
         kernel(INDEX_CHECK, "check_indices", origin.data.device)(
             ceil_div(rows, THREADS), THREADS, _indices(indexed.indices), rows, limit, alarm
@@ -119,31 +135,33 @@ def transfer(origin: Side, target: Side) -> None:
             verdict = alarm.to("cpu", non_blocking=True, copy=True)
             arrived = torch.cuda.current_stream(alarm.device).record_event()
     if width and (limit or not indexed):
-        _launch(origin, target, _Transfer(origin.rows, target.rows, rows, width, limit, address(alarm)))
+        _launch(origin, target, Transfer(origin.rows, target.rows, rows, width, limit, address(alarm)))
     if indexed and indexed.indices is not None and verdict is not None:
         arrived.synchronize()
         if verdict.item():
             check_range(indexed.indices, limit)
-    if target.kind in FORMATS:
+    if target.kind in BLOCK_FORMATS:
         expect_quiet(alarm, origin.data, target.kind)
 
 
-def _launch(origin: Side, target: Side, work: _Transfer) -> None:
-    variant, device, run = source(origin.kind, target.kind), origin.data.device, 16 // target.data.itemsize
-    if target.kind in FORMATS:
+def _launch(origin: Side, target: Side, work: Transfer) -> None:
+    variant = source(origin.kind, target.kind)
+    device = origin.data.device
+    run = 16 // target.data.itemsize
+    if target.kind in BLOCK_FORMATS:
         row_bytes = divisor(target.data.shape[1], work.rows * target.data.shape[1] - 1)
         kernel(variant, "compress", device)(ceil_div(work.rows * work.width, 32 * THREADS), THREADS, work, row_bytes)
-    elif origin.kind in FORMATS:
-        long_span = 32 * EXPAND_TURNS * run
+    elif origin.kind in BLOCK_FORMATS:
+        long_span = 32 * EXPAND_ITERATIONS * run
         entry, span = ("expand_long", long_span) if work.width >= long_span else ("expand_short", SHORT_SPAN)
         row_spans = ceil_div(work.width, span)
-        blocks = ceil_div(work.rows * row_spans * span, THREADS * EXPAND_TURNS * run)
+        blocks = ceil_div(work.rows * row_spans * span, THREADS * EXPAND_ITERATIONS * run)
         end = origin.data[-1].data_ptr() + origin.data.shape[1]
         kernel(variant, entry, device)(blocks, THREADS, work, divisor(row_spans, blocks * THREADS), end)
     else:
         if not (has_aligned_rows(origin.data, run) and has_aligned_rows(target.data, run)):
             run = 1
-        row_threads = ceil_div(work.width, run * COPY_TURNS)
+        row_threads = ceil_div(work.width, run * COPY_ITERATIONS)
         blocks = ceil_div(work.rows * row_threads, THREADS)
         kernel(variant, "copy_runs" if run > 1 else "copy_values", device)(
             blocks, THREADS, work, divisor(row_threads, blocks * THREADS)

@@ -21,7 +21,7 @@ MARGIN = 0.98
 _verdicts: dict[tuple[torch.device, str], bool] = {}
 
 
-def wins(device: torch.device, shape: str, ours: Callable[[], object], library: Callable[[], object]) -> bool:
+def kernel_wins(device: torch.device, shape: str, ours: Callable[[], object], library: Callable[[], object]) -> bool:
     if (device, shape) not in _verdicts:
         path = _folder(device) / shape
         try:
@@ -29,7 +29,7 @@ def wins(device: torch.device, shape: str, ours: Callable[[], object], library: 
         except OSError:
             if torch.cuda.is_current_stream_capturing():
                 return False
-            ours_ms, library_ms = _race(device, ours, library)
+            ours_ms, library_ms = _time_in_turn(device, ours, library)
             verdict = "kernel" if ours_ms < MARGIN * library_ms else "library"
             files.write_to_cache(path, verdict.encode())
         _verdicts[device, shape] = verdict == "kernel"
@@ -41,8 +41,8 @@ def _folder(device: torch.device) -> Path:
     return files.cache_folder() / "timings" / hashlib.sha256(conditions.encode()).hexdigest()[:16]
 
 
-def _race(device: torch.device, *rivals: Callable[[], object]) -> list[float]:
-    """Each rival's best time in ms. They take turns, so that both see the same clocks."""
+def _time_in_turn(device: torch.device, *rivals: Callable[[], object]) -> list[float]:
+    """Returns each rival's best time in ms. They take turns, so that both see the same clocks."""
     stream = torch.cuda.current_stream(device)
     marks = [stream.record_event(torch.cuda.Event(enable_timing=True))]
     for rival in rivals * ROUNDS:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zimage.formats.blocks import FORMATS
+from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.tensor import QuantizedTensor, bytes_shape, from_blocks
 from zimage.ops.core.variants import TYPES, Variant
 
@@ -54,13 +54,13 @@ class Draw:
     def factors(self, *shape: int) -> Tensor:
         return 1 + 0.3 * self.normal(*shape)
 
-    def turns(self, tokens: int, head_dim: int) -> Tensor:
+    def rope(self, tokens: int, head_dim: int) -> Tensor:
         angles = 3 * self.normal(tokens, head_dim // 2)
         return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
     def stored(self, *shape: int, margin: int = 0) -> Tensor | QuantizedTensor:
-        """Of the variant's other type. Blocks are any bytes. Rows have `margin` values or blocks on either side."""
-        layout = FORMATS.get(self.other)
+        """Returns the variant's other type. Blocks are any bytes. Rows have `margin` values or blocks on each side."""
+        layout = BLOCK_FORMATS.get(self.other)
         if layout is None:
             x = self.normal(*shape[:-1], shape[-1] + 2 * margin).to(TYPES[self.other])
             return x[..., margin : margin + shape[-1]]
@@ -76,9 +76,9 @@ class Case:
     name: str
     arguments: Callable[[Draw], tuple[Any, ...]]
     large: bool = False
-    """Too slow for a CPU or a sanitizer. These are the ones that are timed."""
+    """A large case is too slow for a CPU or a sanitizer. These are the ones that are timed."""
     huge: bool = False
-    """Of more than 2^31 values. It tests only indexing, so the result must be exactly the reference's."""
+    """A huge case has over 2^31 values. It tests only indexing, so the result must be exactly the reference's."""
     only: Callable[[Variant], bool] = lambda _: True
     raises: str | None = None
     """What the InputError must say."""

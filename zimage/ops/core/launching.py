@@ -1,16 +1,21 @@
 """What launchers share."""
 
 import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zimage.cuda.card import card
 from zimage.cuda.compiler import Source
-from zimage.ops.core.op import current_policy, require
+from zimage.cuda.launch import BOX_ROW_BYTES
+from zimage.ops.core.op import require
+from zimage.ops.core.policy import current_policy
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 
 EIGHT_BIT_SM = {"int8": 80, "fp8": 89}
+# So many Hopper blocks share their loads.
+CLUSTER = 2
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -21,9 +26,18 @@ def on_hopper(device: torch.device) -> bool:
     return card(device).sm == 90 and current_policy().hopper
 
 
-def float_sources(file: str) -> dict[Variant, tuple[Source, ...]]:
-    """For a kernel that is generic in its element type."""
-    return {Variant(dtype): (Source(file, (("ELEMENT", TYPE_NAMES[dtype]),)),) for dtype in FLOATS}
+def float_sources(file: str, **macros: Any) -> dict[Variant, tuple[Source, ...]]:
+    """Returns the variants of a kernel that is generic in its element type."""
+    return {Variant(dtype): (Source.of(file, ELEMENT=TYPE_NAMES[dtype], **macros),) for dtype in FLOATS}
+
+
+def hopper_source(file: str, *structs: type[ctypes.Structure], **macros: Any) -> Source:
+    return Source.of(file, *structs, hopper_only=True, CLUSTER=CLUSTER, BOX_ROW_BYTES=BOX_ROW_BYTES, **macros)
+
+
+def whole_clusters(device: torch.device) -> int:
+    """Returns the number of blocks of a persistent Hopper kernel."""
+    return card(device).multiprocessors // CLUSTER * CLUSTER
 
 
 def bf16_sources(*sources: Source) -> dict[Variant, tuple[Source, ...]]:
@@ -55,8 +69,6 @@ def dense_and_aligned(tensor: Tensor) -> Tensor:
 
 
 class Divisor(ctypes.Structure):
-    """As in indexing.cuh."""
-
     _fields_ = [("divisor", ctypes.c_int64), ("magic", ctypes.c_uint64)]
 
 
@@ -70,5 +82,5 @@ def address(tensor: Tensor | None) -> int | None:
 
 
 def new_alarm(like: Tensor) -> Tensor | None:
-    """What a kernel sets for bad input: see codes.cuh. A graph cannot wait for it."""
+    """Returns what a kernel sets for bad input: see codes.cuh. A graph cannot wait for it."""
     return None if torch.cuda.is_current_stream_capturing() else like.new_zeros((), dtype=torch.int32)

@@ -5,14 +5,18 @@ reference's annotations.
 """
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from zimage.formats.tensor import QuantizedTensor
-from zimage.ops.core.op import OPS, Op, needs_gradient, policy, tensors_in
-from zimage.ops.qk_norm_rope import Heads
+from zimage.ops.core.operands import needs_gradient, tensors_in
+from zimage.ops.core.policy import policy
+from zimage.ops.core.registry import OPS
+
+if TYPE_CHECKING:
+    from zimage.ops.core.op import Op
 
 QUANTIZED = {
     "": "Tensor",
@@ -34,7 +38,6 @@ SPELLINGS: dict[Any, dict[str, str]] = {
     str: {"": "str"},
     str | None: {"": "str?"},
     torch.dtype | None: {"": "ScalarType?"},
-    Heads: {f"_{name}": kind.__name__ for name, kind in Heads.__annotations__.items()},
     QuantizedTensor: QUANTIZED,
     Tensor | QuantizedTensor: QUANTIZED,
 }
@@ -51,25 +54,37 @@ def _flattened(value: Any, count: int) -> list[Any]:
     return [value] if count == 1 else list(value)
 
 
-def _restored(flat: list[Any]) -> Any:
+def _spelling(annotation: Any) -> dict[str, str]:
+    if hasattr(annotation, "_fields"):  # A named tuple of numbers passes field by field.
+        return {f"_{name}": kind.__name__ for name, kind in annotation.__annotations__.items()}
+    return SPELLINGS.get(annotation, {})
+
+
+def _restored(flat: list[Any], annotation: Any) -> Any:
     if len(flat) != len(QUANTIZED):
-        return flat[0] if len(flat) == 1 else Heads(*flat)
+        return flat[0] if len(flat) == 1 else annotation(*flat)
     data, scale, tensor_scale, mode, shape, dtype = flat
     return data if mode is None else QuantizedTensor(mode, torch.Size(shape), dtype, data, scale, tensor_scale)
 
 
-def _register(op: Op[..., Any]) -> None:
-    signature, spelled = inspect.signature(op.reference), []
+def _register(op: "Op[..., Any]") -> None:
+    signature = inspect.signature(op.reference)
+    spelled = []
     parameters = PARAMETERS[op.name] = []
     for index, parameter in enumerate(signature.parameters.values()):
-        spelling = SPELLINGS.get(parameter.annotation, {})
+        spelling = _spelling(parameter.annotation)
         parameters.append((parameter.name, parameter.default, len(spelling)))
         for ending, kind in spelling.items():
-            spelled.append(f"{kind}{'(a!)' * (index == op.writes and not ending)} {parameter.name}{ending}")
+            mutable = "(a!)" if index == op.writes and not ending else ""
+            spelled.append(f"{kind}{mutable} {parameter.name}{ending}")
 
     def run(*flat: Any) -> Any:
         rest = iter(flat)
-        arguments = {name: _restored([next(rest) for _ in range(count)]) for name, _, count in parameters if count}
+        arguments = {
+            name: _restored([next(rest) for _ in range(count)], signature.parameters[name].annotation)
+            for name, _, count in parameters
+            if count
+        }
         result = op.run(**arguments)
         if op.writes is not None:
             return None
@@ -92,9 +107,9 @@ for _op in OPS.values():
     _register(_op)
 
 
-def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What the compiler traces in place of an op. What a schema cannot say, or a gradient, takes the reference."""
-    op, parameters = OPS[name], PARAMETERS[name]
+def call(op: "Op[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The compiler traces this in place of an op. What a schema cannot say, or a gradient, takes the reference."""
+    parameters = PARAMETERS[op.name]
     named = [parameter for parameter, _, _ in parameters[len(args) :]]
     values = [*args, *(kwargs.get(parameter, default) for parameter, default, _ in parameters[len(args) :])]
     counts = [count for _, _, count in parameters]
@@ -102,5 +117,5 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if unspelled or any(key not in named for key in kwargs) or needs_gradient(*values):
         return op.reference(*args, **kwargs)
     flat = [part for value, count in zip(values, counts, strict=True) if count for part in _flattened(value, count)]
-    result = getattr(torch.ops.zimage, name)(*flat)
+    result = getattr(torch.ops.zimage, op.name)(*flat)
     return values[op.writes] if op.writes is not None else tuple(result) if isinstance(result, list) else result

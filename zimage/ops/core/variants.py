@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from zimage.formats.codec import FLOATS
+
 # As the kernels spell them.
 TYPES = dict(
     zip(("f32", "f16", "bf16", "i8", "u8", "i32"), (*FLOATS, torch.int8, torch.uint8, torch.int32), strict=True)
@@ -23,5 +24,5 @@ class Variant(NamedTuple):
 
 
 def wide(x: Tensor) -> Tensor:
-    """In the type that arithmetic is done in: FP32, unless x is wider."""
+    """Returns x in the type that arithmetic is done in: FP32, unless x is wider."""
     return x if x.dtype == torch.float64 else x.float()

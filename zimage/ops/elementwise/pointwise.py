@@ -15,7 +15,7 @@ from zimage.ops.core.variants import FLOATS, TYPE_NAMES
 
 OUTER_AXES = 5
 THREADS = 256
-VALUE_TURNS = 8
+VALUE_ITERATIONS = 8
 COSTLY = ("expm1_of", "gelu_erf", "softplus", "tanhf")
 Axis = tuple[int, tuple[int, ...]]
 
@@ -32,17 +32,23 @@ class Layout(ctypes.Structure):
 
 
 @functools.cache
-def _run_turns(formula: str) -> int:
-    """On an H200 a second turn costs relu 0.5%, and gains xielu 10%."""
-    return 1 + any(name in formula for name in COSTLY)
+def _run_iterations(formula: str) -> int:
+    """On an H200 a second iteration costs relu 0.5%, and gains xielu 10%."""
+    return 2 if any(name in formula for name in COSTLY) else 1
 
 
 @functools.cache
 def source(formula: str, operands: int, element: torch.dtype, result: torch.dtype) -> Source:
-    macros = {"FORMULA": formula, "OPERANDS": operands, "ELEMENT": TYPE_NAMES[element], "RESULT": TYPE_NAMES[result]}
-    return Source(
+    return Source.of(
         "pointwise.cu",
-        tuple((name, str(value)) for name, value in {**macros, "RUN_TURNS": _run_turns(formula)}.items()),
+        Layout,
+        FORMULA=formula,
+        OPERANDS=operands,
+        ELEMENT=TYPE_NAMES[element],
+        RESULT=TYPE_NAMES[result],
+        OUTER_AXES=OUTER_AXES,
+        RUN_ITERATIONS=_run_iterations(formula),
+        VALUE_ITERATIONS=VALUE_ITERATIONS,
     )
 
 
@@ -62,10 +68,11 @@ def apply(formula: str, *operands: Tensor, numbers: Sequence[float] = (), out: T
         or (i == 2 and steps[i] == 0)
         for i in range(3)
     )
-    split, variant = width // run * run if aligned else 0, source(formula, len(operands), x.dtype, out.dtype)
+    split = width // run * run if aligned else 0
+    variant = source(formula, len(operands), x.dtype, out.dtype)
     for entry, start, end, values in (
-        ("runs", 0, split, run * _run_turns(formula)),
-        ("values", split, width, VALUE_TURNS),
+        ("runs", 0, split, run * _run_iterations(formula)),
+        ("values", split, width, VALUE_ITERATIONS),
     ):
         if start < end:
             layout = Layout.from_buffer_copy(_layout(((end - start, steps), *outer), values))
@@ -84,7 +91,7 @@ def _empty_like(x: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _merged(shape: torch.Size, strides: tuple[tuple[int, ...], ...]) -> tuple[Axis, ...]:
-    """Each axis's size and strides, from the inside of the first tensor. Axes that all cross as one are merged."""
+    """Returns each axis's size and strides, from the inside of the first tensor. Contiguous axes are merged."""
     axes: list[Axis] = []
     for steps, size in sorted(zip(zip(*strides, strict=True), shape, strict=True)):
         if axes and steps == tuple(step * axes[-1][0] for step in axes[-1][1]):
@@ -95,8 +102,8 @@ def _merged(shape: torch.Size, strides: tuple[tuple[int, ...], ...]) -> tuple[Ax
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(axes: tuple[Axis, ...], values_a_thread: int) -> Layout:
-    sizes = [ceil_div(axes[0][0], values_a_thread), *(size for size, _ in axes[1:])]
+def _layout(axes: tuple[Axis, ...], values_per_thread: int) -> Layout:
+    sizes = [ceil_div(axes[0][0], values_per_thread), *(size for size, _ in axes[1:])]
     layout = Layout(torch.Size(sizes).numel(), axes[0][0], len(axes) - 1)
     for index, (size, (_, strides)) in enumerate(zip(sizes, axes, strict=True)):
         layout.strides[index][:] = strides

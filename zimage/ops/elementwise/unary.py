@@ -65,7 +65,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
 
 
 def gelu_by_sigmoid(x: Tensor) -> Tensor:
-    """As `gelu_tanh`, without the cancellation in 1 + tanh."""
+    """This is `gelu_tanh`, without the cancellation in 1 + tanh."""
     return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)).sigmoid()
 
 

@@ -8,7 +8,8 @@ from zimage.cuda.card import card, is_nvidia
 from zimage.errors import InputError
 from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.launching import has_aligned_rows
-from zimage.ops.core.op import Op, needs_gradient, require
+from zimage.ops.core.op import Op, require
+from zimage.ops.core.operands import needs_gradient
 from zimage.ops.core.variants import TYPE_NAMES, TYPES, Variant
 from zimage.ops.matmul import main_loops
 from zimage.ops.matmul.linear import Plain, product_cost
@@ -56,7 +57,7 @@ def reference(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Te
 
 
 def _padded(matrix: Tensor, rows: int) -> Tensor:
-    """With aligned rows, in a multiple of `rows`. Zeros add nothing to the sums."""
+    """Returns the matrix with aligned rows, in a multiple of `rows`. Zeros add nothing to the sums."""
     if has_aligned_rows(matrix) and len(matrix) % rows == 0:
         return matrix
     count, depth = matrix.shape
@@ -66,7 +67,8 @@ def _padded(matrix: Tensor, rows: int) -> Tensor:
 
 
 def launch(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    dtype, shape = _result_type(x, weight, dtype), (*x.shape[:-1], len(weight))
+    dtype = _result_type(x, weight, dtype)
+    shape = (*x.shape[:-1], len(weight))
     require(x.device == weight.device, "the operands' devices differ")
     if not x.numel() or not weight.numel():
         return x.new_zeros(shape, dtype=dtype)

@@ -1,7 +1,5 @@
 """A projection with no bias."""
 
-import ctypes
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,12 +9,12 @@ from zimage.formats.codec import encode
 from zimage.formats.tensor import QuantizedTensor
 from zimage.ops.core.cases import Case, Draw, beyond_fp16
 from zimage.ops.core.op import Cost, Op
+from zimage.ops.core.operands import Operand
 from zimage.ops.matmul import main_loops
-from zimage.ops.matmul.main_loops import Operand
 
 
 class Plain(main_loops.Epilogue):
-    _fields_ = [("unused", ctypes.c_char)]  # An empty C++ struct has one byte.
+    _fields_ = []
     op = "linear"
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,19 +11,34 @@ from torch import Tensor
 from zimage.cuda.card import card
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel, tensor_map
-from zimage.formats.tensor import CODE_TYPES, QuantizedTensor
-from zimage.ops.core import autotune as contest
-from zimage.ops.core.launching import EIGHT_BIT_SM, address, bf16_sources, ceil_div, on_hopper, require_rows
-from zimage.ops.core.op import current_policy, require
+from zimage.formats.tensor import CODE_TYPES
+from zimage.ops.core import autotune
+from zimage.ops.core.launching import (
+    CLUSTER,
+    EIGHT_BIT_SM,
+    address,
+    bf16_sources,
+    ceil_div,
+    hopper_source,
+    on_hopper,
+    require_rows,
+    whole_clusters,
+)
+from zimage.ops.core.op import require
+from zimage.ops.core.operands import Operand
+from zimage.ops.core.policy import current_policy
 from zimage.ops.core.variants import TYPE_NAMES, Variant
-from zimage.ops.matmul.tiles import CLUSTER, WEIGHT_ROWS, Tile, band_rows, choose_tile, tiles_for
+from zimage.ops.matmul.tiles import SLAB_ROWS, SLABS, WEIGHT_ROWS, Tile, band_rows, choose_tile, tiles_for
 
 # Below this a product is bound by reading its weights, which cuBLAS spreads over more multiprocessors.
-FEWEST_TOKENS = 512
+MIN_TOKENS = 512
 SM80_TOKENS = 128
+SM80_THREADS = 256
+SM80_SHARED_BYTES = 96 * 1024
+SM90_THREADS = 384
+SM90_SHARED_BYTES = 227 * 1024
 
 
-Operand = Tensor | QuantizedTensor
 OPERANDS = {**TYPE_NAMES, torch.float8_e4m3fn: "e4m3"}
 
 
@@ -45,13 +61,13 @@ def _oldest_sm(operand: torch.dtype) -> int:
 
 @functools.cache
 def _source(epilogue: type[Epilogue], operand: torch.dtype, result: torch.dtype, tile: Tile | None) -> Source:
-    types = ("OPERAND", OPERANDS[operand]), ("RESULT", TYPE_NAMES[result])
-    macros = (("EPILOGUE", epilogue.__name__), ("ENTRY", epilogue.op), *types)
+    macros: dict[str, Any] = {"EPILOGUE": epilogue.__name__, "ENTRY": epilogue.op}
+    macros |= {"OPERAND": OPERANDS[operand], "RESULT": TYPE_NAMES[result], "SLAB_ROWS": SLAB_ROWS, "SLABS": SLABS}
     if tile is None:
-        return Source("gemm/sm80.cu", macros, oldest_sm=_oldest_sm(operand))
-    return Source(
-        "gemm/sm90.cu", (*macros, ("TOKENS", str(tile.tokens)), ("STAGES", str(tile.stages))), hopper_only=True
-    )
+        macros |= {"TOKENS": SM80_TOKENS, "THREADS": SM80_THREADS, "SHARED_BYTES": SM80_SHARED_BYTES}
+        return Source.of("gemm/sm80.cu", Problem, epilogue, oldest_sm=_oldest_sm(operand), **macros)
+    macros |= {"TOKENS": tile.tokens, "STAGES": tile.stages, "THREADS": SM90_THREADS, "SHARED_BYTES": SM90_SHARED_BYTES}
+    return hopper_source("gemm/sm90.cu", Problem, epilogue, **macros)
 
 
 def sources(
@@ -61,7 +77,7 @@ def sources(
 
 
 def projection_sources(epilogue: type[Epilogue]) -> dict[Variant, tuple[Source, ...]]:
-    """For the model's products: BF16, and eight bits to BF16."""
+    """Returns the variants of the model's products: BF16, and eight bits to BF16."""
     eight_bits = {Variant(torch.bfloat16, mode): sources(epilogue, codes) for mode, codes in CODE_TYPES.items()}
     return bf16_sources(*sources(epilogue)) | eight_bits
 
@@ -88,10 +104,10 @@ def multiply(
         return out
 
     if library and a_scales is None and not current_policy().demand:
-        require(len(a) >= FEWEST_TOKENS, f"cuBLAS is faster below {FEWEST_TOKENS} tokens")
+        require(len(a) >= MIN_TOKENS, f"cuBLAS is faster below {MIN_TOKENS} tokens")
         if not on_hopper(a.device):
             shape = f"{epilogue.op}-{OPERANDS[a.dtype]}-{len(b)}x{a.shape[1]}-{1 << len(a).bit_length() - 1}"
-            require(contest.wins(a.device, shape, ours, library), "cuBLAS measured faster on this card")
+            require(autotune.kernel_wins(a.device, shape, ours, library), "cuBLAS measured faster on this card")
     return ours()
 
 
@@ -109,15 +125,20 @@ def _hopper(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dty
     multiprocessors = card(x.device).multiprocessors
     tile = choose_tile(len(x), len(weight), multiprocessors, x.itemsize)
     problem.band = band_rows(len(x), problem.depth * x.itemsize, CLUSTER * tile.tokens)
-    kernel(_source(type(epilogue), x.dtype, dtype, tile), epilogue.op, x.device, 227 * 1024)(
-        multiprocessors // CLUSTER * CLUSTER, 384, tensor_map(x, tile.tokens), tensor_map(weight, 64), problem, epilogue
+    kernel(_source(type(epilogue), x.dtype, dtype, tile), epilogue.op, x.device, SM90_SHARED_BYTES)(
+        whole_clusters(x.device),
+        SM90_THREADS,
+        tensor_map(x, tile.tokens),
+        tensor_map(weight, SLAB_ROWS),
+        problem,
+        epilogue,
     )
 
 
 def _sm80(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
     problem.band = band_rows(len(x), problem.depth * x.itemsize, SM80_TOKENS)
-    kernel(_source(type(epilogue), x.dtype, dtype, None), epilogue.op, x.device, 96 * 1024)(
+    kernel(_source(type(epilogue), x.dtype, dtype, None), epilogue.op, x.device, SM80_SHARED_BYTES)(
         ceil_div(len(x), SM80_TOKENS) * ceil_div(len(weight), WEIGHT_ROWS),
-        256,
+        SM80_THREADS,
         *(x, x.stride(0), weight, weight.stride(0), problem, epilogue),
     )

@@ -5,17 +5,17 @@ import ctypes
 from torch import Tensor
 
 from zimage.ops.core.cases import Case, Draw
-from zimage.ops.core.op import Op, require, tensors_in
+from zimage.ops.core.op import Op, require
+from zimage.ops.core.operands import Operand, tensors_in
 from zimage.ops.matmul import main_loops
 from zimage.ops.matmul.linear import linear, product_cost, product_operands
-from zimage.ops.matmul.main_loops import Operand
 from zimage.ops.qk_norm_rope import Heads, plain, qk_norm_rope, require_tables
 
 
 class QkNormRope(main_loops.Epilogue):
     _fields_ = [
         ("weights", ctypes.c_void_p),
-        ("turns", ctypes.c_void_p),
+        ("rope", ctypes.c_void_p),
         ("q_width", ctypes.c_int),
         ("k_width", ctypes.c_int),
         ("eps", ctypes.c_float),
@@ -29,7 +29,7 @@ def reference(x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, 
 
 
 def launch(x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
-    require(heads.dim == 128 and not heads.half_split, "the epilogue is for heads of 128 that turn neighbours")
+    require(heads.dim == 128 and not heads.half_split, "the epilogue is for heads of 128 that rotate neighbours")
     require(weight.shape[0] == heads.width, "the shapes differ")
     require_tables(tensors_in(x)[0], norm_weights, turns, heads)
     widths = heads.queries * heads.dim, heads.keys * heads.dim
@@ -43,7 +43,7 @@ def _case(name: str, tokens: int, depth: int, queries: int, keys: int, eps: floa
         return (
             *product_operands(draw, tokens, depth, heads.width),
             draw.factors(256),
-            draw.turns(tokens, 128),
+            draw.rope(tokens, 128),
             heads,
         )
 

@@ -1,19 +1,17 @@
 """The gate and up projections as one GEMM, with SwiGLU in its epilogue."""
 
-import ctypes
-
 import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.ops.core.op import Op
+from zimage.ops.core.operands import Operand
 from zimage.ops.elementwise.binary import swiglu
 from zimage.ops.matmul import main_loops
 from zimage.ops.matmul.linear import AWKWARD_PRODUCTS, linear, product_case, product_cost
-from zimage.ops.matmul.main_loops import Operand
 
 
 class SwiGlu(main_loops.Epilogue):
-    _fields_ = [("unused", ctypes.c_char)]  # An empty C++ struct has one byte.
+    _fields_ = []
     op = "swiglu_gemm"
     gated = True
 

@@ -3,10 +3,11 @@
 import functools
 from typing import NamedTuple
 
-from zimage.ops.core.launching import ceil_div
+from zimage.ops.core.launching import CLUSTER, ceil_div
 
-CLUSTER = 2
-WEIGHT_ROWS = 256
+SLAB_ROWS = 64
+SLABS = 4
+WEIGHT_ROWS = SLABS * SLAB_ROWS
 # The part of L2 that a band of x can count on while the weights stream through.
 BAND_BYTES = 16 << 20
 
@@ -28,7 +29,7 @@ def tiles_for(operand_bytes: int) -> tuple[Tile, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def choose_tile(tokens: int, weight_rows: int, multiprocessors: int, operand_bytes: int = 2) -> Tile:
-    """The tile whose waves end soonest. Most of the difference is the last wave's idle multiprocessors."""
+    """Returns the tile whose waves end soonest. Most of the difference is the last wave's idle multiprocessors."""
 
     def cost(tile: Tile) -> int:
         pairs = ceil_div(tokens, CLUSTER * tile.tokens) * ceil_div(weight_rows, WEIGHT_ROWS)
@@ -38,6 +39,6 @@ def choose_tile(tokens: int, weight_rows: int, multiprocessors: int, operand_byt
 
 
 def band_rows(tokens: int, depth_bytes: int, row_tokens: int) -> int:
-    """How many rows of tiles, each `row_tokens` high, are finished together. The bands are of equal height."""
+    """Returns how many rows of tiles, each `row_tokens` high, are finished together. The bands are of equal height."""
     rows = ceil_div(tokens, row_tokens)
     return ceil_div(rows, ceil_div(rows, max(4, BAND_BYTES // (depth_bytes * row_tokens))))

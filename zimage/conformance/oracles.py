@@ -1,7 +1,9 @@
-"""The formats again, from packages that we did not write: gguf, ml_dtypes and NumPy. Only checks use this."""
+"""The conversions again, from packages that we did not write: gguf, ml_dtypes and NumPy."""
 
 import importlib
 import importlib.util
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from zimage.formats.tensor import LARGEST_CODES, QuantizedTensor
+from zimage.ops.core.operands import Operand
 
 F32 = np.float32
 
@@ -70,7 +73,7 @@ def _encode_blocks(blocks: np.ndarray, mode: str) -> np.ndarray:
 def encode(
     x: Tensor, mode: str, by: str | None = None, axis: int | None = None, group_size: int | None = None
 ) -> tuple[Tensor, ...]:
-    """The values of what `codec.encode` returns, with one-byte floats as their bytes, in any shape."""
+    """Returns the values of what `codec.encode` returns, with one-byte floats as their bytes, in any shape."""
     values = x.float().contiguous().numpy()
     if mode in LARGEST_CODES:
         values = values.reshape(-1, group_size) if group_size else values
@@ -108,3 +111,41 @@ def decode(q: QuantizedTensor) -> Tensor:
             values = (codes.reshape(*q.scale.shape[:-1], -1) if q.scale.ndim > data.ndim else codes) * q.scale.numpy()
     largest = torch.finfo(q.dtype).max
     return torch.as_tensor(values.clip(-largest, largest)).to(q.dtype).reshape(q.shape)
+
+
+def _data(x: Operand) -> Tensor:
+    return x if isinstance(x, Tensor) else x.data
+
+
+def _converted(x: Operand, like: Operand) -> Tensor:
+    """Returns the data of x in the type or format of `like`."""
+    if isinstance(like, Tensor):
+        return x.to(like.dtype) if isinstance(x, Tensor) else decode(replace(x, dtype=like.dtype))
+    if isinstance(x, QuantizedTensor) and x.mode == like.mode:
+        return x.data
+    values = x if isinstance(x, Tensor) else decode(replace(x, dtype=torch.float32))
+    return encode(values, like.mode)[0].view(*x.shape[:-1], like.data.shape[-1])
+
+
+def get_rows(source: Operand, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    return _converted(source, torch.empty(0, dtype=dtype))[indices.long()]
+
+
+def set_rows(destination: Operand, indices: Tensor, source: Tensor) -> Operand:
+    _data(destination)[indices.long()] = _converted(source, destination)
+    return destination
+
+
+def cpy(source: Operand, destination: Operand) -> Operand:
+    _data(destination).copy_(_converted(source, destination).clone())
+    return destination
+
+
+# Each op that is judged by its bits has one.
+ORACLES: dict[str, Callable[..., Any]] = {
+    "quantize": encode,
+    "dequantize": decode,
+    "get_rows": get_rows,
+    "set_rows": set_rows,
+    "cpy": cpy,
+}

@@ -1,0 +1,43 @@
+"""Whether ops run their kernels, and a count of what they ran."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Policy:
+    kernels: bool = True
+    """When it is off, every op runs its reference."""
+    demand: bool = False
+    """When it is on, a kernel runs even where a library is faster, and a call that it cannot take is an error."""
+    hopper: bool = True
+    """When it is off, a Hopper card takes the paths of other cards, which is how those are tested."""
+
+
+_policy: ContextVar[Policy] = ContextVar("policy", default=Policy())  # noqa: B039 (it is frozen)
+current_trace: ContextVar[Counter[tuple[str, str | None]] | None] = ContextVar("trace", default=None)
+current_policy = _policy.get
+
+
+@contextlib.contextmanager
+def policy(**changes: bool) -> Iterator[None]:
+    """Changes fields of the `Policy` for the calls inside."""
+    token = _policy.set(replace(_policy.get(), **changes))
+    try:
+        yield
+    finally:
+        _policy.reset(token)
+
+
+@contextlib.contextmanager
+def trace() -> Iterator[Counter[tuple[str, str | None]]]:
+    """Counts the calls inside by (op, why it ran its reference), where None means that the kernel ran."""
+    calls: Counter[tuple[str, str | None]] = Counter()
+    token = current_trace.set(calls)
+    try:
+        yield calls
+    finally:
+        current_trace.reset(token)
