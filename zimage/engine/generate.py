@@ -19,7 +19,7 @@ from zimage.request.request import Resolved
 from zimage.sampling.denoising import Prediction
 from zimage.sampling.guidance import guided
 from zimage.sampling.noise import seeded
-from zimage.sampling.samplers import euler
+from zimage.sampling.samplers import SAMPLERS
 from zimage.sampling.schedules import get_schedule
 
 
@@ -80,5 +80,5 @@ def sample(runner: ModelRunner, request: Resolved, edit: Edit, observer: Observe
         return x if changed is None else patchify(changed)
 
     with observer.sampling(runner.device, len(sigmas) - 1):
-        patches = euler(denoise, patchify(start), sigmas, after_step)
+        patches = SAMPLERS[request.sampler](denoise, patchify(start), sigmas, after_step)
     return runner.finite(to_latent(patches), "diffusion transformer")

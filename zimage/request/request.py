@@ -7,7 +7,7 @@ from typing import Any, Generic, Never, TypeVar
 
 from zimage.errors import InputError
 from zimage.request.inputs import ImageKind, InputImage, InputLora, LorasKind
-from zimage.request.kinds import MAX_STEPS, SIZE_MULTIPLE, Integer, Number, Sigmas, Size, Text
+from zimage.request.kinds import MAX_STEPS, SIZE_MULTIPLE, Choice, Integer, Number, Sigmas, Size, Text
 from zimage.request.seeds import NO_SEED, SEED
 from zimage.request.settings import Declared, setting
 
@@ -51,6 +51,13 @@ class PictureSettings(Declared, Generic[Unset]):
         label="Shift",
     )
     sigmas: tuple[float, ...] | Unset = setting(Sigmas(), "Noise levels, before the shift.", default=(), off=True)
+    sampler: str | Unset = setting(
+        Choice({"euler": "Euler", "res_multistep": "Res Multistep"}),
+        "[default: euler]",
+        default="euler",
+        off=True,
+        label="Sampler",
+    )
     strength: float | Unset = setting(
         Number(0, 1),
         "How much of the photo changes. [default: 0.6; with a mask, 1]",
