@@ -32,8 +32,8 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def full_size(quant: str | None = None, dtype: str = "bfloat16") -> Engine:
-    engine = Engine(random_checkpoint(), ModelSpec(dtype=dtype, quant=quant))
+def full_size(quant: str | None = None, dtype: str = "bfloat16", attention: str | None = None) -> Engine:
+    engine = Engine(random_checkpoint(), ModelSpec(dtype=dtype, quant=quant, attention=attention))
     engine.load()
     return engine
 
@@ -77,14 +77,14 @@ def measure(_: object) -> dict:
     result: dict = {str(size): _at_size(engine, size) for size in (1024, 512)}
     runner, latent = engine.load(), torch.randn(16, 128, 128, device="cuda")
     result["vae"] = statistics.median(seconds(lambda: runner.autoencoder.decode(latent)) for _ in range(9))
-    result["text_encoder"] = statistics.median(seconds(lambda: runner.encode("a lovely cat")) for _ in range(9))
+    result["text_encoder"] = statistics.median(seconds(lambda: runner.prompts.encode("a lovely cat")) for _ in range(9))
     result["profile"] = timing.profile(engine, protocol(engine, 1024))
     result["profile"]["kernels"] = dict(list(result["profile"]["kernels"].items())[:12])
     return result
 
 
 def _draw_anew(engine: Engine, prompts: list[str], width: int, height: int) -> None:
-    engine.load().recent_captions.clear()
+    engine.load().prompts.forget()
     for prompt in prompts:
         draw(engine, prompt=prompt, width=width, height=height)
 

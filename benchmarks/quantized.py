@@ -17,7 +17,7 @@ def step(engine: Engine, size: int, steps: int, **settings: object) -> float:
     return timing.mean_step(timing.step_seconds(engine, protocol(engine, size, steps, **settings)))
 
 
-def _medians(rounds: list[dict[str, float]]) -> dict[str, float]:
+def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
     return {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
 
 
@@ -29,7 +29,10 @@ def _from_file(path: Path, quant: str | None = None) -> Engine:
 
 
 def measure_eight_bits(_: object) -> dict:
-    engines, result = {mode: full_size(mode) for mode in ("int8", "fp8")}, {}
+    engines = {mode: full_size(mode) for mode in ("int8", "fp8")} | {
+        "int8_attention": full_size("int8", attention="int8")
+    }
+    result = {}
     for engine in [*engines.values()] * 2:  # The second picture captures the text encoder's graph.
         timing.image_seconds(engine, protocol(engine, 512, 2))
     for size in (1024, 512):
@@ -39,8 +42,12 @@ def measure_eight_bits(_: object) -> dict:
             for mode, engine in engines.items():
                 rounds[-1][f"{mode}_step"] = step(engine, size, 25)
                 rounds[-1][f"{mode}_picture"] = timing.image_seconds(engine, protocol(engine, size, 8))
-        result[str(size)] = _medians(rounds)
-    kernels = timing.profile(engines["int8"], protocol(engines["int8"], 1024))["kernels"]
+        result[str(size)] = medians(rounds)
+    result["2048"] = {
+        f"{mode}_picture": min(timing.image_seconds(engines[mode], protocol(engines[mode], 2048, 8)) for _ in range(2))
+        for mode in ("int8", "int8_attention")
+    }
+    kernels = timing.profile(engines["int8_attention"], protocol(engines["int8_attention"], 1024))["kernels"]
     return result | {"int8_kernels": dict(list(kernels.items())[:8])}
 
 
@@ -49,7 +56,7 @@ def measure_files(folder: Path) -> dict:
         "bf16": full_size(),
         **{mode: _from_file(folder / f"z_image_turbo-{mode}.gguf") for mode in ("Q8_0", "Q4_K")},
     }
-    steps = _medians([{name: step(engine, 1024, 20) for name, engine in engines.items()} for _ in range(ROUNDS)])
+    steps = medians([{name: step(engine, 1024, 20) for name, engine in engines.items()} for _ in range(ROUNDS)])
     sizes = {name: engine.plan().transformer.total for name, engine in engines.items()}
     engines.clear()
     single = folder / "z_image_turbo_bf16.safetensors"

@@ -4,7 +4,7 @@
     python benchmarks/run.py FOLDER -o benchmarks/results.json
     python scripts/performance_doc.py
 
-Sections can be named with --only. `engine`, `growth`, `eight_bits` and `throughput` need no FOLDER.
+Sections can be named with --only, and some need no FOLDER. The comparisons with ComfyUI need comfy-kitchen.
 """
 
 import argparse
@@ -16,8 +16,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import attention
 import engine
 import loras
+import older_cards
 import peers
 import quantized
 import small_cards
@@ -32,6 +34,9 @@ SECTIONS = {
     "engine": engine.measure,
     "growth": engine.measure_growth,
     "eight_bits": quantized.measure_eight_bits,
+    "older_kernels": older_cards.measure_kernels,
+    "older_cards": older_cards.measure_pictures,
+    "attention": attention.measure,
     "files": quantized.measure_files,
     "small_cards": small_cards.measure,
     "loras": loras.measure,
@@ -47,7 +52,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--resume", action="store_true", help="add these sections to the output's")
     args = parser.parse_args()
-    if args.folder is None and set(args.only) - {"engine", "growth", "eight_bits", "throughput"}:
+    if args.folder is None and set(args.only) & {"startup", "files", "small_cards", "loras", "peers"}:
         parser.error("these sections need the folder that scripts/random_checkpoint.py wrote")
 
     results = {

@@ -1,5 +1,6 @@
 """The full-size single files under a real cap on torch's allocator."""
 
+import functools
 import gc
 from pathlib import Path
 
@@ -21,6 +22,14 @@ RUNS = [
 ]
 
 
+def _pinned_copy_seconds(size: int) -> float:
+    """The copy is made in pieces that fit under any cap."""
+    pieces = 64
+    host = torch.empty(size // pieces, dtype=torch.uint8, pin_memory=True)
+    device = host.cuda()
+    return min(seconds(lambda: [device.copy_(host, non_blocking=True) for _ in range(pieces)]) for _ in range(2))
+
+
 def _run(folder: Path, quant: str | None, side: int) -> tuple[dict, torch.Tensor]:
     files = (folder / name for name in SINGLE_FILES.values())
     pipe, drawn = ZImagePipeline.from_files(*files, model=folder / "hub", quant=quant), []
@@ -32,8 +41,11 @@ def _run(folder: Path, quant: str | None, side: int) -> tuple[dict, torch.Tensor
         drawn.append(pipe("a lovely cat", side, side, generator=generator, output_type="latent").images)
 
     times = {"load": seconds(lambda: pipe.engine.load(request))}
-    times["text"] = seconds(lambda: pipe.engine.load().caption("a lovely cat"))
+    times["text"] = seconds(lambda: pipe.engine.load().prompts.caption("a lovely cat"))
     times |= {"steps": seconds(draw), "decode": seconds(lambda: pipe.decode(drawn[0]))}
+    prompts = pipe.engine.load().prompts
+    times["later_text"] = min(seconds(functools.partial(prompts.caption, f"cat {count}")) for count in range(4))
+    times["pinned_copy"] = _pinned_copy_seconds(sum(pipe.plan.text_encoder.layers.values()))
     plan = {"text_released": bool(pipe.plan.streamed_text_layers), "streamed_blocks": len(pipe.plan.streamed_blocks)}
     return times | plan | {"peak_memory_bytes": torch.cuda.max_memory_reserved()}, drawn[0].cpu()
 

@@ -1,7 +1,7 @@
 // out = conv(x, weight) + bias + residual on Hopper, as a GEMM whose depth runs over taps and input channels.
 //
-// x: [height, width, channels] BF16. weight: [features, taps, taps, channels] BF16. bias: [features] FP32.
-// out, residual: [height, width, features rounded up to 8] BF16, dense. TMA's zeros outside x are the padding.
+// x: [height, width, channels] OPERAND. weight: [features, taps, taps, channels] OPERAND. bias: [features] FP32.
+// out, residual: [height, width, features rounded up to 8] OPERAND, dense. TMA's zeros outside x are the padding.
 // With 2 taps, x counts as enlarged twice: weight has a [features, 2, 2, channels] filter for each of the four
 // places in a 2x2 square of out, which is then twice as high and wide.
 //
@@ -19,7 +19,7 @@ constexpr int SLAB_BYTES = SLAB_ROWS * BOX_ROW_BYTES, PATCH_ROW_BYTES = PATCH * 
 constexpr int BARRIERS = SHARED_BYTES - 1024;
 using Patches = Ring<2, (PATCH + 2) * PATCH_ROW_BYTES, 0, BARRIERS>;
 using Weights = Ring<5, 2 * SLAB_BYTES, Patches::END, BARRIERS + 32>;
-using Staging = StagedRows<FEATURES / 8>;
+using Staging = StagedRows<FEATURES / 8, Operand>;
 static_assert(Weights::END + 2 * PIXELS * Staging::ROW_BYTES <= BARRIERS, "the staging must end before the barriers");
 
 struct Tile {
@@ -27,8 +27,8 @@ struct Tile {
 };
 
 struct Convolution {
-    bf16* out;
-    const bf16* residual;
+    Operand* out;
+    const Operand* residual;
     const float* bias;
     int height, width, channels, features, taps;
 
@@ -69,7 +69,7 @@ struct Backlog {
     Staging staging;
     Tile tile;
     int pass = PASSES;
-    Packed<bf16> ahead[2];
+    Packed<Operand> ahead[2];
 
     // Where this thread's fragment of a pass lies in out, or -1.
     DEVICE i64 index(const Convolution& conv, int pass) const {
@@ -79,9 +79,9 @@ struct Backlog {
         const int pixel = (row * zoom + tile.place / 2) * conv.width * zoom + column * zoom + tile.place % 2;
         return i64(pixel) * (ceil_div(conv.features, 8) * 8) + feature;
     }
-    DEVICE Packed<bf16> fetch(const Convolution& conv, int pass) const {
+    DEVICE Packed<Operand> fetch(const Convolution& conv, int pass) const {
         const i64 at = index(conv, pass);
-        return conv.residual && at >= 0 ? load_packed(conv.residual + at) : Packed<bf16>{};
+        return conv.residual && at >= 0 ? load_packed(conv.residual + at) : Packed<Operand>{};
     }
     DEVICE void start(const Convolution& conv, Tile staged) {
         tile = staged, pass = 0;

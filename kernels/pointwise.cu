@@ -37,7 +37,7 @@ DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Lay
     i64 rest = item();
     const bool live = rest < layout.threads;
     const i64 first = N * (layout.outer_axes ? layout.sizes[0].take_remainder(rest) : rest);
-    _Pragma("unroll 1") for (int axis = 1; axis <= layout.outer_axes; ++axis) {
+    NO_UNROLL for (int axis = 1; axis <= layout.outer_axes; ++axis) {
         const i64 index = axis < layout.outer_axes ? layout.sizes[axis].take_remainder(rest) : rest;
         out += index * layout.strides[axis][0], x += index * layout.strides[axis][1];
         y += index * layout.strides[axis][2];
@@ -60,7 +60,7 @@ DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Lay
     }
     // Conversions and broadcasts measure slower with it.
     if (N > 1 && sizeof(ELEMENT) == sizeof(RESULT) && !layout.outer_axes && threadIdx.x == 0)
-        _Pragma("unroll 1") for (int it = 0; it < ITERATIONS; ++it)
+        NO_UNROLL for (int it = 0; it < ITERATIONS; ++it)
             prefetch_ahead<1 << 20>(x + column(it), N * blockDim.x, layout.width - column(it));
     UNROLL for (int it = 0; it < ITERATIONS; ++it) {
         Values<N> values = xs[it].unpack();

@@ -1,9 +1,10 @@
 // x_out = x + gate * rms(branch)    or x + branch with no gate, or x with no branch
 // y     = rms(x_out) * scale        with the row's mean taken out first if `centre`
 //
-// x, branch, x_out, y: [tokens, dim] of T, rows 16-byte aligned; x_out may be null. gate, scale: [dim] FP32.
+// x, branch, x_out: [tokens, dim] of T, rows 16-byte aligned; x_out may be null. gate, scale: [dim] FP32.
+// y is of NORMED, which is as wide as T.
 // One block a row, which it reads once and keeps in registers: dim <= VALUES_PER_THREAD * blockDim.x.
-// With CODE, y is rounded to T and then takes its eight-bit form: see rotation.cuh.
+// With CODE, y is rounded to NORMED and then takes its eight-bit form: see rotation.cuh.
 #ifdef CODE
 #include "quant/rotation.cuh"
 #define MY_FRAGMENT rotation_fragment()
@@ -62,15 +63,15 @@ rms_affine(const T* x, i64 x_stride, const T* branch, i64 branch_stride, const f
     float squares = 0;
     FOR_EACH_FRAGMENT squares += sum_of_squares(values[f]);
     const float inverse_rms = rsqrtf(block_sum(squares, partials[2]) / dim + eps);
-    Packed<T, N> normed[FRAGMENTS] = {};
+    Packed<NORMED, N> normed[FRAGMENTS] = {};
     FOR_EACH_FRAGMENT {
         const Run factor = load_packed<N>(scale + column).unpack();
         UNROLL for (int i = 0; i < N; ++i) values[f][i] *= inverse_rms * factor[i];
-        normed[f] = Packed<T, N>::of(values[f]);
+        normed[f] = Packed<NORMED, N>::of(values[f]);
     }
 #ifdef CODE
     rotate_and_quantize(normed, static_cast<u8*>(y) + row * dim, y_scales + row, dim);
 #else
-    FOR_EACH_FRAGMENT store(static_cast<T*>(y) + row * dim + column, normed[f]);
+    FOR_EACH_FRAGMENT store(static_cast<NORMED*>(y) + row * dim + column, normed[f]);
 #endif
 }

@@ -1,7 +1,8 @@
 """Runs every kernel's small cases under compute-sanitizer, from the CUDA toolkit.
 
-    python scripts/sanitize.py memcheck|racecheck|synccheck|initcheck [OP ...]
+    python scripts/sanitize.py memcheck|racecheck|synccheck|initcheck [75|80|86|89] [OP ...]
 
+With a number, the kernels are those of that older card, as with `--as-sm`.
 Only the kernels run, without their references, so that no report is a library's.
 """
 
@@ -40,7 +41,10 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     tool, *names = sys.argv[1:]
     if tool == "--inside":
-        launch_all(names)
+        from zimage.cuda.card import imitating
+
+        with imitating(int(names.pop(0)) if names and names[0].isdigit() else None):
+            launch_all(names)
     else:
         # API errors are off: cuda-python learns what a driver can do from calls that fail.
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]

@@ -5,7 +5,17 @@ import pytest
 import torch
 
 from zimage import ZImagePipeline, cli
-from zimage.cuda.card import is_nvidia
+from zimage.cuda.card import imitating, is_nvidia
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-sm", type=int, choices=[75, 80, 86, 89], help="run the GPU tests on an older card's code")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def imitated_card(request):
+    with imitating(request.config.getoption("--as-sm")):
+        yield
 
 
 def pytest_collection_modifyitems(items):
@@ -78,6 +88,12 @@ def deep(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pipe(folder):
     return ZImagePipeline.from_pretrained(folder, torch_dtype=torch.float32).to("cpu")
+
+
+@pytest.fixture
+def fused_fp16(monkeypatch):
+    """Gives FP16 on a CPU the types that it has on a card with kernels."""
+    monkeypatch.setattr("zimage.engine.placement.why_no_kernels", lambda _: None)
 
 
 @pytest.fixture

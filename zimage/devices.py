@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
 import torch
 
 from zimage.cuda.card import card, is_nvidia
@@ -67,14 +67,24 @@ def capacity(device: torch.device) -> float:
     """Returns the bytes that this process could still get on a GPU; in main memory, all there are."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
+        if torch.cuda.get_device_properties(device).is_integrated:  # CUDA counts the page cache as used.
+            free = max(free, int(available_host_bytes()))
         cap = torch.cuda.get_per_process_memory_fraction(device) * total
         return min(free - LIBRARY_BYTES + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
-    if device.type not in ("cpu", "mps") or not hasattr(os, "sysconf"):
+    if device.type not in ("cpu", "mps"):
         return math.inf
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError, ValueError):  # A container's limit, where there is one.
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+    return min(psutil.virtual_memory().total, _container_limit())
+
+
+def available_host_bytes() -> float:
+    return min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss)
+
+
+def _container_limit() -> float:
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return math.inf
 
 
 def cap_memory(device: torch.device, gibibytes: float) -> None:

@@ -34,4 +34,8 @@ class NotFiniteError(ZImageError, ArithmeticError):
 
 
 class KernelError(ZImageError, RuntimeError):
-    """A CUDA kernel did not compile or launch, or was demanded where it cannot run."""
+    """A CUDA kernel failed, or was demanded where it cannot run."""
+
+
+class KernelBuildError(KernelError):
+    """A kernel did not compile or load. Unless it is demanded, its op runs the reference."""

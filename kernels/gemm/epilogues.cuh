@@ -1,6 +1,6 @@
 // What every main loop shares: the tile's shape, the order of tiles, and what becomes of the products.
 //
-// out[tokens, features] = epilogue(x[tokens, depth] * weight[rows, depth]^T), from OPERAND to RESULT.
+// out[tokens, features] = scale * epilogue(x[tokens, depth] * weight[rows, depth]^T), from OPERAND to RESULT.
 //
 // A tile takes four slabs of 64 weight rows. Slabs 0 and 1 make one half of its output features, 2 and 3 the other.
 // The main loop rounds each half to 16 bits and stages it in shared memory, a row a token; `Staging::write_out` then
@@ -11,6 +11,7 @@
 // The macro EPILOGUE picks one, and ENTRY names the kernel, so that a profile tells them apart.
 // A 32-bit result is the sums themselves, with no staging and no epilogue.
 // Eight-bit operands with a 16-bit result are SCALED: each sum is first multiplied by its token's and its row's scale.
+// `scale` keeps a result within FP16's range, and the next product undoes it. BF16 operands do without it.
 #pragma once
 #include "primitives/activations.cuh"
 #include "primitives/operands.cuh"
@@ -20,6 +21,7 @@
 static_assert(SLAB_ROWS == 64 && SLABS == 4, "the tile is as the contract says");
 constexpr bool RAW_SUMS = sizeof(RESULT) == 4;
 constexpr bool SCALED = sizeof(Operand) == 1 && !RAW_SUMS;
+constexpr bool TAKES_SCALE = !RAW_SUMS && !IS_SAME<Operand, bf16>;
 using Out = Choose<RAW_SUMS, bf16, RESULT>::Type;
 
 struct Problem {
@@ -28,6 +30,7 @@ struct Problem {
         Sum* sums;
     };
     const float *token_scales, *row_scales;
+    float scale;
     int tokens, features, depth;
     int band;  // Rows of tiles that are finished together, so that their part of x stays in L2.
 
@@ -87,24 +90,24 @@ DEVICE float token_scale(const Problem& problem, int token) {
     return SCALED ? problem.token_scales[min(token, problem.tokens - 1)] : 1;
 }
 
-DEVICE float row_scale(const Problem& problem, int row) {
-    return SCALED ? problem.row_scales[min(row, problem.features * (Epilogue::GATED ? 2 : 1) - 1)] : 1;
+// `slab` is 0 or 1 within a half. A gate must keep its true size for the activation.
+DEVICE float row_scale(const Problem& problem, int row, int slab) {
+    const float own = SCALED ? problem.row_scales[min(row, problem.features * (Epilogue::GATED ? 2 : 1) - 1)] : 1;
+    return TAKES_SCALE && (slab || !Epilogue::GATED) ? own * problem.scale : own;
 }
 
-// Tiles of HEIGHT tokens, numbered down each column of a band, then across the band, then band by band.
-template <int HEIGHT>
+// `rows` rows of tiles of `height` tokens, numbered down each column of a band, then across it, then band by band.
 struct Tiles {
-    int rows, columns, band;
+    int height, rows, columns, band;
 
-    DEVICE Tiles(const Problem& problem)
-        : rows(ceil_div(problem.tokens, HEIGHT)), columns(ceil_div(problem.features, TILE_FEATURES)),
-          band(problem.band) {}
+    DEVICE Tiles(const Problem& problem, int height, int rows)
+        : height(height), rows(rows), columns(ceil_div(problem.features, TILE_FEATURES)), band(problem.band) {}
     DEVICE int count() const { return rows * columns; }
     // The first token and the first feature.
     DEVICE int2 operator[](int index) const {
         const int first_row = index / (band * columns) * band, within = index % (band * columns);
         const int tall = min(band, rows - first_row);
-        return {(first_row + within % tall) * HEIGHT, within / tall * TILE_FEATURES};
+        return {(first_row + within % tall) * height, within / tall * TILE_FEATURES};
     }
 };
 

@@ -22,9 +22,13 @@ constexpr int STAGED_ROWS = ROOM < TOKENS ? ROOM : TOKENS;
 static_assert(THREADS == 3 * WARPGROUP, "one warpgroup loads, and two multiply");
 static_assert(STAGED_ROWS >= 8, "the ring leaves no room for staging");
 
+DEVICE Tiles tiles_of(const Problem& problem) {
+    return {problem, CLUSTER * TOKENS, ceil_div(problem.tokens, CLUSTER * TOKENS)};
+}
+
 DEVICE void produce(const TensorMap& x, const TensorMap& weight, const Problem& problem) {
     Stages ring;
-    const Tiles<CLUSTER * TOKENS> tiles(problem);
+    const Tiles tiles = tiles_of(problem);
     for (int index = cluster_index(); index < tiles.count(); index += cluster_count()) {
         const int2 tile = tiles[index];
         for (int k = 0; k < problem.depth; k += BOX_COLUMNS, ring.advance()) {
@@ -69,7 +73,7 @@ struct Scales {
     DEVICE Scales(const Problem& problem, int2 tile, int half) {
         UNROLL for (int i = 0; i < 4; ++i)
             rows[i / 2][i % 2] =
-                row_scale(problem, slab_row(problem, tile.y, 2 * half + i / 2) + accumulator_row() + i % 2 * 8);
+                row_scale(problem, slab_row(problem, tile.y, 2 * half + i / 2) + accumulator_row() + i % 2 * 8, i / 2);
         UNROLL for (int i = 0; i < 2; ++i)
             tokens[i] = token_scale(problem, tile.x + cluster_rank() * TOKENS + threadIdx.x % WARPGROUP * 2 + i);
     }
@@ -102,7 +106,7 @@ DEVICE void stage(const Rows& staging, int row, const Sum* first, const Sum* sec
 
 DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) {
     Stages ring;
-    const Tiles<CLUSTER * TOKENS> tiles(problem);
+    const Tiles tiles = tiles_of(problem);
     Backlog backlog = {{{shared_memory + Stages::END + half * STAGED_ROWS * Staging::ROW_BYTES}}};
     Sum first[TOKENS / 2], second[TOKENS / 2];
 

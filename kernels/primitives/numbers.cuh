@@ -13,6 +13,7 @@ using f32 = float;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -20,6 +21,9 @@ template <bool FIRST, typename A, typename B>
 struct Choose { using Type = A; };
 template <typename A, typename B>
 struct Choose<false, A, B> { using Type = B; };
+
+template <typename A, typename B> constexpr bool IS_SAME = false;
+template <typename A> constexpr bool IS_SAME<A, A> = true;
 
 // `pack` rounds two floats to nearest even, with `low` at the lower address. `unpack` reads one of them back.
 struct bf16 {

@@ -10,19 +10,18 @@ struct e4m3 {
 #define OPERAND bf16
 #endif
 
-// The sums' type and register constraint; an instruction's depth and types; mma's addend; wgmma's last operands.
-#define SPELL_bf16(X) X(float, "+f", "k16", ".f32.bf16.bf16", ".f32", ", 1, 1, 0, 0")
-#define SPELL_f16(X) X(float, "+f", "k16", ".f32.f16.f16", ".f32", ", 1, 1, 0, 0")
-#define SPELL_e4m3(X) X(float, "+f", "k32", ".f32.e4m3.e4m3", ".f32", ", 1, 1")
-#define SPELL_i8(X) X(int, "+r", "k32", ".s32.s8.s8", ".s32", "")
-#define SPELL_u8(X) X(int, "+r", "k32", ".s32.u8.u8", ".s32", "")
+// The sums' type and register constraint; an instruction's depth and types; wgmma's last operands.
+#define SPELL_bf16(X) X(float, "+f", "k16", ".f32.bf16.bf16", ", 1, 1, 0, 0")
+#define SPELL_f16(X) X(float, "+f", "k16", ".f32.f16.f16", ", 1, 1, 0, 0")
+#define SPELL_e4m3(X) X(float, "+f", "k32", ".f32.e4m3.e4m3", ", 1, 1")
+#define SPELL_i8(X) X(int, "+r", "k32", ".s32.s8.s8", "")
+#define SPELL_u8(X) X(int, "+r", "k32", ".s32.u8.u8", "")
 
-#define SUM_TYPE(a, b, c, d, e, f) a
-#define CONSTRAINT(a, b, c, d, e, f) b
-#define DEPTH(a, b, c, d, e, f) c
-#define TYPES(a, b, c, d, e, f) d
-#define ADDEND(a, b, c, d, e, f) e
-#define OPTIONS(a, b, c, d, e, f) f
+#define SUM_TYPE(a, b, c, d, e) a
+#define CONSTRAINT(a, b, c, d, e) b
+#define DEPTH(a, b, c, d, e) c
+#define TYPES(a, b, c, d, e) d
+#define OPTIONS(a, b, c, d, e) e
 
 #define PASTE(a, b) a##b
 #define SPELL(type) PASTE(SPELL_, type)

@@ -11,7 +11,7 @@ DEVICE void named_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::
 DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 // Rows of 16-bit fragments, swizzled so that neither a row nor a column of fragments meets in a bank.
-template <int FRAGMENTS, typename T = bf16>
+template <int FRAGMENTS, typename T>
 struct StagedRows {
     static constexpr int ROW_BYTES = 16 * FRAGMENTS;
     unsigned char* memory;

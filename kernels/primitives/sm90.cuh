@@ -68,7 +68,13 @@ DEVICE void load_box(u32 to, const TensorMap& map, int plane, int row, int colum
                  ::"r"(to), "l"(&map), "r"(filled.address), "r"(column), "r"(row), "r"(plane) : "memory");
 }
 
-// The same into every block of the cluster, with one read of L2.
+// Copies a run of bytes, which is a multiple of 16.
+DEVICE void load_bytes(u32 to, const void* from, int bytes, Barrier filled) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(filled.address) : "memory");
+}
+
+// Copies a box into every block of the cluster, with one read of L2.
 DEVICE void broadcast_box(u32 to, const TensorMap& map, int row, int column, Barrier filled) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%3, %4}], [%2], %5;"
@@ -87,6 +93,7 @@ struct Ring {
     int slot = 0;
     u32 lap = 0;
 
+    DEVICE static Ring at(u32 count) { return {int(count % SLOTS), count / SLOTS % 2}; }
     DEVICE u32 buffer() const { return shared_address(shared_memory) + BUFFERS + slot * SLOT_BYTES; }
     DEVICE Barrier filled() const { return {shared_address(shared_memory) + BARRIERS + slot * 16}; }
     DEVICE Barrier emptied() const { return {filled().address + 8}; }

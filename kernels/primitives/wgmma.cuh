@@ -16,6 +16,9 @@ DEVICE int accumulator_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 
 
 DEVICE u64 advanced(u64 descriptor, int bytes) { return descriptor + (bytes >> 4); }
 
+// A thread calls this after it has written an operand to shared memory, and before the barrier.
+DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -69,6 +72,14 @@ DEFINE_WGMMA(176, 88, 89, 90)
 DEVICE void wgmma_from_registers(Sum (&d)[64], const u32* a, u64 b) {
     asm volatile(INSTRUCTION(128) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
                  : ACCUMULATORS(128) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// d[64, 128] = a[64, 32] * b[128, 32]^T, plus d if `accumulate`. `a` is unsigned bytes in four registers.
+DEVICE void wgmma_unsigned(Sum (&d)[64], const u32 (&a)[4], u64 b, bool accumulate) {
+    asm volatile("{ .reg .pred add;\n setp.ne.b32 add, %69, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.s8 {%0, %1, %2, %3" UP_TO_128(NAME) "}, "
+                 "{%64, %65, %66, %67}, %68, add; }"
+                 : ACCUMULATORS(128) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)));
 }
 
 // Eight columns of two accumulators, rounded and transposed: they become rows `row` to `row + 7`, of 128 values.

@@ -86,6 +86,12 @@ struct int8 {
         const auto rounded = [](float unit) { return __float_as_uint(fmaxf(fminf(unit, 127), -127) + ROUNDER); };
         return to_bytes(x, rounded).words[0];
     }
+    // Returns the codes of values that do not pass `peak`, which becomes LARGEST. They need no clamp.
+    template <int N>
+    DEVICE static Packed<u8, N> encode_within(const Values<N>& x, float peak) {
+        const float inverse = fminf(LARGEST / peak, 0x1.fffffep127f);
+        return to_bytes(x, [&](float value) { return __float_as_uint(fmaf(value, inverse, ROUNDER)); });
+    }
     DEVICE static Quad decode(u32 codes) { return from_bytes(codes ^ 0x80808080, 128); }
 };
 

@@ -60,7 +60,7 @@ compress(const Transfer transfer, Divisor row_bytes) {
             store_global(to, load_packed<16>(staged_bytes[warp] + at));
             continue;
         }
-        _Pragma("unroll 1") for (int i = at; i < min(at + 16, end); i += sizeof(Unit), within += sizeof(Unit)) {
+        NO_UNROLL for (int i = at; i < min(at + 16, end); i += sizeof(Unit), within += sizeof(Unit)) {
             if (within == row_bytes.divisor) ++row, within = 0;
             *reinterpret_cast<Unit*>(transfer.destination[row] + within) =
                 *reinterpret_cast<Unit*>(staged_bytes[warp] + i);

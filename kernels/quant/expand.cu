@@ -34,7 +34,7 @@ DEVICE void expand(const Transfer& transfer, Divisor row_spans, const u8* end) {
         UNROLL for (int i = 0, at = lane; i * TEAM < RUNS; ++i, at += TEAM)
             if (16 * at < bytes) staged[team][at] = runs[i];
     } else {
-        _Pragma("unroll 1") for (int at = skew + lane; at < bytes; at += TEAM) staged_bytes[at] = from[at];
+        NO_UNROLL for (int at = skew + lane; at < bytes; at += TEAM) staged_bytes[at] = from[at];
     }
     __syncwarp();  // The bytes have been staged.
 

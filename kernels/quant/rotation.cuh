@@ -1,18 +1,19 @@
-// One block's row of BF16 becomes codes of CODE (int8 or fp8) and one scale, after each GROUP of values has been
-// multiplied by ComfyUI's Hadamard matrix. GROUP is a power of 4 up to 256. SM80 and later.
+// One block's row of a 16-bit type becomes codes of CODE (int8 or fp8) and one scale, after each GROUP of values is
+// multiplied by ComfyUI's Hadamard matrix. GROUP is a power of 4 up to 256. BF16 needs SM80.
 //
 // The matrix has a factor for each base-4 digit of an index: 1/2, or -1/2 where the row's and the column's digits
 // differ in both bits. So a warp's 256 values, as a 16x16 matrix X, become H X H, which the tensor cores do with no
 // shuffle: a fragment is an mma operand as it lies, and each product's result is the next one's operand, transposed.
-// The first product's result is rounded to BF16, which adds a few hundredths to the variance of INT8's own error.
+// The first product's result is rounded to that type, which adds a few hundredths to the variance of INT8's own error.
 #pragma once
-#include "primitives/sm80.cuh"
+#include "primitives/mma.cuh"
 #include "quant/codes.cuh"
 
 // The fragment that a thread must hold, so that the bits of each digit fall on one side of X.
 DEVICE int rotation_fragment() { return threadIdx.x & ~7 | threadIdx.x >> 2 & 1 | (threadIdx.x & 3) << 1; }
 
 // One side of X has a digit in bits 0 and 3 of its index, and one in bits 1 and 2. Digits above GROUP stay unmixed.
+template <typename T>
 struct Side {
     u32 matrix[4];
 
@@ -24,26 +25,26 @@ struct Side {
         const auto entry = [&](int rest) {
             return factor(lanes ^ rest, 9, mixes_outer) * factor(lanes, 6, mixes_inner);
         };
-        matrix[0] = matrix[3] = bf16::pack(entry(0), entry(1));
-        matrix[1] = matrix[2] = bf16::pack(entry(8), entry(9));
+        matrix[0] = matrix[3] = T::pack(entry(0), entry(1));
+        matrix[1] = matrix[2] = T::pack(entry(8), entry(9));
     }
-    DEVICE Fragment times_transposed(const Packed<bf16>& x) const {
+    DEVICE Fragment times_transposed(const Packed<T>& x) const {
         float low[4] = {}, high[4] = {};
-        mma(low, matrix, x.words[0], x.words[1]);
-        mma(high, matrix, x.words[2], x.words[3]);
+        mma<T>(low, matrix, x.words[0], x.words[1]);
+        mma<T>(high, matrix, x.words[2], x.words[3]);
         return {low[0], low[1], high[0], high[1], low[2], low[3], high[2], high[3]};
     }
 };
 
 // Fragment f is at 8 * (rotation_fragment() + f * blockDim.x), and is zero from `dim` on. Every thread calls this.
-template <int FRAGMENTS>
-DEVICE void rotate_and_quantize(const Packed<bf16> (&x)[FRAGMENTS], u8* codes, float* scale, int dim) {
+template <typename T, int FRAGMENTS>
+DEVICE void rotate_and_quantize(const Packed<T> (&x)[FRAGMENTS], u8* codes, float* scale, int dim) {
     __shared__ u32 partials[32];
-    const Side first(GROUP >= 4, GROUP >= 64), second(GROUP >= 16, GROUP >= 256);
+    const Side<T> first(GROUP >= 4, GROUP >= 64), second(GROUP >= 16, GROUP >= 256);
     Fragment rotated[FRAGMENTS];
     float size = 0, zero = 0;  // NaN, if a value is not finite: the products spread it over each fragment.
     UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
-        rotated[f] = second.times_transposed(Packed<bf16>::of(first.times_transposed(x[f])));
+        rotated[f] = second.times_transposed(Packed<T>::of(first.times_transposed(x[f])));
         UNROLL for (float value : rotated[f].values) size = fmaxf(size, fabsf(value));
         zero = fmaf(rotated[f][0], 0, zero);
     }
@@ -51,9 +52,8 @@ DEVICE void rotate_and_quantize(const Packed<bf16> (&x)[FRAGMENTS], u8* codes, f
     const float inverse = fminf(CODE::LARGEST / peak, LARGEST_FINITE<float>);
     if (threadIdx.x == 0) *scale = peak / CODE::LARGEST;
     UNROLL for (int f = 0, column = 8 * rotation_fragment(); f < FRAGMENTS; ++f, column += 8 * blockDim.x) {
-        // No value passes the peak, so INT8 needs no clamp.
         const auto run = CODE::LARGEST == int8::LARGEST
-                             ? to_bytes(rotated[f], [&](float v) { return __float_as_uint(fmaf(v, inverse, ROUNDER)); })
+                             ? int8::encode_within(rotated[f], peak)
                              : encode_all<CODE>(rotated[f], [&](float v) { return v * inverse; });
         if (column < dim) store(codes + column, run);
     }

@@ -13,6 +13,7 @@ from tiny import ROOT
 from zimage import ops
 from zimage.conformance.trials import trials
 from zimage.cuda import card, compiler
+from zimage.cuda.compiler import Target
 from zimage.errors import KernelError
 from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
 from zimage.ops.core.variants import Variant
@@ -39,11 +40,11 @@ def architectures():
 @needs_nvrtc
 @pytest.mark.parametrize(("source", "sm"), list(dict.fromkeys(architectures())), ids=str)
 def test_it_compiles_cleanly(source, sm, monkeypatch):
-    monkeypatch.setitem(compiler.OPTIONS, "no_cache", True)  # NVRTC's own cache keeps no report.
-    code, log = compiler.compile_source(source, sm)
+    monkeypatch.setattr(compiler, "OPTIONS", [*compiler.OPTIONS, "--no-cache"])  # NVRTC's own cache keeps no report.
+    code, log = compiler.compile_source(source, Target(sm))
     assert code.startswith(b"\x7fELF")
     # SM90 and SM100 only imitate mma.sync in FP8, with registers that the loop does not have to spare.
-    imitated = source.file == "gemm/sm80.cu" and ("OPERAND", "e4m3") in source.macros and sm in (90, 100)
+    imitated = source.file == "gemm/sm75.cu" and ("OPERAND", "e4m3") in source.macros and sm in (90, 100)
     assert imitated or set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
     assert not re.search("warning|Performance Loss", log), log
 
@@ -56,7 +57,9 @@ def test_every_kernel_file_belongs_to_an_op():
 @needs_nvrtc
 def test_a_compile_error_carries_the_log():
     with pytest.raises(KernelError, match='"nonsense" is undefined'):
-        compiler.compile_source(compiler.Source.of("rms_affine.cu", ELEMENT="nonsense", VALUES_PER_THREAD=16), 80)
+        compiler.compile_source(
+            compiler.Source.of("rms_affine.cu", ELEMENT="nonsense", VALUES_PER_THREAD=16), Target(80)
+        )
 
 
 @needs_nvrtc
@@ -65,7 +68,7 @@ def test_a_struct_that_differs_from_its_twin_does_not_compile():
         _fields_ = [("wide", ctypes.c_int), ("values", ctypes.c_void_p)]
 
     with pytest.raises(KernelError, match="Indices::wide differs from Python's"):
-        compiler.compile_source(compiler.Source.of("quant/indices.cu", Indices), 80)
+        compiler.compile_source(compiler.Source.of("quant/indices.cu", Indices), Target(80))
 
 
 @needs_nvrtc
@@ -73,23 +76,23 @@ def test_the_cache_is_shared_by_processes_and_mends_itself(tmp_path, monkeypatch
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     program = f"""if True:
         from concurrent.futures import ThreadPoolExecutor
-        from zimage.cuda.compiler import Source, cubin
-        assert len(set(ThreadPoolExecutor(4).map(cubin, [{SMALL!r}] * 4, [80] * 4))) == 1"""
+        from zimage.cuda.compiler import Source, Target, compiled
+        assert len(set(ThreadPoolExecutor(4).map(compiled, [{SMALL!r}] * 4, [Target(80)] * 4))) == 1"""
     rivals = [subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) for _ in range(3)]
     assert [rival.wait() for rival in rivals] == [0, 0, 0]
     [entry] = (tmp_path / "zimage/kernels").iterdir()
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "compile_source", lambda *_: pytest.fail("it was compiled again"))
-        code = compiler.cubin(SMALL, 80)
+        code = compiler.compiled(SMALL, Target(80))
     entry.write_bytes(entry.read_bytes()[:-9])
-    assert compiler.cubin(SMALL, 80) == code
+    assert compiler.compiled(SMALL, Target(80)) == code
     assert entry.read_bytes().endswith(code)
 
 
 @needs_nvrtc
 def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", __file__)
-    assert compiler.cubin(SMALL, 80).startswith(b"\x7fELF")
+    assert compiler.compiled(SMALL, Target(80)).startswith(b"\x7fELF")
 
 
 def test_rocm_is_never_handed_to_nvrtc(monkeypatch):

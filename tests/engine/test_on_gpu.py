@@ -1,6 +1,7 @@
 """Whole pictures on the kernels."""
 
 import contextlib
+import functools
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,9 +10,9 @@ import pytest
 import torch
 from tiny import full_size, paint, psnr
 
-from zimage import ZImagePipeline, ops
-from zimage.cuda import launch
-from zimage.cuda.card import card
+from zimage import ZImagePipeline, notices, ops
+from zimage.cuda import compiler, launch
+from zimage.cuda.card import card, imitating
 from zimage.engine.observers import Observer
 from zimage.errors import NotEnoughMemoryError
 from zimage.model import PICTURE_OPS
@@ -45,8 +46,36 @@ def test_float32_is_diffusers_picture(folder, reference, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bits_on_harsh_weights(harsh, dtype):
     settings = LARGE | {"num_inference_steps": 8}
-    ours = paint(ZImagePipeline.from_pretrained(harsh.folder, dtype=dtype).to("cuda"), **settings)
-    assert psnr(ours, paint(harsh.reference, **settings)) > 40
+    pipe = ZImagePipeline.from_pretrained(harsh.folder, dtype=dtype).to("cuda")
+    assert psnr(paint(pipe, **settings), paint(harsh.reference, **settings)) > 40
+    assert pipe.engine.placement.precision.fused_fp16 == (dtype == torch.float16)
+
+
+@pytest.mark.parametrize(("sm", "dtype"), [(75, "float16"), (80, "bfloat16"), (86, "float16"), (89, "bfloat16")])
+def test_older_cards_draw_in_eight_bits_on_their_kernels(harsh, sm, dtype):
+    if card(torch.device("cuda", 0)).sm < sm:
+        pytest.skip("needs a newer card")
+    with imitating(sm), ops.trace() as calls:
+        pipe = ZImagePipeline.from_pretrained(harsh.folder, dtype=dtype, quant="int8", attention="int8").to("cuda")
+        ours = paint(pipe, **LARGE)
+        assert {"attention_int8", "qkv_gemm", "swiglu_gemm", "linear", "rms_affine_8bit"} <= kernels_that_ran(calls)
+        assert not [reason for name, reason in calls if name in ("attention_int8", "rotate_quantize") and reason]
+        with ops.policy(kernels=False):
+            plain = paint(pipe, **LARGE)
+    truth = paint(harsh.reference, **LARGE)
+    assert psnr(ours, truth) > max(35, psnr(plain, truth) - 1.5)
+
+
+def test_a_kernel_that_does_not_build_falls_back_with_one_line(folder, monkeypatch, capsys):
+    expected = paint(ZImagePipeline.from_pretrained(folder).to("cuda"))
+    monkeypatch.setattr(compiler, "OPTIONS", ["--no-such-option"])
+    monkeypatch.setattr(notices, "_told", set())
+    for name in ("_library", "_kernel"):
+        monkeypatch.setattr(launch, name, functools.cache(getattr(launch, name).__wrapped__))
+    with ops.trace() as calls:
+        assert psnr(paint(ZImagePipeline.from_pretrained(folder).to("cuda")), expected) > 35
+    assert not kernels_that_ran(calls)
+    assert capsys.readouterr().err.count("which is slower") == 1
 
 
 def test_hopper_runs_every_kernel_by_default(gpu):
@@ -74,17 +103,17 @@ def test_graphs_give_the_bytes_of_plain_calls_and_stay_bounded(gpu, monkeypatch)
     engine = gpu.engine.load()
 
     def draw_all():
-        engine.recent_captions.clear()
+        engine.prompts.forget()
         return [paint(gpu, prompt, width=width, height=400) for prompt, width in requests]
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine.graphs, "run", lambda _, function, *inputs: function(*inputs))
+        patch.setattr(engine.graphs, "run", lambda function, *inputs: function(*inputs))
         plain = draw_all()
     held = []
     for _ in range(5):
         assert all(map(np.array_equal, draw_all(), plain))
         held.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
-    assert len(engine.graphs.graphs) == engine.graphs.capacity
+    assert len(engine.graphs.cache.graphs) == engine.graphs.cache.capacity
     # A prompt's graph is captured in every second round, so like is compared with like.
     assert held[3] <= held[1]
     assert held[4] <= held[2]
@@ -92,10 +121,10 @@ def test_graphs_give_the_bytes_of_plain_calls_and_stay_bounded(gpu, monkeypatch)
 
 def test_a_new_size_compiles_nothing(folder, monkeypatch):
     # Other tests have loaded every kernel, which would hide one that loading leaves out.
-    launch.library.cache_clear()
-    launch.kernel.cache_clear()
+    launch._library.cache_clear()
+    launch._kernel.cache_clear()
     gpu = ZImagePipeline.from_pretrained(folder, dtype=torch.bfloat16).to("cuda")
-    monkeypatch.setattr(launch, "cubin", lambda source, *_: pytest.fail(f"{source} was looked up after loading"))
+    monkeypatch.setattr(launch, "compiled", lambda source, *_: pytest.fail(f"{source} was looked up after loading"))
     for width in (16, 496, 1040):
         assert paint(gpu, width=width, height=720).shape == (1, 720, width, 3)
 
@@ -131,9 +160,9 @@ def test_a_new_thread_draws_a_shape_that_another_drew_once(gpu):
     with contextlib.ExitStack() as stack:
         for _ in range(12):
             engine.graphs.clear()
-            engine.recent_captions.clear()
+            engine.prompts.forget()
             expected = paint(gpu)
-            engine.recent_captions.clear()
+            engine.prompts.forget()
             thread = stack.enter_context(ThreadPoolExecutor(1))
             assert np.array_equal(thread.submit(paint, gpu).result(), expected)
 

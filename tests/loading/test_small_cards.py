@@ -1,9 +1,11 @@
 """Plans, streamed layers and decoding in strips."""
 
 import gc
+import itertools
 import random
 import shutil
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,22 +13,25 @@ import tiny
 import torch
 from tiny import DEVICES, paint, placed, psnr, squeezed
 
-from zimage import ZImagePipeline, ops
+from zimage import ZImagePipeline, notices, ops
 from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.checkpoint.reader import Reader
+from zimage.engine.prompts import MAX_PROMPTS_A_PASS
 from zimage.errors import CheckpointError, NotEnoughMemoryError
 from zimage.loading import planning
 from zimage.loading.memory import Memory
+from zimage.loading.streaming import Home
+from zimage.model.precision import Precision
+from zimage.model.qwen import Qwen
 from zimage.model.vae import Decoder
 from zimage.request.request import Request
 
 GIB = 1 << 30
+BF16 = Precision(torch.bfloat16)
 
 
 def full_size(room, quant=None, side=1024, device="cuda", host=64):
-    return planning.make_plan(
-        random_checkpoint(), torch.bfloat16, quant, side**2, torch.device(device), room * GIB, host * GIB
-    )
+    return planning.make_plan(random_checkpoint(), BF16, quant, side**2, torch.device(device), room * GIB, host * GIB)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +56,7 @@ def test_a_plan_fits_and_more_room_never_streams_more():
     rng, checkpoint = random.Random(0), random_checkpoint()
     for quant, side in [(None, 512), ("int8", 1024), ("q4_0", 2048)]:
         plans = [full_size(room, quant, side) for room in sorted(rng.uniform(3.6, 26) for _ in range(12))]
-        assert all(plan.spare_bytes >= planning.sampling_bytes(checkpoint, side**2, torch.bfloat16) for plan in plans)
+        assert all(plan.spare_bytes >= planning.sampling_bytes(checkpoint, side**2, BF16) for plan in plans)
         streamed = [len(plan.streamed_blocks) for plan in plans]
         assert streamed == sorted(streamed, reverse=True)
 
@@ -221,3 +226,43 @@ def test_the_full_size_model_under_real_caps():
         assert not draw(8, "int8")[1].streamed_blocks
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_list_of_prompts_shares_one_pass_of_a_streamed_text_encoder(folder, device, monkeypatch):
+    pipe, roomy = squeezed(folder, device, 3), ZImagePipeline.from_pretrained(folder).to(device)
+    passes, each = [], Qwen.each
+    prompts = [f"cat {'7' * 3 * count}" for count in range(MAX_PROMPTS_A_PASS + 2)]
+    settings = {"prompt": prompts, "num_inference_steps": 1, "output_type": "latent"}
+    expected = paint(roomy, **settings)
+    monkeypatch.setattr(Qwen, "each", lambda encoder, inputs: passes.append(len(inputs)) or each(encoder, inputs))
+    assert torch.equal(paint(pipe, **settings), expected)
+    assert passes == [MAX_PROMPTS_A_PASS, 2]
+    homes = {layer.home for layer in pipe.engine.runner.networks.text_layers}
+    assert homes == {Home.HOST if device == "cuda" else Home.FILE}
+
+
+def test_a_later_prompt_that_is_too_long_does_not_spoil_an_earlier_picture(folder):
+    engine = squeezed(folder, "cpu", 3).engine
+    request = engine.resolve(Request(prompt="a cat", width=32, height=32, steps=1))
+    assert engine.generate(request, upcoming=["7" * 5000, "a dog"]).to_pil().size == (32, 32)
+    assert len(engine.runner.prompts.encoded) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("allowed", [0, 2])
+def test_what_cannot_be_pinned_is_read_from_the_file(folder, allowed, monkeypatch, capsys):
+    runtime, count = torch.cuda.cudart(), itertools.count()
+
+    def register(address, size, flags):
+        # Past the allowance it is a real failure, which leaves CUDA's error behind.
+        return runtime.cudaHostRegister(address if next(count) < allowed else 0, size, flags)
+
+    limited = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=runtime.cudaHostUnregister)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: limited)
+    monkeypatch.setattr(notices, "_told", set())
+    pipe, roomy = squeezed(folder, "cuda", 1), ZImagePipeline.from_pretrained(folder).to("cuda")
+    for prompt in ("a cat", "a dog", "a cow"):
+        assert torch.equal(paint(pipe, prompt, output_type="latent"), paint(roomy, prompt, output_type="latent"))
+    assert sum(block.home == Home.HOST for block in pipe.engine.runner.networks.blocks) == allowed
+    assert capsys.readouterr().err.count("could be pinned") == 1

@@ -1,5 +1,7 @@
 """Every declared case, as `zimage ops test` runs it. On a GPU the kernel is demanded, so no fallback passes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ from zimage.formats.tensor import WRITTEN_BLOCKS
 from zimage.ops.core.cases import Draw
 from zimage.ops.core.variants import Variant
 from zimage.ops.matmul import main_loops
-from zimage.ops.matmul.tiles import tiles_for
+from zimage.ops.matmul.tiles import tiles_for, tilings
 from zimage.quant import dequantize_tensor, quantize_tensor
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -47,16 +49,33 @@ def test_kernel(trial, compiled):
     expect_a_pass(trial, GPU)
 
 
-@pytest.mark.parametrize(
-    "trial",
-    [
-        on_gpu(trial)
-        for op in ops.OPS.values()
-        for trial in trials(op, CPU)
-        if any(source.file == "gemm/sm90.cu" for source in trial.sources)
-        and trial.case.name.startswith(("past every edge", "several waves"))
-    ],
-)
+AWKWARD_PRODUCTS = [
+    trial
+    for op in ops.OPS.values()
+    for trial in trials(op, CPU)
+    if any(source.file == "gemm/sm90.cu" for source in trial.sources)
+    and trial.case.name.startswith(("past every edge", "several waves"))
+]
+
+
+@pytest.mark.parametrize("trial", [on_gpu(trial) for trial in AWKWARD_PRODUCTS if "edge" in trial.case.name])
+def test_every_tiling_of_mma_sync(trial, compiled, monkeypatch):
+    """Heights and splits are tried for a small and a large card. Sums of integers are the same in any order."""
+    trial = replace(trial, hopper=card(GPU).sm != 90)
+    shapes, results = [], []
+    with monkeypatch.context() as patch:
+        patch.setattr(main_loops, "choose_tiling", lambda *shape: shapes.append(shape) or tilings(*shape)[0])
+        expect_a_pass(trial, GPU)
+    for tiling in {each for count in (4, 170) for each in tilings(*shapes[0][:3], count)}:
+        monkeypatch.setattr(main_loops, "choose_tiling", lambda *_, tiling=tiling: tiling)
+        with ops.policy(demand=True, hopper=False):
+            results.append(trial.op(*trial.arguments(GPU)))
+        if "int8" not in str(trial.variant):
+            expect_a_pass(trial, GPU)
+    assert "int8" not in str(trial.variant) or all(torch.equal(each, results[0]) for each in results)
+
+
+@pytest.mark.parametrize("trial", [on_gpu(trial) for trial in AWKWARD_PRODUCTS])
 def test_every_tile(trial, compiled, monkeypatch):
     if card(GPU).sm != 90:
         pytest.skip("needs a Hopper card")

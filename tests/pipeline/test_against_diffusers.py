@@ -100,3 +100,22 @@ def test_latents_and_embeddings_in_and_out(pipe, reference):
         arguments = {"prompt": None, "prompt_embeds": theirs[0], "latents": latents, "output_type": output_type}
         torch.testing.assert_close(paint(pipe, **arguments), paint(reference, **arguments), rtol=1e-4, atol=1e-4)
     assert torch.equal(latents, kept)
+
+
+def test_fused_fp16_keeps_40_db_on_harsh_weights(harsh, fused_fp16):
+    pipe = ZImagePipeline.from_pretrained(harsh.folder, dtype=torch.float16).to("cpu")
+    assert psnr(paint(pipe, num_inference_steps=8), paint(harsh.reference, num_inference_steps=8)) > 40
+    assert pipe.engine.placement.precision.fused_fp16
+
+
+@pytest.mark.parametrize("part", ["transformer", "text_encoder", "vae"])
+def test_a_model_that_passes_even_the_scaled_range_is_drawn_with_fp32_activations(part, fused_fp16, tmp_path, capsys):
+    reference = tiny.make_reference()
+    for name, weight in getattr(reference, part).state_dict().items():
+        if name.endswith(("w1.weight", "w3.weight", "gate_proj.weight", "up_proj.weight", "conv1.weight")):
+            weight *= 2**17 if part == "vae" else 2**12
+    reference.save_pretrained(tmp_path)
+    pipe = ZImagePipeline.from_pretrained(tmp_path, dtype=torch.float16).to("cpu")
+    assert psnr(paint(pipe), paint(reference)) > 40
+    assert not pipe.engine.runner.autoencoder.precision.fused_fp16
+    assert ("loaded again" in capsys.readouterr().err) == (part != "vae")

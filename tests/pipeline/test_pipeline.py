@@ -9,7 +9,7 @@ from tiny import paint
 
 from zimage import ZImagePipeline, devices, ops
 from zimage.checkpoint.reader import Reader
-from zimage.engine import runner
+from zimage.engine import prompts
 from zimage.errors import InputError, NotEnoughMemoryError
 from zimage.model.positions import patchify, unpatchify
 from zimage.request.request import Request
@@ -52,11 +52,11 @@ def test_the_callers_torch_modes_change_nothing(folder, pipe):
 
 def test_recent_prompts_are_remembered_and_old_ones_forgotten(pipe):
     loaded = pipe.engine.load()
-    first = loaded.caption("a cat")
-    for token in range(2 * runner.RECENT_PROMPTS):
-        loaded.caption(str(token))
-        assert loaded.caption("a cat") is first
-    assert len(loaded.recent_captions) == runner.RECENT_PROMPTS
+    first = loaded.prompts.caption("a cat")
+    for token in range(2 * prompts.RECENT_PROMPTS):
+        loaded.prompts.caption(str(token))
+        assert loaded.prompts.caption("a cat") is first
+    assert len(loaded.prompts.captions) == prompts.RECENT_PROMPTS
 
 
 def test_the_longest_prompt_is_used_whole(pipe):

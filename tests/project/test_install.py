@@ -40,6 +40,6 @@ def test_an_installed_copy(origin, tmp_path):
         from zimage import ops
         from zimage.cuda import compiler
         if sys.platform != "darwin":
-            compiler.compile_source([*ops.swiglu_gemm.sources.values()][-1][-1], 90)
+            compiler.compile_source([*ops.swiglu_gemm.sources.values()][-1][-1], compiler.Target(90))
         print(compiler.KERNELS)"""
     assert Path(run(sys.executable, "-c", program, **away).strip()) == site / "zimage/kernels"

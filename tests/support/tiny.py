@@ -153,10 +153,10 @@ def spelled(factors, key="diffusion_model.{}.lora_{}.weight", letters="AB", rena
 def squeezed(folder, device, blocks, pixels=48 * 80, **options):
     """With room for no text encoder, and for that many of the transformer's blocks."""
     pipe = placed(ZImagePipeline.from_pretrained(folder, **options), device)
-    plan, dtype = pipe.plan, pipe.dtype
+    plan, precision = pipe.plan, pipe.engine.placement.precision
     working = max(
-        planning.sampling_bytes(pipe.engine.checkpoint, pixels, dtype),
-        planning.decoding_bytes(pipe.engine.checkpoint, pixels, dtype),
+        planning.sampling_bytes(pipe.engine.checkpoint, pixels, precision),
+        planning.decoding_bytes(pipe.engine.checkpoint, pixels, precision),
     )
     room = plan.transformer.fixed + plan.vae.total + (2.01 + blocks) * plan.transformer.largest_layer + working
     return placed(ZImagePipeline.from_pretrained(folder, max_vram=room / GIB, **options), device)

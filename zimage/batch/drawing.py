@@ -1,6 +1,7 @@
 """Checks a command's pictures, draws them, and saves each while the next is drawn."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,8 +53,11 @@ def draw_here(engine: Engine, tasks: Iterable[Task], encoding: Encoding, observe
     def save(task: Task, picture: Image.Image) -> Path:
         return task.destination.write(encoding.encode(picture), task.resolved.seed)
 
-    for task in tasks:
-        yield functools.partial(save, task, engine.generate(task.resolved, observer).to_pil())
+    remaining = iter(tasks)
+    while task := next(remaining, None):
+        remaining, later = itertools.tee(remaining)
+        upcoming = (prompt for each in later for prompt in each.resolved.prompts)
+        yield functools.partial(save, task, engine.generate(task.resolved, observer, upcoming=upcoming).to_pil())
 
 
 def draw_on_workers(options: RayOptions, spec: ModelSpec, tasks: Sequence[Task], encoding: Encoding) -> Iterator[Save]:

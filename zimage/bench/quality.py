@@ -1,8 +1,8 @@
-"""How far each quantised mode's pictures are from the unquantised ones."""
+"""How far each faster or smaller mode's pictures are from the exact ones."""
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from zimage.engine.engine import Engine
+from zimage.engine.placement import why_unavailable
+from zimage.request.model import QUANT_MODES
 from zimage.request.request import Request
 
 PROMPTS = (
@@ -32,6 +34,15 @@ DEMO_PROMPTS = (
     "a black square in the bottom left",
 )
 WINDOW = 7
+
+
+class Mode(NamedTuple):
+    quant: str | None = None
+    attention: str | None = None
+
+    @property
+    def name(self) -> str:
+        return " + ".join(filter(None, [self.quant, self.attention and f"{self.attention} attention"]))
 
 
 class Result(NamedTuple):
@@ -61,17 +72,27 @@ def ssim(a: Image.Image, b: Image.Image) -> float:
     return (brightness * structure).mean().item()
 
 
-def compare(engine: Engine, request: Request, modes: Sequence[str]) -> Iterator[Result]:
-    """Yields the unquantised pictures, then each mode's. One model is loaded at a time."""
+def modes_to_compare(engine: Engine) -> dict[str, Mode]:
+    """Returns the mode that was asked for, or else every one that the device has, by name."""
+    placement = engine.placement
+    modes = [Mode(placement.quant, placement.attention)]
+    if modes == [Mode()]:
+        modes = [Mode(quant) for quant in QUANT_MODES if not why_unavailable(quant, placement.device)]
+        modes += [Mode(attention="int8"), Mode("int8", "int8")]
+    return {mode.name: mode for mode in modes}
+
+
+def compare(engine: Engine, request: Request, modes: dict[str, Mode]) -> Iterator[Result]:
+    """Yields the exact pictures, then each mode's. One model is loaded at a time."""
     prompts = DEMO_PROMPTS if engine.checkpoint.name == "demo" else PROMPTS
     requests = [replace(request, prompt=text, seed=seed, guidance=None) for seed, text in enumerate(prompts)]
     truths: list[Image.Image] = []
-    for mode in (None, *modes):
-        each = Engine(engine.checkpoint, replace(engine.placement.spec, quant=mode))
+    for name, mode in [(None, Mode()), *modes.items()]:
+        each = Engine(engine.checkpoint, replace(engine.placement.spec, quant=mode.quant, attention=mode.attention))
         pictures = [each.generate(each.resolve(one)).to_pil() for one in requests]
         each.unload()
         truths = truths or pictures
         ratios = list(map(psnr, pictures, truths))
         yield Result(
-            mode, pictures, statistics.fmean(ratios), min(ratios), statistics.fmean(map(ssim, pictures, truths))
+            name, pictures, statistics.fmean(ratios), min(ratios), statistics.fmean(map(ssim, pictures, truths))
         )

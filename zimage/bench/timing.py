@@ -28,7 +28,7 @@ from zimage.version import __version__
 def versions(device: torch.device) -> dict[str, str]:
     found = {"zimage": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     if why_no_kernels(device) is None:
-        found |= {name: importlib.metadata.version(name) for name in ("cuda-bindings", "cuda-core")}
+        found |= {"cuda-bindings": importlib.metadata.version("cuda-bindings")}
         found["nvrtc"] = ".".join(map(str, nvrtc_version()))
     return found
 
@@ -44,7 +44,7 @@ def mean_step(seconds: list[float]) -> float:
 
 def image_seconds(engine: Engine, request: Resolved) -> float:
     """Returns the time from prompt to pixels on the host. The prompt is encoded anew."""
-    engine.load(request).recent_captions.clear()
+    engine.load(request).prompts.forget()
     start = time.perf_counter()
     engine.generate(request).to_pil()
     return time.perf_counter() - start
@@ -68,6 +68,7 @@ def measure(engine: Engine, request: Resolved) -> dict[str, Any]:
         "card": devices.device_name(device),
         "dtype": devices.dtype_name(placement.dtype),
         "quant": placement.quant,
+        "attention": placement.attention or "exact",
         "plan": str(engine.plan()),
         "fused": any(reason is None for _, reason in calls),
         "step_seconds": steps,
@@ -108,7 +109,7 @@ def profile(engine: Engine, request: Resolved) -> dict[str, dict[str, float]]:
     """Returns where a warm picture's time goes, in seconds: by stage, and on a GPU by kernel."""
     request = replace(request, steps=PICTURE_STEPS)
     image_seconds(engine, request)
-    engine.load().recent_captions.clear()
+    engine.load().prompts.forget()
     timer = _StageTimer(engine.placement.device)
     timer.mark()
     picture = engine.generate(request, timer).to_pil()

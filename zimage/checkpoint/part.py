@@ -16,6 +16,7 @@ from zimage.checkpoint.containers.stored import FLOAT_TYPES, Stored
 from zimage.checkpoint.kinds import KINDS, TEXT_ENCODER, Kind, Settings, Tensors
 from zimage.checkpoint.sources import Folder, Repository, read_json
 from zimage.errors import CheckpointError
+from zimage.model.precision import Precision
 from zimage.model.weights import Provider, Weights
 
 # Where a converted file keeps the keys of config.json that its shapes cannot tell.
@@ -36,7 +37,7 @@ class Part:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """These are the shapes of the network's own tensors."""
-        self.kind.network(self.config, Weights(shapes := _Shapes(), torch.device("meta"), torch.float32))
+        self.kind.network(self.config, Weights(shapes := _Shapes(), torch.device("meta"), Precision(torch.float32)))
         return shapes
 
     @property
@@ -47,9 +48,9 @@ class Part:
 class _Shapes(dict[str, tuple[int, ...]]):
     """What a network asks for, found by building it from tensors with no memory behind them."""
 
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    def tensor(self, name: str, shape: tuple[int, ...], _: object) -> Any:
         self[name] = shape
-        return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.empty(shape, device="meta")
 
     projection = table = tensor
 

@@ -50,7 +50,11 @@ class _Lane:
         self._make_buffer(BUFFER_BYTES)
 
     def _make_buffer(self, size: int) -> None:
-        self.buffer = torch.empty(size + -size % 8, dtype=torch.uint8, device="cpu", pin_memory=bool(self.stream))
+        allocate = functools.partial(torch.empty, size + -size % 8, dtype=torch.uint8, device="cpu")
+        try:
+            self.buffer = allocate(pin_memory=self.stream is not None)
+        except RuntimeError:  # The system limits pinned memory. The driver then copies through a buffer of its own.
+            self.buffer = allocate()
         self.bytes = self.buffer.numpy().data
         self.typed = {name: self.buffer.view(dtype) for name, dtype in FLOAT_TYPES.items()}
 

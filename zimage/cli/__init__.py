@@ -1,13 +1,15 @@
 """The `zimage` command. Each subcommand imports torch only after it has checked its arguments."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
+from zimage import notices
 from zimage.cli import bench, convert, generate, info, inspect, ops, serve
-from zimage.cli.terminal import tell
 from zimage.errors import ZImageError
+from zimage.notices import tell
 from zimage.request.dialects import Dialect
 from zimage.version import __version__
 
@@ -41,8 +43,13 @@ def _root(
 
 
 def main() -> None:
+    notices.dialect = Dialect.FLAGS
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # Windows would give a pipe its ANSI code page, which lacks most names.
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="zimage")
     except ZImageError as error:
-        tell(f"error: {Dialect.FLAGS.respell(str(error))}")
+        tell(f"error: {error}")
         sys.exit(1)

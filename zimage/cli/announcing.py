@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from zimage.cli.terminal import tell
+from zimage.notices import tell
 from zimage.request.model import ModelSpec
 from zimage.request.request import Resolved
 from zimage.service.cluster import RayOptions
@@ -23,6 +23,7 @@ def open_model(spec: ModelSpec) -> "Engine":
 
 def announce(engine: "Engine", request: Resolved, ray: RayOptions | None = None) -> None:
     from zimage.devices import dtype_name
+    from zimage.engine.advice import faster_mode
 
     parts = [f"{request.width}x{request.height}", f"{request.steps} steps", f"seed {request.seed}"]
     parts.append(f"CFG scale {request.guidance + 1:g}")
@@ -35,8 +36,12 @@ def announce(engine: "Engine", request: Resolved, ray: RayOptions | None = None)
         parts.append(f"{variant} on {ray.workers} {'worker' if ray.workers == 1 else 'workers'}")
     else:
         quant = f" with {placement.quant}" if placement.quant else ""
-        parts.append(f"{variant} in {dtype_name(placement.dtype)}{quant} on {placement.device}")
+        attention = f", {placement.attention} attention," if placement.attention else ""
+        parts.append(f"{variant} in {dtype_name(placement.dtype)}{quant}{attention} on {placement.device}")
     tell(", ".join(parts))
+    has_chosen = placement.spec.quant or engine.checkpoint.transformer.modes or engine.checkpoint.name == "demo"
+    if not (ray or has_chosen) and (hint := faster_mode(placement.device)):
+        tell(hint)
     # A plan that streams is told as it is carried out.
     if not ray and not (plan := engine.plan(request)).streams:
         tell(str(plan))

@@ -10,13 +10,14 @@ from typer import Option
 from zimage.bench.protocol import BENCH_STEPS, PICTURE_STEPS, WARM_UP_STEPS, bench_request
 from zimage.cli import options
 from zimage.cli.announcing import open_model
-from zimage.cli.terminal import print_table, printable, tell
+from zimage.cli.terminal import print_table
 from zimage.errors import InputError
+from zimage.notices import printable, tell
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.saving import Destination, choose_destination
 from zimage.pictures.sheets import contact_sheet
 from zimage.request.kinds import MAX_STEPS, Integer
-from zimage.request.model import DEFAULT_MODEL, QUANT_MODES, ModelSpec
+from zimage.request.model import DEFAULT_MODEL, ModelSpec
 from zimage.request.request import Request, Resolved
 from zimage.service.opening import open_engine
 
@@ -29,6 +30,7 @@ TIMED_STEPS = Integer(WARM_UP_STEPS + 1, MAX_STEPS, f"the protocol has {BENCH_ST
 
 @options.with_flags(Request, only=["width", "height"])
 @options.with_flags(ModelSpec, without=["variant", "control_net"])
+@options.with_imitation
 def bench(
     *,
     asked: Request,
@@ -36,7 +38,7 @@ def bench(
     random_weights: Annotated[bool, Option("--random-weights", help="The full-size model, with no file.")] = False,
     as_json: options.AsJson = False,
     profile: Annotated[bool, Option("--profile", help="Show where a picture's time goes, for one size.")] = False,
-    quality: Annotated[bool, Option("--quality", help="Compare each --quant mode's pictures with BF16's.")] = False,
+    quality: Annotated[bool, Option("--quality", help="Compare each inexact mode's pictures with BF16's.")] = False,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="For --quality's sheet.")] = None,
     spec: ModelSpec,
 ) -> None:
@@ -73,11 +75,10 @@ def bench(
 def _compare_quality(engine: "Engine", request: Request, destination: Destination, as_json: bool) -> None:
     from zimage import devices
     from zimage.bench import quality
-    from zimage.engine.placement import why_unavailable
 
-    device, asked = engine.placement.device, engine.placement.quant
+    device = engine.placement.device
     plain = devices.dtype_name(engine.placement.dtype)
-    modes = [asked] if asked else [mode for mode in QUANT_MODES if not why_unavailable(mode, device)]
+    modes = quality.modes_to_compare(engine)
     results = []
     for result in quality.compare(engine, request, modes):
         tell(f"drew {len(result.pictures)} pictures in {result.mode or plain}")

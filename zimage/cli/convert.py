@@ -8,8 +8,8 @@ from typer import Option
 
 from zimage import files
 from zimage.cli import options
-from zimage.cli.terminal import printable
 from zimage.errors import InputError
+from zimage.notices import printable
 from zimage.request.model import QUANT_MODES, ModelSpec
 
 SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")

@@ -15,8 +15,8 @@ from zimage.batch.prompt_files import read_prompts, with_seeds
 from zimage.cli import options
 from zimage.cli.announcing import announce, open_model
 from zimage.cli.recall import recall
-from zimage.cli.terminal import printable, tell
 from zimage.errors import InputError
+from zimage.notices import printable, tell
 from zimage.pictures.encoding import SUFFIXES, Encoding
 from zimage.pictures.reading import decode_images
 from zimage.pictures.saving import choose_destination

@@ -2,7 +2,7 @@
 
 from zimage import files
 from zimage.cli import options
-from zimage.cli.terminal import printable
+from zimage.notices import printable
 from zimage.request.model import ModelSpec
 
 
@@ -14,18 +14,23 @@ def info(*, spec: ModelSpec) -> None:
     from zimage.checkpoint.checkpoint import random_checkpoint
     from zimage.conformance.survey import survey
     from zimage.cuda.card import why_no_kernels
+    from zimage.engine.advice import why_gpu_unseen
     from zimage.engine.placement import Placement
     from zimage.model import PICTURE_OPS
 
     placement = Placement(random_checkpoint(), spec)
     device, dtype = placement.device, placement.dtype
-    needed = placement.weight_bytes(dtype) / devices.GIB
+    needed = placement.weight_bytes(placement.precision) / devices.GIB
     print("versions  " + ", ".join(f"{name} {version}" for name, version in versions(device).items()))
     print(f"device    {device}: {devices.device_name(device)}, {devices.capacity(device) / devices.GIB:.1f} GiB")
     print(f"dtype     {devices.dtype_name(dtype)}, in which Z-Image's weights take {needed:.1f} GiB")
     print(printable(f"cache     {files.cache_folder()}"))
+    if unseen := why_gpu_unseen():
+        print(f"GPU       {unseen}")
     reason = why_no_kernels(device)
     print(f"kernels   off: {reason}\n" if reason else "kernels   on\n")
-    reasons = {op.name: reason for op in PICTURE_OPS} if reason else survey(PICTURE_OPS, device, dtype)
+    reasons = (
+        {op.name: reason for op in PICTURE_OPS} if reason else survey(PICTURE_OPS, device, placement.precision.inner)
+    )
     for name, why in sorted(reasons.items()):
         print(f"{name:14}{f'PyTorch reference: {why}' if why else 'kernel'}")

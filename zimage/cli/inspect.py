@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from zimage.cli.terminal import printable
 from zimage.files import reading
+from zimage.notices import printable
 from zimage.pictures.metadata import read_metadata
 from zimage.request.model import ModelSpec
 
@@ -42,6 +42,7 @@ def _weights(file: Path) -> None:
     from zimage.checkpoint.part import open_all
     from zimage.checkpoint.tokenizer.gguf_vocabulary import has_tokenizer
     from zimage.loading.planning import SLOTS, footprint
+    from zimage.model.precision import Precision
 
     header = read_header(file)
     modules = {parsed[0] for parsed in map(keys.parse, header.tensors) if parsed}
@@ -51,7 +52,7 @@ def _weights(file: Path) -> None:
         print(f"holds     a LoRA of {len(modules)} modules, for --lora. Merged into the weights, it takes no memory.")
     for part in parts:
         config = vars(part.config)
-        sizes = footprint(part, torch.bfloat16)
+        sizes = footprint(part, Precision(torch.bfloat16))
         values = sum(tensor.count for tensor in part.tensors.values())
         types = Counter(map(_type, part.tensors.values()))
         tokenizer = ", with a tokenizer" if has_tokenizer(part.metadata) else ""

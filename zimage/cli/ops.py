@@ -10,8 +10,9 @@ import typer
 from typer import Argument, Option
 
 from zimage.cli import options
-from zimage.cli.terminal import print_table, tell
+from zimage.cli.terminal import print_table
 from zimage.errors import InputError
+from zimage.notices import tell
 from zimage.request.model import ModelSpec
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ Names = Annotated[list[str] | None, Argument(metavar="[OP]...", help="[default: 
 
 @app.command()
 @options.with_flags(ModelSpec, only=["device"])
+@options.with_imitation
 def test(names: Names = None, *, spec: ModelSpec) -> None:
     """Check every declared case: kernels on a GPU, references on a CPU."""
     from zimage import devices
@@ -51,6 +53,7 @@ def test(names: Names = None, *, spec: ModelSpec) -> None:
 
 @app.command()
 @options.with_flags(ModelSpec, only=["device"])
+@options.with_imitation
 def bench(names: Names = None, *, spec: ModelSpec, as_json: options.AsJson = False) -> None:
     """Time the large cases on a GPU, beside torch and a plain copy."""
     from zimage import devices

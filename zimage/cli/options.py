@@ -8,13 +8,17 @@ from typing import Annotated, Any
 from typer import Option
 
 from zimage.errors import InputError
-from zimage.request.kinds import Integer
+from zimage.request.kinds import Choice, Integer
 from zimage.request.settings import Declared, Setting, check_all
 from zimage.service.cluster import RayOptions
 
 Command = Callable[..., None]
 NoMetadata = Annotated[bool, Option("--no-metadata", help="Keep the prompt and settings out of the pictures.")]
 RayAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="A running Ray cluster. [default: this machine]")]
+IMITATED_SMS = Choice.of(("75", "80", "86", "89"))
+AsSm = Annotated[
+    str | None, Option(metavar="75|80|86|89", help="Run an older card's code on this one. The times stay this card's.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one object.")]
 
 
@@ -59,3 +63,22 @@ def ray_options(flag: str, count: int | None, address: str | None) -> RayOptions
     if address:
         raise InputError(f"--ray-address is used only with {flag}; give that too")
     return None
+
+
+def with_imitation(command: Command) -> Command:
+    """Gives a command `--as-sm`."""
+
+    @functools.wraps(command)
+    def imitate_and_run(as_sm: str | None = None, **arguments: Any) -> None:
+        if as_sm is None:
+            return command(**arguments)
+        sm = int(IMITATED_SMS.parse("--as-sm", as_sm))
+        from zimage.cuda.card import imitating
+
+        with imitating(sm):
+            return command(**arguments)
+
+    signature = inspect.signature(command)
+    flag = inspect.Parameter("as_sm", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=AsSm)
+    imitate_and_run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), flag])  # type: ignore[attr-defined]
+    return imitate_and_run

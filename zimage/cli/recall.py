@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zimage.cli.terminal import tell
 from zimage.errors import InputError
 from zimage.files import file_hash
-from zimage.pictures.metadata import IMAGE_SETTINGS, MODEL_FILES, Record, read_metadata, request_of
+from zimage.notices import tell
+from zimage.pictures.metadata import IMAGE_SETTINGS, MODEL_FILES, MODEL_SETTINGS, Record, read_metadata, request_of
 from zimage.request.inputs import InputLora
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
 from zimage.request.request import Request
@@ -23,7 +23,7 @@ def recall(path: Path, flags: Request, spec: ModelSpec) -> tuple[Request, ModelS
     loras, missing_loras = _recorded_loras(record, flags.loras)
     if missing := [*_missing_model_files(record, spec), *missing_loras, *_missing_images(record, flags)]:
         raise InputError("\n  ".join([f"{path} was made with these; name each with its flag:", *missing]))
-    recorded: dict[str, Any] = {name: record.get(name) for name in ("variant", "dtype", "quant")}
+    recorded: dict[str, Any] = {name: record.get(name) for name in MODEL_SETTINGS}
     recorded["model"] = "demo" if record["model"] == "demo" else None
     return request_of(record).overridden(flags.given() | {"loras": loras}), ModelSpec(**recorded | spec.given())
 

@@ -9,8 +9,8 @@ from typer import Option
 
 from zimage.cli import options
 from zimage.cli.announcing import open_model
-from zimage.cli.terminal import tell
 from zimage.errors import InputError
+from zimage.notices import tell
 from zimage.request.kinds import Integer
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
 

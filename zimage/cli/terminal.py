@@ -1,15 +1,4 @@
-"""Text for a terminal. Names come from users and from files, so control characters are shown, never obeyed."""
-
-import sys
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
-
-
-def tell(message: str) -> None:
-    """Prints to stderr, which leaves stdout to the results."""
-    print(printable(message), file=sys.stderr, flush=True)
+"""Tables for a terminal."""
 
 
 def print_table(rows: list[list[str]]) -> None:

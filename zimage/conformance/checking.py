@@ -95,11 +95,14 @@ def _check(trial: Trial, device: torch.device) -> None:
         elif own.numel():
             allowed = _errors(theirs, truth, op.judged_by)
             rounding = op.roundings * torch.finfo(own.dtype).eps / 2
-            _bound(allowed, rounding + trial.case.sensitivity * FP32_WORST, "reference")
+            _bound(allowed, rounding + trial.case.sensitivity * (FP32_WORST + op.approximation), "reference")
             errors = allowed if on_cpu else _errors(own, truth, op.judged_by)
-            # Twice what PyTorch itself loses in this type. The worst is judged too, so that no bad place hides.
+            # A kernel may lose twice what PyTorch itself does in this type, but must share its reference's scheme.
+            # The worst is judged too, so that no bad place hides.
             _bound(errors, 2 * allowed.max() + FP32_WORST, "kernel")
-            _bound(errors.mean(), 2 * allowed.mean() + FP32_MEAN, "kernel, in the mean,")
+            _bound(
+                errors.mean(), (1.05 if op.approximation else 2) * allowed.mean() + FP32_MEAN, "kernel, in the mean,"
+            )
 
 
 def _check_codes(ours: list[Tensor], reference: list[Tensor], truth: Tensor) -> None:

@@ -9,7 +9,6 @@ from zimage.ops.core.cases import Draw
 from zimage.ops.core.op import Op
 from zimage.ops.core.policy import trace
 from zimage.ops.core.variants import Variant
-from zimage.ops.matmul.linear import activation_dtype
 
 
 def survey(ops: Iterable[Op[..., Any]], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
@@ -17,6 +16,6 @@ def survey(ops: Iterable[Op[..., Any]], device: torch.device, dtype: torch.dtype
     reasons = {}
     for op in ops:
         with trace() as calls:
-            op(*op.cases[0].arguments(Draw(device, Variant(activation_dtype(dtype)))))
+            op(*op.cases[0].arguments(Draw(device, Variant(dtype))))
         reasons[op.name] = next(reason for called, reason in reversed(calls) if called == op.name)
     return reasons

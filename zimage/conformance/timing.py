@@ -44,25 +44,25 @@ def measure(trial: Trial, device: torch.device, rows: int) -> Timing:
             with contextlib.suppress(NotImplementedError):
                 plain(*arguments)
                 rivals["torch"] = lambda: plain(*arguments)
-        rivals = {name: _graphed(device, rival) for name, rival in rivals.items()}
+        rivals = {name: graphed(device, rival) for name, rival in rivals.items()}
         if cost.bytes:  # Not in a graph, which at some sizes copies a third slower.
             source, copy = (torch.empty(cost.bytes // 2, dtype=torch.uint8, device=device) for _ in range(2))
             source[: len(source) // 8 * 8].view(torch.int64).random_()
             rivals["copy"] = lambda: copy.copy_(source)
-        seconds = _race(device, rivals)
+        seconds = race(device, rivals)
     rivals.clear()
     torch.cuda.empty_cache()  # The graphs' memory serves nobody else.
     return Timing(cost, seconds["ours"], seconds.get("torch"), seconds.get("copy"))
 
 
-def _graphed(device: torch.device, call: Callable[[], object]) -> Callable[[], object]:
+def graphed(device: torch.device, call: Callable[[], object]) -> Callable[[], object]:
     """Captures the call, so that neither Python nor a quantiser's wait for its verdict is timed."""
     with torch.cuda.stream(torch.cuda.Stream(device)), capturing(graph := torch.cuda.CUDAGraph()):
         call()
     return graph.replay
 
 
-def _race(device: torch.device, rivals: dict[str, Callable[[], object]]) -> dict[str, float]:
+def race(device: torch.device, rivals: dict[str, Callable[[], object]]) -> dict[str, float]:
     """Returns median times. Before each call a large fill empties L2, and keeps the GPU busy while Python launches."""
     stream = torch.cuda.current_stream(device)
     spacer = torch.empty(SPACER_BYTES, dtype=torch.uint8, device=device)

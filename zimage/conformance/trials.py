@@ -25,7 +25,7 @@ class Trial:
     """When it is off, a Hopper card runs the kernel that other cards have in place of its own."""
 
     def __str__(self) -> str:
-        return f"{self.op.name} {self.variant}: {self.case.name}" + ("" if self.hopper else " (SM80 kernel)")
+        return f"{self.op.name} {self.variant}: {self.case.name}" + ("" if self.hopper else " (mma.sync)")
 
     @property
     def sources(self) -> tuple[Source, ...]:

@@ -1,13 +1,19 @@
 """Whether our kernels can run on a device, and what they need to know of it."""
 
+import contextlib
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 
-from zimage.cuda.compiler import nvrtc_version
+from zimage.cuda.compiler import Target, nvrtc_version, target_for
+from zimage.errors import InputError
 
 OLDEST_SM = 75
+# The cards that can be imitated, with the shared memory that each allows a block.
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99}
+_imitated_sm: int | None = None
 
 
 @dataclass(frozen=True)
@@ -15,12 +21,41 @@ class Card:
     name: str
     sm: int
     multiprocessors: int
+    imitated: bool = False
+
+    @property
+    def target(self) -> Target:
+        return Target(self.sm, ptx=True) if self.imitated else target_for(self.sm)
+
+
+def card(device: torch.device) -> Card:
+    return _card(device, _imitated_sm)
 
 
 @functools.cache
-def card(device: torch.device) -> Card:
+def _card(device: torch.device, imitated_sm: int | None) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count)
+    real = Card(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count)
+    if imitated_sm is None:
+        return real
+    if imitated_sm > real.sm:
+        raise InputError(
+            f"{real.name} is sm_{real.sm}, so it cannot run the code of sm_{imitated_sm}; name an older one"
+        )
+    return replace(real, name=f"{real.name} as sm_{imitated_sm}", sm=imitated_sm, imitated=True)
+
+
+@contextlib.contextmanager
+def imitating(sm: int | None) -> Iterator[None]:
+    """Makes the whole process run an older card's code and paths, within that card's shared memory."""
+    global _imitated_sm
+    if sm and not torch.cuda.is_available():
+        raise InputError(f"sm_{sm} can only be imitated on an NVIDIA GPU, and torch finds none; leave out --as-sm")
+    before, _imitated_sm = _imitated_sm, sm or _imitated_sm
+    try:
+        yield
+    finally:
+        _imitated_sm = before
 
 
 def is_nvidia(device: torch.device) -> bool:
@@ -42,7 +77,5 @@ def why_no_kernels(device: torch.device) -> str | None:
 
     newest = driver.cuDriverGetVersion()[1] // 1000
     if compiler[0] > newest:
-        return (
-            f"the driver runs CUDA {newest}, but cuda-python is for CUDA {compiler[0]}; install cuda-python=={newest}.*"
-        )
+        return f"the driver runs CUDA {newest}, but NVRTC is of CUDA {compiler[0]}; install cuda-bindings=={newest}.*"
     return None

@@ -1,21 +1,18 @@
-"""CUDA sources to cubins, through NVRTC and a cache on disk. Compiling needs no GPU."""
+"""CUDA sources to cubins or PTX, through NVRTC and a cache on disk. Compiling needs no GPU."""
 
 import ctypes
 import functools
 import hashlib
-import io
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from zimage import files
-from zimage.errors import KernelError
+from zimage.errors import KernelBuildError
 
 KERNELS = files.shipped("kernels")
-OPTIONS = {"std": "c++17", "device_as_default_execution_space": True, "ptxas_options": "-v"}
+OPTIONS = ["--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"]
 DIGEST_BYTES = 32
-# cuda.core replaces its own module while it is imported, so a second thread would find it half made.
-_importing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -60,33 +57,54 @@ def _layout_checks(struct: type[ctypes.Structure]) -> Iterator[str]:
             yield from _layout_checks(kind)
 
 
+class Target(NamedTuple):
+    sm: int
+    ptx: bool = False
+    """The driver translates PTX for any card from that one on."""
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
 @functools.cache
 def nvrtc_version() -> tuple[int, int]:
-    with _importing:
-        from cuda.bindings import nvrtc
-
-    _, major, minor = nvrtc.nvrtcVersion()
+    _, major, minor = _nvrtc().nvrtcVersion()
     return major, minor
 
 
-def compile_source(source: Source, sm: int) -> tuple[bytes, str]:
-    """Returns the cubin, and the compiler's log with its report of registers and spills."""
-    with _importing:
-        from cuda.core import Program, ProgramOptions
+@functools.cache
+def target_for(sm: int) -> Target:
+    """A card that is newer than NVRTC gets the PTX of the newest that it knows."""
+    known = max((each for each in _nvrtc().nvrtcGetSupportedArchs()[1] if each <= sm), default=sm)
+    return Target(known, ptx=known != sm)
 
-    log = io.StringIO()
-    options = ProgramOptions(
-        name=source.file,
-        arch="sm_90a" if source.hopper_only else f"sm_{sm}",
-        include_path=str(KERNELS),
-        define_macro=list(source.macros) or None,
-        **OPTIONS,  # type: ignore[arg-type]
-    )
+
+def compile_source(source: Source, target: Target) -> tuple[bytes, str]:
+    """Returns the code, and the compiler's log with its report of registers and spills."""
+    nvrtc = _nvrtc()
+    architecture = f"{'compute' if target.ptx else 'sm'}_{target.sm}{'a' if source.hopper_only else ''}"
+    options = [*OPTIONS, f"--gpu-architecture={architecture}", f"--include-path={KERNELS}"]
+    options += (f"--define-macro={name}={value}" for name, value in source.macros)
+    text = (KERNELS / source.file).read_bytes() + source.layout_checks.encode()
+    _, program = nvrtc.nvrtcCreateProgram(text, source.file.encode(), 0, [], [])
+
+    def output(kind: str) -> bytes:
+        data = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, data)
+        return bytes(data)
+
     try:
-        program = Program((KERNELS / source.file).read_text() + source.layout_checks, "c++", options)
-        return bytes(program.compile("cubin", logs=log).code), log.getvalue()
-    except Exception as error:  # cuda.core has no public class for NVRTC's errors in every supported release.
-        raise KernelError(f"{source} did not compile for sm_{sm}: {error}") from error
+        [status] = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = output("ProgramLog").decode(errors="replace").rstrip("\0")
+        if status:
+            raise KernelBuildError(f"{source.file} did not compile for {architecture}: {log.strip() or status.name}")
+        return output("PTX" if target.ptx else "CUBIN"), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 @functools.cache
@@ -94,9 +112,9 @@ def sources_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.rglob("*.cu*")))).hexdigest()
 
 
-def cubin(source: Source, sm: int) -> bytes:
+def compiled(source: Source, target: Target) -> bytes:
     """Compiles only what is not in the cache. An entry there starts with its own hash, so damage is noticed."""
-    key = repr((source, sm, OPTIONS, nvrtc_version(), sources_digest()))
+    key = repr((source, target, OPTIONS, nvrtc_version(), sources_digest()))
     path = files.cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
     try:
         entry = path.read_bytes()
@@ -104,6 +122,6 @@ def cubin(source: Source, sm: int) -> bytes:
         entry = b""
     digest, code = entry[:DIGEST_BYTES], entry[DIGEST_BYTES:]
     if hashlib.sha256(code).digest() != digest:
-        code, _ = compile_source(source, sm)
+        code, _ = compile_source(source, target)
         files.write_to_cache(path, hashlib.sha256(code).digest() + code)
     return code

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zimage.cuda.card import card
-from zimage.cuda.compiler import Source, cubin
-from zimage.errors import KernelError
+from zimage.cuda.card import SHARED_KIB, Card, card
+from zimage.cuda.compiler import Source, Target, compiled
+from zimage.errors import KernelBuildError, KernelError
 
 TensorMap = ctypes.c_ubyte * 128
 BOX_ROW_BYTES = 128
@@ -60,35 +60,59 @@ def _argument(value: Any) -> Any:
 
 
 @functools.cache
-def library(source: Source, sm: int) -> Any:
-    return _checked(_driver().cuLibraryLoadData(cubin(source, sm), [], [], 0, [], [], 0))
+def _library(source: Source, target: Target, index: int) -> Any:
+    """Returns the loaded code, or the reason why there is none, which is kept so that nothing is tried twice."""
+    try:
+        library = _checked(_driver().cuLibraryLoadData(compiled(source, target), [], [], 0, [], [], 0))
+        if target.ptx:  # The driver would put off translating it until the first call.
+            with _context(index):
+                _checked(_driver().cuLibraryGetModule(library))
+        return library
+    except KernelError as error:
+        return str(error)
 
 
 def prepare(device: torch.device, sources: Iterable[Source]) -> None:
     """Compiles side by side. A failure is left for the call that needs the kernel to report."""
-    sm = card(device).sm
+    own = card(device)
     with ThreadPoolExecutor(os.cpu_count(), "zimage-compiler") as compilers:
-        for source in dict.fromkeys(source for source in sources if source.runs_on(sm)):
-            compilers.submit(library, source, sm)
+        for source in dict.fromkeys(source for source in sources if source.runs_on(own.sm)):
+            compilers.submit(_library, source, own.target, device.index)
 
 
 class Kernel:
     """One entry point of a source, on one device."""
 
-    def __init__(self, source: Source, name: str, device: torch.device, shared_bytes: int = 0) -> None:
+    def __init__(self, source: Source, name: str, device: torch.device, card: Card, shared_bytes: int) -> None:
         driver = _driver()
         self.device, self.shared_bytes = device, shared_bytes
         self.context = _context(device.index)
-        with self.context:
-            entry = _checked(driver.cuLibraryGetKernel(library(source, card(device).sm), name.encode()))
-            self.function = _checked(driver.cuKernelGetFunction(entry))
-            if shared_bytes:
-                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _checked(driver.cuFuncSetAttribute(self.function, limit, shared_bytes))
+        try:
+            self.function = self._load(source, name, card)
+        except KernelError as error:
+            raise KernelBuildError(str(error)) from None
         # Lets the kernel start while the last one drains: see await_previous_kernel in numbers.cuh.
         self.early_start = driver.CUlaunchAttribute()
         self.early_start.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self.early_start.value.programmaticStreamSerializationAllowed = int(card(device).sm >= 90)
+        self.early_start.value.programmaticStreamSerializationAllowed = int(card.target.sm >= 90)
+
+    def _load(self, source: Source, name: str, card: Card) -> Any:
+        driver, library = _driver(), _library(source, card.target, self.device.index)
+        if isinstance(library, str):
+            raise KernelError(library)
+        attributes = driver.CUfunction_attribute
+        with self.context:
+            function = _checked(driver.cuKernelGetFunction(_checked(driver.cuLibraryGetKernel(library, name.encode()))))
+            if card.imitated:
+                static_bytes = _checked(
+                    driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+                )
+                if static_bytes + self.shared_bytes > SHARED_KIB[card.sm] << 10:
+                    raise KernelError(f"{name} needs more than the {SHARED_KIB[card.sm]} KiB that sm_{card.sm} has")
+            if self.shared_bytes:
+                limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
+        return function
 
     def __call__(self, blocks: int | tuple[int, int], threads: int, *arguments: Any) -> None:
         """Tensors pass as pointers, None as null, floats as FP32, and ctypes structures as they are."""
@@ -106,7 +130,11 @@ class Kernel:
             _checked(_driver().cuLaunchKernelEx(config, self.function, ctypes.addressof(pointers), 0))
 
 
-kernel = functools.cache(Kernel)
+_kernel = functools.cache(Kernel)
+
+
+def kernel(source: Source, name: str, device: torch.device, shared_bytes: int = 0) -> Kernel:
+    return _kernel(source, name, device, card(device), shared_bytes)
 
 
 def tensor_map(tensor: Tensor, *box: int) -> Any:

@@ -1,4 +1,4 @@
-"""Starts the NVIDIA driver while torch is being imported. That takes 0.4 s, none of it under Python's lock."""
+"""The NVIDIA driver, reached without torch."""
 
 import contextlib
 import ctypes
@@ -6,12 +6,28 @@ import sys
 import threading
 
 
-def _wake() -> None:
-    with contextlib.suppress(OSError):  # There is no driver.
+def _driver() -> ctypes.CDLL | None:
+    """Returns the started driver, if there is one and it has a GPU."""
+    with contextlib.suppress(OSError):
         driver = ctypes.CDLL("nvcuda" if sys.platform == "win32" else "libcuda.so.1")
         if driver.cuInit(0) == 0:
-            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+            return driver
+    return None
+
+
+def driver_cuda_version() -> tuple[int, int] | None:
+    """Returns the newest CUDA that the driver runs, or None if it sees no GPU."""
+    if (driver := _driver()) is None:
+        return None
+    driver.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    return version.value // 1000, version.value % 1000 // 10
 
 
 def wake_first_gpu() -> None:
-    threading.Thread(target=_wake, name="zimage-wake").start()
+    """Starts the driver while torch is being imported. That takes 0.4 s, none of it under Python's lock."""
+
+    def wake() -> None:
+        if driver := _driver():
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+    threading.Thread(target=wake, name="zimage-wake").start()

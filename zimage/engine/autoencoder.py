@@ -1,7 +1,7 @@
 """The VAE, run in whatever memory there is."""
 
-import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,43 +12,43 @@ from zimage import devices, ops
 from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.checkpoint.part import Part
 from zimage.engine.pixels import require_finite
-from zimage.errors import NotEnoughMemoryError
+from zimage.errors import NotEnoughMemoryError, NotFiniteError
 from zimage.loading.networks import Networks, load_alone
 from zimage.loading.planning import decoding_bytes
+from zimage.model.precision import Precision
 from zimage.model.vae import Decoder, Encoder
 
 PREVIEW_SIDE = 32
 # This keeps a preview's colour map tame on the detail that shrinking took away.
 PREVIEW_RIDGE = 1e-2
+Run = Callable[[Any, float | None], Tensor]
 
 
 class Autoencoder:
     def __init__(self, checkpoint: Checkpoint, networks: Networks) -> None:
         self.checkpoint, self.networks = checkpoint, networks
         self.zoom = checkpoint.vae.config.zoom
-
-    @functools.cached_property
-    def encoder(self) -> Encoder:
-        return load_alone(self.checkpoint.vae_encoder, self.networks.device, self.networks.dtype)
+        self.precision = networks.precision
+        self.loaded: dict[str, Any] = {"decoder": networks.vae}
 
     def encode(self, picture: Tensor, noise: Tensor | None = None) -> Tensor:
         """Returns the latent of a picture, [height, width, 3] from 0 to 1. With `noise`, its posterior is sampled."""
 
         def run(encoder: Encoder, spare_bytes: float | None) -> Tensor:
-            return encoder(picture, noise, spare_bytes)
+            latent = encoder(picture, noise, spare_bytes).to(self.networks.device)
+            return require_finite(latent, "VAE's encoder", self.precision.weights)
 
-        latent = self._first_that_fits(run, self.encoder, self.checkpoint.vae_encoder, picture[..., 0].numel())
-        return require_finite(latent.to(self.networks.device), "VAE's encoder", self.networks.dtype)
+        return self._within_range(run, "encoder", self.checkpoint.vae_encoder, picture[..., 0].numel())
 
     def decode(self, latent: Tensor) -> Tensor:
         """Returns the picture, [height, width, 3] in FP32 from 0 to 1."""
 
         def run(decoder: Decoder, spare_bytes: float | None) -> Tensor:
             picture = decoder(latent.to(decoder.conv_in.weight.device), spare_bytes).float()
-            return ops.scale(require_finite(picture, "VAE", self.networks.dtype), 0.5, 0.5).clamp_(0, 1)
+            return ops.scale(require_finite(picture, "VAE", self.precision.weights), 0.5, 0.5).clamp_(0, 1)
 
         try:
-            return self._first_that_fits(run, self.networks.vae, self.checkpoint.vae, latent[0].numel() * self.zoom**2)
+            return self._within_range(run, "decoder", self.checkpoint.vae, latent[0].numel() * self.zoom**2)
         except MemoryError:
             failure = NotEnoughMemoryError(
                 f"{self.networks.device} ran out of memory while decoding; try a smaller size, or in Python free some "
@@ -68,16 +68,27 @@ class Autoencoder:
         colours = torch.linalg.solve(centred.T @ centred + ridge, centred.T @ y)
         return ((latent.permute(1, 2, 0) - x.mean(0)) @ colours + y.mean(0)).clamp_(0, 1)
 
-    def _first_that_fits(
-        self, run: Callable[[Any, float | None], Tensor], network: Any, part: Part, pixels: int
-    ) -> Tensor:
+    def _within_range(self, run: Run, half: str, part: Part, pixels: int) -> Tensor:
+        """A VAE that passes FP16's range stays in FP32 from then on."""
+        if half not in self.loaded:
+            self.loaded[half] = load_alone(part, self.networks.device, self.precision)
+        try:
+            return self._first_that_fits(run, self.loaded[half], part, pixels)
+        except NotFiniteError:
+            if not self.precision.fused_fp16:
+                raise
+        self.precision = replace(self.precision, fused_fp16=False)
+        self.loaded.clear()
+        return self._within_range(run, half, part, pixels)
+
+    def _first_that_fits(self, run: Run, network: Any, part: Part, pixels: int) -> Tensor:
         """Runs half of the VAE at once, in strips, in thinner strips or on the CPU."""
         spare = self.networks.plan.spare_bytes
         attempts = [lambda: run(network, spare), lambda: run(network, spare / 8)]
-        if decoding_bytes(self.checkpoint, pixels, self.networks.dtype) <= spare:
+        if decoding_bytes(self.checkpoint, pixels, self.precision) <= spare:
             attempts.insert(0, lambda: run(network, None))
         if self.networks.device.type != "cpu":
-            attempts.append(lambda: run(load_alone(part, torch.device("cpu"), torch.float32), devices.GIB))
+            attempts.append(lambda: run(load_alone(part, torch.device("cpu"), Precision(torch.float32)), devices.GIB))
         for attempt in attempts:
             try:
                 return attempt()

@@ -36,7 +36,7 @@ class Denoiser:
         tokens = self.grid[0] * self.grid[1] + len(caption)
         launch_bound = tokens * self.dit.config.dim**2 < LAUNCH_BOUND_WORK
         graphed = launch_bound and not self.runner.plan.streamed_blocks and not self.control
-        forward = functools.partial(self.runner.graphed, self.dit) if graphed else self.dit
+        forward = functools.partial(self.runner.graphs.run, self.dit) if graphed else self.dit
         return lambda x, sigma: Prediction(x, sigma, forward(x, caption, rope, *self._conditioning(sigma)))
 
     def _conditioning(self, sigma: float) -> tuple[Any, ...]:

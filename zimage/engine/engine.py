@@ -3,11 +3,10 @@
 import contextlib
 import gc
 import math
-import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, cast
 
 import torch
@@ -17,15 +16,18 @@ from torch import Tensor
 from zimage import devices
 from zimage.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from zimage.checkpoint.lora.cache import LoraCache
+from zimage.engine.advice import why_gpu_unseen, why_slow
 from zimage.engine.generate import Overrides, generate
 from zimage.engine.observers import Observer
 from zimage.engine.pixels import to_pil
 from zimage.engine.placement import Placement
 from zimage.engine.resolving import resolve
 from zimage.engine.runner import ModelRunner
+from zimage.errors import NotFiniteError
 from zimage.loading.merging import ActiveLoras
 from zimage.loading.networks import Networks, load_networks
 from zimage.loading.planning import Plan
+from zimage.notices import tell, tell_once
 from zimage.pictures.metadata import Record, info_entries, make_record
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request, Resolved
@@ -64,7 +66,11 @@ class Engine:
     @classmethod
     def open(cls, spec: ModelSpec) -> Self:
         """Finds and checks the model's files, and downloads those that are missing."""
-        devices.choose_device(spec.device)  # A wrong device should not wait for a download.
+        # News of the device should not wait for a download.
+        if spec.device != "cpu" and (unseen := why_gpu_unseen()):
+            tell_once(unseen)
+        if slow := why_slow(devices.choose_device(spec.device)):
+            tell_once(slow)
         return cls(open_checkpoint(spec), spec)
 
     def resolve(self, request: Request, check_memory: bool = True) -> Resolved:
@@ -75,11 +81,16 @@ class Engine:
         return resolved
 
     def generate(
-        self, request: Resolved, observer: Observer | None = None, overrides: Overrides | None = None
+        self,
+        request: Resolved,
+        observer: Observer | None = None,
+        overrides: Overrides | None = None,
+        upcoming: Iterable[str] = (),
     ) -> Generated:
+        """`upcoming` are the prompts of later pictures, which a text encoder that must be brought in encodes too."""
         overrides = overrides or Overrides()
-        with self.running("drawing", request) as runner:
-            output = generate(runner, request, observer or Observer(), overrides)
+        with self._lock:
+            output = self._draw(request, observer or Observer(), overrides, upcoming)
         from_text = overrides.prompt_embeds is None and overrides.negative_prompt_embeds is None
         return Generated(output, request, self.record(request) if from_text else None)
 
@@ -89,7 +100,14 @@ class Engine:
         if not request.control_image:
             names.pop("control_net", None)
         dtype = devices.dtype_name(placement.dtype)
-        return make_record(request, **names, variant=self.checkpoint.variant, dtype=dtype, quant=placement.quant)
+        return make_record(
+            request,
+            **names,
+            variant=self.checkpoint.variant,
+            dtype=dtype,
+            quant=placement.quant,
+            attention=placement.attention,
+        )
 
     def plan(self, request: Resolved | None = None) -> Plan:
         """Returns the plan for a request. With none, it is the one in force, or that of the default size."""
@@ -113,7 +131,7 @@ class Engine:
             plan = self.plan(request)
             loras = cast(ActiveLoras, tuple((lora.source, lora.strength) for lora in request.loras) if request else ())
             if plan.streams and (not self.runner or self.runner.networks.must_move(plan)):
-                print(plan, file=sys.stderr)
+                tell(str(plan))
             if not self.runner:
                 self.runner = self._read(plan, loras, request.prompts if request else [])
             self.runner.follow(plan)
@@ -137,6 +155,23 @@ class Engine:
                 gc.collect()
                 torch.cuda.empty_cache()
 
+    def _draw(
+        self, request: Resolved, observer: Observer, overrides: Overrides, upcoming: Iterable[str]
+    ) -> Tensor | Image.Image:
+        try:
+            with self.running("drawing", request) as runner:
+                if overrides.prompt_embeds is None:
+                    runner.prompts.encode_ahead(request.prompts, upcoming)
+                return generate(runner, request, observer, overrides)
+        except NotFiniteError:
+            if not self.placement.precision.fused_fp16:
+                raise
+        tell("The model passed FP16's range, so it is loaded again with FP32 activations, which are slower.")
+        del runner
+        self.unload()
+        self.placement = replace(self.placement, overflowed=True)
+        return self._draw(request, observer, overrides, upcoming)
+
     def _read(self, plan: Plan, loras: ActiveLoras, prompts: Sequence[str]) -> ModelRunner:
         """The prompts are tokenized, and so checked, while the weights are on their way."""
         placement = self.placement
@@ -151,6 +186,6 @@ class Engine:
         with ThreadPoolExecutor(1) as helper:
             tokenizing = helper.submit(self.checkpoint.tokenizer.prepare, prompts)
             networks = load_networks(
-                self.checkpoint, plan, placement.device, placement.dtype, placement.quant, loras, meanwhile
+                self.checkpoint, plan, placement.device, placement.precision, placement.quant, loras, meanwhile
             )
         return ModelRunner(self.checkpoint, networks)

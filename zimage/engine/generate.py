@@ -63,9 +63,11 @@ def sample(runner: ModelRunner, request: Resolved, edit: Edit, observer: Observe
     to_latent = functools.partial(unpatchify, rows=grid[0], columns=grid[1])
 
     denoiser = Denoiser(runner, grid, sigmas, edit.control())
-    denoise = denoiser.for_caption(runner.caption(request.prompt, overrides.prompt_embeds))
+    denoise = denoiser.for_caption(runner.prompts.caption(request.prompt, overrides.prompt_embeds))
     if request.guidance:
-        negative = denoiser.for_caption(runner.caption(request.negative_prompt, overrides.negative_prompt_embeds))
+        negative = denoiser.for_caption(
+            runner.prompts.caption(request.negative_prompt, overrides.negative_prompt_embeds)
+        )
         denoise = guided(denoise, negative, request.guidance, request.cfg_truncation, request.cfg_normalization)
 
     def after_step(index: int, x: Tensor, prediction: Prediction) -> Tensor:

@@ -8,10 +8,11 @@ import torch
 
 from zimage import devices
 from zimage.checkpoint.checkpoint import Checkpoint
-from zimage.cuda.card import card, is_nvidia
+from zimage.cuda.card import card, is_nvidia, why_no_kernels
 from zimage.errors import InputError
 from zimage.loading.planning import Plan, footprints, make_plan
-from zimage.ops.core.launching import EIGHT_BIT_SM
+from zimage.model.precision import Precision
+from zimage.ops.core.launching import TENSOR_CORE_SM
 from zimage.request.model import ModelSpec
 
 # The system and other programs leave us this share of main memory.
@@ -19,7 +20,8 @@ HOST_SHARE = 0.85
 
 
 def why_unavailable(quant: str | None, device: torch.device) -> str | None:
-    if quant == "fp8" and (device.type == "mps" or (is_nvidia(device) and card(device).sm < EIGHT_BIT_SM[quant])):
+    too_old = is_nvidia(device) and card(device).sm < TENSOR_CORE_SM[torch.float8_e4m3fn]
+    if quant == "fp8" and (device.type == "mps" or too_old):
         return f"{devices.device_name(device)} has no FP8 arithmetic; try `quant=int8`, which is also more exact"
     return None
 
@@ -28,6 +30,8 @@ def why_unavailable(quant: str | None, device: torch.device) -> str | None:
 class Placement:
     checkpoint: Checkpoint
     spec: ModelSpec
+    overflowed: bool = False
+    """Whether this model has passed the range of fused FP16."""
 
     @functools.cached_property
     def device(self) -> torch.device:
@@ -37,7 +41,16 @@ class Placement:
     def dtype(self) -> torch.dtype:
         if self.spec.dtype:
             return devices.DTYPES[self.spec.dtype]
-        return devices.default_dtype(self.device, functools.partial(self.weight_bytes, torch.float32))
+        return devices.default_dtype(self.device, functools.partial(self.weight_bytes, Precision(torch.float32)))
+
+    @property
+    def precision(self) -> Precision:
+        fused_fp16 = self.dtype == torch.float16 and not self.overflowed and why_no_kernels(self.device) is None
+        return Precision(self.dtype, fused_fp16, self.attention == "int8")
+
+    @property
+    def attention(self) -> str | None:
+        return None if self.spec.attention == "exact" else self.spec.attention
 
     @property
     def quant(self) -> str | None:
@@ -46,8 +59,8 @@ class Placement:
     def moved(self, device: str | None, dtype: str | None) -> "Placement":
         return replace(self, spec=replace(self.spec, device=device or self.spec.device, dtype=dtype or self.spec.dtype))
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        return sum(part.total for part in footprints(self.checkpoint, dtype, self.quant))
+    def weight_bytes(self, precision: Precision) -> int:
+        return sum(part.total for part in footprints(self.checkpoint, precision, self.quant))
 
     def free_bytes(self) -> float:
         free = devices.capacity(self.device) * (1 if self.device.type == "cuda" else HOST_SHARE)
@@ -57,4 +70,4 @@ class Placement:
         if reason := why_unavailable(self.quant, self.device):
             raise InputError(reason)
         host_room = devices.capacity(torch.device("cpu"))
-        return make_plan(self.checkpoint, self.dtype, self.quant, pixels, self.device, room, host_room)
+        return make_plan(self.checkpoint, self.precision, self.quant, pixels, self.device, room, host_room)

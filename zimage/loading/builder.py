@@ -21,8 +21,8 @@ from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, byte
 from zimage.loading.memory import Memory
 from zimage.loading.merging import Merger, Refills
 from zimage.model.matrices import Compressed, Dense, EightBit, Matrix, PackedRows
+from zimage.model.precision import Precision
 from zimage.model.weights import Provider, Table, Weights
-from zimage.ops import activation_dtype
 from zimage.quant import quantize_tensor
 
 RANDOM_TABLE_ROWS = 1009
@@ -43,8 +43,8 @@ class Builder:
     refills: Refills | None = None
     """Takes a refill for each weight, which keeps that weight's memory alive."""
 
-    def network(self, dtype: torch.dtype) -> Any:
-        return self.part.kind.network(self.part.config, Weights(self, self.memory.device, dtype))
+    def network(self, precision: Precision) -> Any:
+        return self.part.kind.network(self.part.config, Weights(self, self.memory.device, precision))
 
     def layer(self, name: str, build: Build) -> Any:
         return self.place(self, name, build)
@@ -62,13 +62,14 @@ class Builder:
         few = _random(name, (RANDOM_TABLE_ROWS, *shape[1:]), torch.device("cpu")).to(dtype)
         return lambda ids: few[[index % len(few) for index in ids]]
 
-    def projection(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Matrix:
+    def projection(self, name: str, shape: tuple[int, ...], precision: Precision) -> Matrix:
+        dtype = precision.weights
         parts = [] if self.part.stored is None else self.part.stored[name]
         depth = shape[1]
         stored_as = _eight_bits_as_stored(parts, self.quant)
         if stored_as or self.quant in CODE_TYPES:
             mode, group = stored_as or (str(self.quant), group_for(str(self.quant), depth))
-            matrix = EightBit(self._layout(mode, shape, activation_dtype(dtype), CODE_TYPES[mode]), group)
+            matrix = EightBit(self._layout(mode, shape, precision.inner, CODE_TYPES[mode]), group)
             self._keep_filled(name, Builder._fill_eight_bits, matrix, bool(stored_as), dtype)
             return matrix
         amend = functools.partial(self.merger.add_to_expanded, name)

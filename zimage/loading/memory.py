@@ -1,12 +1,21 @@
 """Where a network's tensors come from."""
 
+import contextlib
 import math
 import weakref
 
 import torch
 from torch import Tensor
 
+from zimage import devices
+
 ALIGNMENT = 512
+# Pinned memory cannot be swapped out, so this much is always left to the system and to the pictures.
+MIN_UNPINNED_BYTES = 3 * devices.GIB
+
+
+class PinningRefused(Exception):
+    """There is too little main memory, or the system limits how much can be pinned, as WSL and Docker do."""
 
 
 class Memory:
@@ -41,15 +50,21 @@ def memory_for(size: int, device: torch.device) -> Memory:
     return Arena(torch.empty(size, dtype=torch.uint8, device=device)) if device.type == "cuda" else Memory(device)
 
 
-def pin(buffer: Tensor, stream: torch.cuda.Stream) -> None:
-    """Pins a tensor while it lives. torch's own pinned memory is rounded up to a power of two, and never freed."""
+def pinned(size: int, device: torch.device) -> Tensor:
+    """Returns bytes that stay pinned while they live. torch's own are rounded up to a power of two, and never freed."""
+    if devices.available_host_bytes() - size < MIN_UNPINNED_BYTES:
+        raise PinningRefused
+    buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
     runtime = torch.cuda.cudart()
     address = buffer.data_ptr()
 
     def unpin(_: torch.UntypedStorage) -> None:
-        stream.synchronize()
+        torch.cuda.synchronize(device)
         runtime.cudaHostUnregister(address)
 
-    if int(runtime.cudaHostRegister(address, buffer.nbytes, 0)):
-        raise MemoryError
+    if int(runtime.cudaHostRegister(address, size, 0)):
+        with contextlib.suppress(RuntimeError):  # CUDA reports the error once more, after the next launch.
+            torch.ones(1, device=device)
+        raise PinningRefused
     weakref.finalize(buffer, unpin, buffer.untyped_storage()).atexit = False
+    return buffer

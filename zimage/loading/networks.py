@@ -14,15 +14,18 @@ from zimage.cuda.compiler import Source
 from zimage.cuda.launch import prepare
 from zimage.formats.tensor import CODE_TYPES
 from zimage.loading.builder import Build, Builder
-from zimage.loading.memory import Memory, memory_for
+from zimage.loading.memory import Memory, PinningRefused, memory_for
 from zimage.loading.merging import ActiveLoras, Merger, Refills
 from zimage.loading.planning import Footprint, Plan
 from zimage.loading.streaming import Home, LayerPrefetcher, MovableLayer
 from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
 from zimage.model.control import ControlNet
 from zimage.model.dit import DiT
+from zimage.model.precision import Precision
 from zimage.model.qwen import Qwen
 from zimage.model.vae import Decoder
+from zimage.notices import tell_once
+from zimage.ops.core.launching import on_hopper
 from zimage.ops.core.variants import Variant
 
 
@@ -31,18 +34,22 @@ class Networks:
         self,
         checkpoint: Checkpoint,
         plan: Plan,
-        dtype: torch.dtype,
+        precision: Precision,
         quant: str | None,
         loras: ActiveLoras,
         reader: Reader,
     ) -> None:
-        self.plan, self.device, self.dtype = plan, reader.device, dtype
+        self.plan, self.device, self.precision = plan, reader.device, precision
         self.merger = Merger(loras)
         self.refills: Refills = {}
         """These refill the transformer's weights that lie outside its blocks."""
         self.text_layers: list[MovableLayer] = []
         self.blocks: list[MovableLayer] = []
         self.prefetcher: LayerPrefetcher | None = None
+        self.text_home = Home.FILE
+        """Where the text encoder's layers wait when they are not on the device."""
+        self.left_in_file: set[MovableLayer] = set()
+        """These could not be pinned, which is not tried again."""
 
         text_memory, dit_memory, vae_memory = (
             memory_for(sizes.fixed, self.device) for sizes in (plan.text_encoder, plan.transformer, plan.vae)
@@ -50,12 +57,13 @@ class Networks:
         place_text, place_block = _movable(self.text_layers, plan.text_encoder), _movable(self.blocks, plan.transformer)
 
         def with_blocks(part: Part) -> Any:
-            return Builder(part, quant, dit_memory, reader, place_block, self.merger, self.refills).network(dtype)
+            return Builder(part, quant, dit_memory, reader, place_block, self.merger, self.refills).network(precision)
 
-        self.text_encoder: Qwen = Builder(checkpoint.text_encoder, None, text_memory, reader, place_text).network(dtype)
+        text_builder = Builder(checkpoint.text_encoder, None, text_memory, reader, place_text)
+        self.text_encoder: Qwen = text_builder.network(precision)
         self.transformer: DiT = with_blocks(checkpoint.transformer)
         self.control: ControlNet | None = with_blocks(checkpoint.control) if checkpoint.control else None
-        self.vae: Decoder = Builder(checkpoint.vae, None, vae_memory, reader).network(dtype)
+        self.vae: Decoder = Builder(checkpoint.vae, None, vae_memory, reader).network(precision)
         self._move(self._moves(plan), plan, reader)
 
     def must_move(self, plan: Plan) -> bool:
@@ -73,6 +81,12 @@ class Networks:
                 raise
         self.plan = plan
 
+    def keep_text_encoder_in_host(self) -> None:
+        """Pinning takes longer than one reading of the file, so this is for when more prompts have come."""
+        if self.device.type == "cuda" and self.text_home != Home.HOST:
+            self.text_home = Home.HOST
+            self.follow(self.plan)
+
     def merge(self, loras: ActiveLoras) -> None:
         if self.prefetcher:
             self.prefetcher.forget()
@@ -82,9 +96,10 @@ class Networks:
     def _moves(self, plan: Plan) -> dict[MovableLayer, Home]:
         block_home = Home.HOST if plan.pinned else Home.FILE
         homes = {
-            each: Home.FILE if each.name in plan.streamed_text_layers else Home.DEVICE for each in self.text_layers
+            each: self.text_home if each.name in plan.streamed_text_layers else Home.DEVICE for each in self.text_layers
         }
         homes |= {each: block_home if each.name in plan.streamed_blocks else Home.DEVICE for each in self.blocks}
+        homes |= {layer: Home.FILE for layer in self.left_in_file if homes[layer] == Home.HOST}
         return {layer: home for layer, home in homes.items() if layer.home != home}
 
     def _move(self, moves: dict[MovableLayer, Home], plan: Plan, reader: Reader) -> None:
@@ -99,8 +114,22 @@ class Networks:
         for layer, home in moves.items():
             if home == Home.DEVICE:
                 layer.read_to_device(reader)
-            elif home == Home.HOST and self.prefetcher:
-                layer.read_to_host(reader, self.prefetcher)
+            elif home == Home.HOST:
+                self._read_to_host(layer, reader)
+        if self.prefetcher:
+            self.prefetcher.expect([block.name for block in self.blocks if block.home == Home.HOST])
+
+    def _read_to_host(self, layer: MovableLayer, reader: Reader) -> None:
+        is_block = layer in self.blocks
+        try:
+            layer.read_to_host(reader, self.prefetcher if is_block else None)
+        except PinningRefused:
+            self.left_in_file.add(layer)
+            if is_block:
+                tell_once(
+                    "Not all the streamed blocks could be pinned in main memory, so some are read from their file at "
+                    "each step, which is slower. Free some memory, or try `quant=int8`, which halves them."
+                )
 
 
 def _movable(layers: list[MovableLayer], sizes: Footprint) -> Callable[[Builder, str, Build], MovableLayer]:
@@ -117,32 +146,34 @@ def load_networks(
     checkpoint: Checkpoint,
     plan: Plan,
     device: torch.device,
-    dtype: torch.dtype,
+    precision: Precision,
     quant: str | None,
     loras: ActiveLoras,
     meanwhile: Callable[[Networks], None],
 ) -> Networks:
     """While the weights are read, the kernels compile and then `meanwhile` runs. If it raises, the reading stops."""
     with Reader(device) as reader:
-        networks = Networks(checkpoint, plan, dtype, quant, loras, reader)
+        networks = Networks(checkpoint, plan, precision, quant, loras, reader)
         if why_no_kernels(device) is None:
-            prepare(device, _sources(checkpoint, ops.activation_dtype(dtype), quant))
+            prepare(device, _sources(checkpoint, precision, quant, device))
         meanwhile(networks)
     return networks
 
 
-def load_alone(part: Part, device: torch.device, dtype: torch.dtype) -> Any:
+def load_alone(part: Part, device: torch.device, precision: Precision) -> Any:
     with Reader(device) as reader:
-        return Builder(part, None, Memory(device), reader).network(dtype)
+        return Builder(part, None, Memory(device), reader).network(precision)
 
 
-def _sources(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | None) -> Iterator[Source]:
+def _sources(checkpoint: Checkpoint, precision: Precision, quant: str | None, device: torch.device) -> Iterator[Source]:
+    """Yields what the first picture would otherwise wait for, one kernel at a time."""
     eight_bits = {quant} if quant else {"int8"} & (checkpoint.transformer.modes | checkpoint.text_encoder.modes)
-    variants = [
-        Variant(dtype),
-        Variant(torch.float32),
-        *(Variant(dtype, mode) for mode in eight_bits & set(CODE_TYPES)),
-    ]
-    for op in (*PICTURE_OPS, *EIGHT_BIT_OPS):
-        for variant in variants:
-            yield from op.sources.get(variant, ())
+    variants = [Variant(precision.inner, mode) for mode in ("", *(eight_bits & set(CODE_TYPES)))]
+    wanted = [(op, variant) for op in (*PICTURE_OPS, *EIGHT_BIT_OPS) for variant in (*variants, Variant(torch.float32))]
+    wanted += [(op, Variant(precision.stream)) for op in (ops.rms_affine, ops.add)]
+    if precision.int8_attention:
+        wanted.append((ops.attention_int8, Variant(precision.inner)))
+    for op, variant in wanted:
+        sources = op.sources.get(variant, ())
+        replaced = on_hopper(device) and any(source.hopper_only for source in sources)
+        yield from (source for source in sources if not (replaced and source.file.endswith("sm75.cu")))

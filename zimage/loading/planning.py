@@ -13,7 +13,7 @@ from zimage.errors import NotEnoughMemoryError
 from zimage.loading.builder import Build, Builder
 from zimage.loading.memory import Memory
 from zimage.model.positions import PATCH
-from zimage.ops import activation_dtype
+from zimage.model.precision import Precision
 
 SLOTS = 2
 LONG_CAPTION = 512
@@ -38,7 +38,7 @@ class Footprint:
         return max(self.layers.values(), default=0)
 
 
-def footprint(part: Part, dtype: torch.dtype, quant: str | None = None) -> Footprint:
+def footprint(part: Part, precision: Precision, quant: str | None = None) -> Footprint:
     layers = {}
     meta = torch.device("meta")
 
@@ -47,7 +47,7 @@ def footprint(part: Part, dtype: torch.dtype, quant: str | None = None) -> Footp
         layers[name] = memory.used
         return layer
 
-    Builder(part, quant, fixed := Memory(meta), place=count).network(dtype)
+    Builder(part, quant, fixed := Memory(meta), place=count).network(precision)
     return Footprint(fixed.used, layers)
 
 
@@ -62,7 +62,7 @@ class Plan:
     streamed_text_layers: frozenset[str] = frozenset()
     streamed_blocks: frozenset[str] = frozenset()
     pinned: bool = False
-    """Whether the streamed blocks wait in main memory. Otherwise they are read from their file, as text layers are."""
+    """Whether the streamed blocks wait in main memory. Otherwise they are read from their file."""
 
     @property
     def streams(self) -> bool:
@@ -82,7 +82,7 @@ class Plan:
     def __str__(self) -> str:
         choices = []
         if self.streamed_text_layers:
-            choices.append("the text encoder is read from its file for each new prompt")
+            choices.append("the text encoder is brought in for each new prompt")
         if self.streamed_blocks:
             share = f"{len(self.streamed_blocks)} of {len(self.transformer.layers)} blocks"
             choices.append(f"{share} are streamed from {'main memory' if self.pinned else 'their file'}")
@@ -90,32 +90,32 @@ class Plan:
         return f"{summary}: {', and '.join(choices) or 'everything is resident'}"
 
 
-def sampling_bytes(checkpoint: Checkpoint, pixels: int, dtype: torch.dtype) -> int:
+def sampling_bytes(checkpoint: Checkpoint, pixels: int, precision: Precision) -> int:
     """Returns a block's activations where no product is fused, and its largest matrix, expanded."""
-    config, size = checkpoint.transformer.config, activation_dtype(dtype).itemsize
+    config, size = checkpoint.transformer.config, precision.inner.itemsize
     tokens = pixels // (PATCH * checkpoint.vae.config.zoom) ** 2 + LONG_CAPTION
     values = tokens * (6 * config.dim + 3 * config.ffn_dim) + 2 * config.ffn_dim * config.dim
     return int(SLACK * size * values)
 
 
-def decoding_bytes(checkpoint: Checkpoint, pixels: int, dtype: torch.dtype) -> int:
+def decoding_bytes(checkpoint: Checkpoint, pixels: int, precision: Precision) -> int:
     """To decode at once: the last level's input, that normalised, and its first product."""
     widths = checkpoint.vae.config.widths
-    return int(SLACK * pixels * (2 * widths[-2:][0] + widths[-1]) * activation_dtype(dtype).itemsize)
+    return int(SLACK * pixels * (2 * widths[-2:][0] + widths[-1]) * precision.inner.itemsize)
 
 
 def make_plan(
     checkpoint: Checkpoint,
-    dtype: torch.dtype,
+    precision: Precision,
     quant: str | None,
     pixels: int,
     device: torch.device,
     room: float,
     host_room: float,
 ) -> Plan:
-    plan = _fit(checkpoint, dtype, quant, pixels, device, room, host_room)
+    plan = _fit(checkpoint, precision, quant, pixels, device, room, host_room)
     # Strips spare the device, but their pictures still lie in main memory, where running out would kill the process.
-    needed = decoding_bytes(checkpoint, pixels, dtype) / SLACK
+    needed = decoding_bytes(checkpoint, pixels, precision) / SLACK
     host_spare = host_room if device.type == "cuda" else host_room - plan.resident_bytes
     if needed > max(plan.spare_bytes, host_spare):
         raise NotEnoughMemoryError(
@@ -126,27 +126,29 @@ def make_plan(
 
 
 @functools.lru_cache(maxsize=4)
-def footprints(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | None) -> tuple[Footprint, Footprint, Footprint]:
+def footprints(
+    checkpoint: Checkpoint, precision: Precision, quant: str | None
+) -> tuple[Footprint, Footprint, Footprint]:
     text_encoder, transformer, vae = checkpoint.parts
-    dit = footprint(transformer, dtype, quant)
+    dit = footprint(transformer, precision, quant)
     if checkpoint.control:  # Its blocks are planned with the transformer's.
-        control = footprint(checkpoint.control, dtype, quant)
+        control = footprint(checkpoint.control, precision, quant)
         dit = Footprint(dit.fixed + control.fixed, dit.layers | control.layers)
-    return footprint(text_encoder, dtype), dit, footprint(vae, dtype)
+    return footprint(text_encoder, precision), dit, footprint(vae, precision)
 
 
 def _fit(
     checkpoint: Checkpoint,
-    dtype: torch.dtype,
+    precision: Precision,
     quant: str | None,
     pixels: int,
     device: torch.device,
     room: float,
     host_room: float,
 ) -> Plan:
-    text, dit, vae = footprints(checkpoint, dtype, quant)
-    sampling = sampling_bytes(checkpoint, pixels, dtype)
-    decoding = decoding_bytes(checkpoint, pixels, dtype)
+    text, dit, vae = footprints(checkpoint, precision, quant)
+    sampling = sampling_bytes(checkpoint, pixels, precision)
+    decoding = decoding_bytes(checkpoint, pixels, precision)
     without_text = room - text.fixed - dit.total - vae.total
     with_text = without_text - sum(text.layers.values())
     too_large = device.type == "cpu" and text.total > CPU_TEXT_BYTES
@@ -160,7 +162,7 @@ def _fit(
     for_blocks = room - text.fixed - dit.fixed - vae.total - SLOTS * dit.largest_layer
     if for_blocks < working:
         raise NotEnoughMemoryError(
-            f"the model in {dtype_name(dtype)} with a picture of {pixels / 2**20:.2g} megapixels needs "
+            f"the model in {dtype_name(precision.weights)} with a picture of {pixels / 2**20:.2g} megapixels needs "
             f"{(room - for_blocks + working) / GIB:.2f} GiB, but {device} has {room / GIB:.2f} GiB for it; "
             "try a smaller size or `quant=int8`, or free some memory"
         )

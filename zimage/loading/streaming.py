@@ -11,7 +11,7 @@ from torch import Tensor
 
 from zimage.checkpoint.reader import Reader
 from zimage.loading.builder import Build, Builder
-from zimage.loading.memory import Arena, memory_for, pin
+from zimage.loading.memory import Arena, memory_for, pinned
 from zimage.loading.merging import Refills
 from zimage.loading.planning import SLOTS
 
@@ -40,9 +40,15 @@ class MovableLayer:
         self._layer = self._read(replace(self.builder, refills=self.refills), reader)
         self.home = Home.DEVICE
 
-    def read_to_host(self, reader: Reader, prefetcher: "LayerPrefetcher") -> None:
+    def read_to_host(self, reader: Reader, prefetcher: "LayerPrefetcher | None") -> None:
+        """With no prefetcher, each call begins with the copy. That suits a layer whose work would hide none of it."""
         builder = replace(self.builder, reader=reader, refills=self.refills)
-        self._layer = prefetcher.add(self.name, builder, self.build, self.size)
+        if prefetcher:
+            self._layer = prefetcher.add(self.name, builder, self.build, self.size)
+        else:
+            weights = pinned(self.size, reader.device)
+            self.build(builder.into(Arena(weights), reader))
+            self._layer = functools.partial(_copy_and_call, weights, self.builder, self.build)
         self.home = Home.HOST
 
     def __call__(self, *arguments: Any) -> Any:
@@ -53,6 +59,11 @@ class MovableLayer:
 
     def _read(self, builder: Builder, reader: Reader) -> Layer:
         return self.build(builder.into(memory_for(self.size, reader.device), reader))
+
+
+def _copy_and_call(weights: Tensor, builder: Builder, build: Build, *arguments: Any) -> Any:
+    on_device = weights.to(builder.memory.device, non_blocking=True)
+    return build(builder.into(Arena(on_device), None))(*arguments)
 
 
 @dataclass
@@ -83,8 +94,7 @@ class LayerPrefetcher:
         self.expect([])
 
     def add(self, name: str, builder: Builder, build: Build, size: int) -> Layer:
-        weights = torch.empty(size, dtype=torch.uint8, device="cpu")
-        pin(weights, self.stream)
+        weights = pinned(size, self.device)
         build(builder.into(Arena(weights), builder.reader))
         self.pinned[name] = _PinnedLayer(
             weights, [build(builder.into(Arena(slot.buffer), None)) for slot in self.slots]

@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from zimage import ops
-from zimage.model.dit import Block, DiT, DiTConfig, Modulation, Stream, dense, embed
+from zimage.model.dit import Block, DiT, DiTConfig, Modulation, Stream, dense, embed, project
 from zimage.model.positions import PATCH
 from zimage.model.weights import Weights
 
@@ -38,9 +37,9 @@ class HintBlock:
 
     def __call__(self, control: Tensor, main: Tensor, rope: Tensor, affine: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the control stream, which the first block starts from the main one, and the hint."""
-        stream = Stream(F.linear(control, *self.before), main) if self.before else Stream(control)
+        stream = Stream(project(control, *self.before).to(main.dtype), main) if self.before else Stream(control)
         control = self.block(stream, rope, affine).total(self.block.eps)
-        return control, F.linear(control, *self.after)
+        return control, project(control, *self.after).to(main.dtype)
 
 
 class ControlNet:
@@ -66,7 +65,7 @@ class ControlNet:
         """
         (caption, rope, main_affines), eps = step, self.config.dit.eps
         refiner_affines, layer_affines = affines[: len(self.refiner)], affines[len(self.refiner) :]
-        control = embed(patches.to(image.dtype), *self.image_in, dit.image_pad)
+        control = embed(patches, *self.image_in, dit.image_pad, image.dtype)
         image_rope = rope[: len(image)]
         if self.config.refining == "plain":
             for block, affine in zip(self.refiner, refiner_affines, strict=True):

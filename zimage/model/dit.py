@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -59,16 +59,16 @@ class Stream(NamedTuple):
     branch: Tensor | None = None
     gate: Tensor | None = None
 
-    def norm(self, scale: Tensor, eps: float, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        return ops.rms_affine(self.x, scale, eps, self.branch, self.gate, out=out)
+    def norm_into(self, total: Tensor, normed: Tensor, scale: Tensor, eps: float) -> None:
+        ops.rms_affine(self.x, scale, eps, self.branch, self.gate, out=(total, normed), dtype=normed.dtype)
 
     def total(self, eps: float) -> Tensor:
-        if self.gate is not None:
-            return self.norm(self.gate, eps)[0]  # Only the sum is wanted, so any scale will do.
+        if self.gate is not None:  # Only the sum is wanted, so any scale will do.
+            return ops.rms_affine(self.x, self.gate, eps, self.branch, self.gate)[0]
         return self.x if self.branch is None else ops.add(self.x, self.branch)
 
-    def norm_for(self, reader: Matrix, scale: Tensor, eps: float) -> tuple[Tensor, Operand]:
-        return reader.norm(self.x, scale, eps, self.branch, self.gate)
+    def norm_for(self, reader: Matrix, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
+        return reader.norm(self.x, scale, eps, self.branch, self.gate, dtype)
 
 
 class Joined(NamedTuple):
@@ -77,12 +77,16 @@ class Joined(NamedTuple):
     image: Stream
     caption: Stream
 
-    def norm_for(self, reader: Matrix, scale: Tensor, eps: float) -> tuple[Tensor, Operand]:
+    def norm_for(self, reader: Matrix, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
         split, dim = self.image.x.shape
-        x, y = (self.image.x.new_empty((split + len(self.caption.x), dim)) for _ in range(2))
-        self.image.norm(scale, eps, out=(x[:split], y[:split]))
-        self.caption.norm(scale, eps, out=(x[split:], y[split:]))
+        x = self.image.x.new_empty((split + len(self.caption.x), dim))
+        y = torch.empty_like(x, dtype=dtype)
+        self.image.norm_into(x[:split], y[:split], scale, eps)
+        self.caption.norm_into(x[split:], y[split:], scale, eps)
         return x, y
+
+
+BlockCall = Callable[[Stream | Joined, Tensor, Tensor], Stream]
 
 
 class Block:
@@ -90,7 +94,7 @@ class Block:
         count = config.dim // config.head_dim
         self.heads = ops.Heads(count, count, config.head_dim, QK_EPS)
         self.eps = config.eps
-        self.dtype = weights.dtype
+        self.precision = weights.precision
         self.qkv = weights.projection("qkv", 3 * config.dim, config.dim)
         self.qk_norm = weights.fp32("qk_norm", 2 * config.head_dim)
         self.out = weights.projection("out", config.dim, config.dim)
@@ -100,31 +104,43 @@ class Block:
     def __call__(self, stream: Stream | Joined, rope: Tensor, affine: Tensor) -> Stream:
         """affine: [4, dim], the weights of the block's four norms with any modulation folded in."""
         attention_scale, attention_gate, ffn_scale, ffn_gate = affine.unbind()
-        x, y = stream.norm_for(self.qkv, attention_scale, self.eps)
-        y = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, rope, self.heads)
-        y = ops.linear(*self.out.operands(ops.attention(*self.heads.split(y), dtype=self.dtype)))
-        x, y = self.gate_up.norm(x, ffn_scale, self.eps, y, attention_gate)
-        y = ops.swiglu_gemm(*self.gate_up.operands(y))
-        return Stream(x, ops.linear(*self.down.operands(y)), ffn_gate)
+        precision = self.precision
+        x, y = stream.norm_for(self.qkv, attention_scale, self.eps, precision.inner)
+        y = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, rope, self.heads, precision.scale)
+        y = self._attend(*self.heads.split(y))
+        y = ops.linear(*self.out.operands(y), 1 / precision.scale, precision.stream)
+        x, y = self.gate_up.norm(x, ffn_scale, self.eps, y, attention_gate, precision.inner)
+        y = ops.swiglu_gemm(*self.gate_up.operands(y), precision.scale)
+        return Stream(x, ops.linear(*self.down.operands(y), 1 / precision.scale, precision.stream), ffn_gate)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.precision.int8_attention:
+            return ops.attention_int8(q, k, v)
+        return ops.attention(q, k, v, dtype=self.precision.weights)
 
 
 def dense(weights: Weights, name: str, features: int, depth: int, fp32: bool = False) -> tuple[Tensor, Tensor]:
-    take = weights.fp32 if fp32 else weights.activation
+    take = weights.fp32 if fp32 else weights.wide
     return take(f"{name}.weight", features, depth), take(f"{name}.bias", features)
 
 
-def embed(x: Tensor, weight: Tensor, bias: Tensor, pad: Tensor) -> Tensor:
+def project(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.linear(x.to(weight.dtype), weight, bias)
+
+
+def embed(x: Tensor, weight: Tensor, bias: Tensor, pad: Tensor, dtype: torch.dtype) -> Tensor:
     """Projects x and fills up with the learned pad token, which is attended like any other."""
-    out = x.new_empty((padded(len(x)), len(weight)))
-    torch.addmm(bias, x, weight.T, out=out[: len(x)])
+    out = weight.new_empty((padded(len(x)), len(weight)))
+    torch.addmm(bias, x.to(weight.dtype), weight.T, out=out[: len(x)])
     out[len(x) :] = pad
-    return out
+    return out.to(dtype)
 
 
 class Modulation:
     """All blocks' adaLN projections as one, and their norms' weights. Blocks that have no modulation come last."""
 
     def __init__(self, config: DiTConfig, weights: Weights, blocks: int, unmodulated: int = 0) -> None:
+        self.dtype = weights.precision.wide
         self.weight = weights.matrix("modulation.weight", blocks * 4 * config.dim, config.time_dim)
         self.bias = weights.fp32("modulation.bias", blocks * 4 * config.dim)
         norms = weights.fp32("norms", (blocks + unmodulated) * 4 * config.dim).view(-1, 4, config.dim)
@@ -132,7 +148,7 @@ class Modulation:
 
     def __call__(self, time: Tensor) -> Tensor:
         """time: [steps, time_dim]. Returns each step's affines, [steps, blocks, 4, dim]."""
-        affines = ops.add(ops.linear(time.to(ops.activation_dtype(self.weight.dtype)), self.weight), self.bias)
+        affines = ops.add(ops.linear(time.to(self.dtype), self.weight), self.bias)
         affines = affines.view(len(time), *self.norms.shape)
         affines[:, :, 0::2].add_(1)
         affines[:, :, 1::2].tanh_()
@@ -142,11 +158,12 @@ class Modulation:
 class DiT:
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
         self.config = config
+        self.stream_dtype = weights.precision.stream
         dim, refiners, time_dim = config.dim, config.refiner_layers, config.time_dim
         patch_dim = PATCH * PATCH * config.latent_channels
 
-        def blocks(name: str, count: int) -> list[Callable[[Stream | Joined, Tensor, Tensor], Stream]]:
-            return [weights.layer(f"{name}.{index}", functools.partial(Block, config)) for index in range(count)]
+        def blocks(name: str, count: int, source: Weights = weights) -> list[BlockCall]:
+            return [source.layer(f"{name}.{index}", functools.partial(Block, config)) for index in range(count)]
 
         self.rope = Rope(config.rope_axes, config.rope_lengths, config.rope_theta, weights.device)
         self.time_in = dense(weights, "time_in", config.time_hidden_dim, SINUSOIDS, fp32=True)
@@ -154,10 +171,12 @@ class DiT:
         self.modulation = Modulation(config, weights, refiners + config.layers, refiners)
         self.caption_norm = weights.fp32("caption_norm", config.text_dim)
         self.caption_in = dense(weights, "caption_in", dim, config.text_dim)
-        self.caption_pad = weights.activation("caption_pad", dim)
+        self.caption_pad = weights.wide("caption_pad", dim)
         self.image_in = dense(weights, "image_in", dim, patch_dim)
-        self.image_pad = weights.activation("image_pad", dim)
-        self.context_refiner = blocks("context_refiner", refiners)
+        self.image_pad = weights.wide("image_pad", dim)
+        # A caption is refined once and is short, so eight bits would save nothing there.
+        exact = replace(weights, precision=replace(weights.precision, int8_attention=False))
+        self.context_refiner = blocks("context_refiner", refiners, exact)
         self.noise_refiner = blocks("noise_refiner", refiners)
         self.layers = blocks("layers", config.layers)
         self.final_modulation = dense(weights, "final_modulation", dim, time_dim, fp32=True)
@@ -166,7 +185,7 @@ class DiT:
     def refine_caption(self, text: Tensor) -> Tensor:
         """It runs once a prompt. text: [tokens, text_dim]. Returns [padded tokens, dim]."""
         _, normed = ops.rms_affine(text.to(self.caption_pad), self.caption_norm, self.config.eps)
-        stream = Stream(embed(normed, *self.caption_in, self.caption_pad))
+        stream = Stream(embed(normed, *self.caption_in, self.caption_pad, self.stream_dtype))
         rope = self.rope(len(stream.x))
         for block, affine in zip(self.context_refiner, self.modulation.unmodulated, strict=True):
             stream = block(stream, rope, affine)
@@ -197,7 +216,7 @@ class DiT:
         tokens = len(patches)
         refiners = len(self.noise_refiner)
         eps = self.config.eps
-        embedded = embed(patches.to(self.image_pad.dtype), *self.image_in, self.image_pad)
+        embedded = embed(patches, *self.image_in, self.image_pad, self.stream_dtype)
         stream = Stream(embedded)
         for block, affine in zip(self.noise_refiner, affines[:refiners], strict=True):
             stream = block(stream, rope[: len(embedded)], affine)
@@ -207,4 +226,4 @@ class DiT:
             stream = block(stream if index else Joined(stream, Stream(caption)), rope, affine)
             stream = stream if hint is None else Stream(stream.total(eps), hint)
         _, y = ops.rms_affine(stream.x, final_scale, eps, stream.branch, stream.gate, centred_eps=FINAL_EPS)
-        return F.linear(y[:tokens], *self.image_out)
+        return project(y[:tokens], *self.image_out)

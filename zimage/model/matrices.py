@@ -17,10 +17,10 @@ class Matrix:
         raise NotImplementedError
 
     def norm(
-        self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None = None, gate: Tensor | None = None
+        self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None, gate: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Operand]:
-        """`ops.rms_affine`, with the norm in the form that this matrix reads."""
-        return ops.rms_affine(x, scale, eps, branch, gate)
+        """Runs `ops.rms_affine`, with the norm in the form that this matrix reads."""
+        return ops.rms_affine(x, scale, eps, branch, gate, dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class EightBit(Matrix):
         return QuantizedTensor(mode, x.shape, x.dtype, *ops.rotate_quantize(x, mode, self.group))
 
     def norm(
-        self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None = None, gate: Tensor | None = None
+        self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None, gate: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Operand]:
-        x, *y = ops.rms_affine_8bit(x, scale, eps, branch, gate, self.weight.mode, self.group)
-        return x, QuantizedTensor(self.weight.mode, x.shape, x.dtype, *y)
+        x, *y = ops.rms_affine_8bit(x, scale, eps, branch, gate, self.weight.mode, self.group, dtype)
+        return x, QuantizedTensor(self.weight.mode, x.shape, dtype, *y)
 
 
 @dataclass(frozen=True)

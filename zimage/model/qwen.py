@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,10 +25,19 @@ class QwenConfig:
     eps: float = 1e-6
 
 
+class Prompt(NamedTuple):
+    """A prompt between two layers. The last branch is not yet added, so that the next norm adds it in its own pass."""
+
+    x: Tensor
+    branch: Tensor | None
+    rope: Tensor
+
+
 class Layer:
     def __init__(self, config: QwenConfig, weights: Weights) -> None:
         self.heads = ops.Heads(config.query_heads, config.key_heads, config.head_dim, config.eps, half_split=True)
-        self.eps, self.dtype = config.eps, weights.dtype
+        self.eps = config.eps
+        self.precision = weights.precision
         self.attention_norm = weights.fp32("attention_norm", config.dim)
         self.qkv = weights.projection("qkv", self.heads.width, config.dim)
         self.qk_norm = weights.fp32("qk_norm", 2 * config.head_dim)
@@ -36,18 +46,25 @@ class Layer:
         self.gate_up = weights.projection("gate_up", 2 * config.ffn_dim, config.dim)
         self.down = weights.projection("down", config.dim, config.ffn_dim)
 
-    def __call__(self, x: Tensor, branch: Tensor | None, rope: Tensor) -> tuple[Tensor, Tensor]:
-        """The last branch is returned unadded, so that the next norm adds it in the same pass."""
-        x, y = self.qkv.norm(x, self.attention_norm, self.eps, branch)
-        qkv = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, rope, self.heads)
-        branch = ops.linear(*self.out.operands(ops.attention(*self.heads.split(qkv), causal=True, dtype=self.dtype)))
-        x, y = self.gate_up.norm(x, self.ffn_norm, self.eps, branch)
-        return x, ops.linear(*self.down.operands(ops.swiglu_gemm(*self.gate_up.operands(y))))
+    def __call__(self, prompts: list[Prompt]) -> list[Prompt]:
+        """Several prompts share one visit of the weights to the device. Each is computed as it would be alone."""
+        return [self._forward(*prompt) for prompt in prompts]
+
+    def _forward(self, x: Tensor, branch: Tensor | None, rope: Tensor) -> Prompt:
+        precision = self.precision
+        x, y = self.qkv.norm(x, self.attention_norm, self.eps, branch, None, precision.inner)
+        y = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, rope, self.heads, precision.scale)
+        y = ops.attention(*self.heads.split(y), causal=True, dtype=precision.weights)
+        y = ops.linear(*self.out.operands(y), 1 / precision.scale, precision.stream)
+        x, y = self.gate_up.norm(x, self.ffn_norm, self.eps, y, None, precision.inner)
+        y = ops.swiglu_gemm(*self.gate_up.operands(y), precision.scale)
+        return Prompt(x, ops.linear(*self.down.operands(y), 1 / precision.scale, precision.stream), rope)
 
 
 class Qwen:
     def __init__(self, config: QwenConfig, weights: Weights) -> None:
         self.config = config
+        self.stream_dtype = weights.precision.stream
         self.embedding = weights.table("embedding", config.vocabulary, config.dim)
         self.layers = [
             weights.layer(f"layers.{index}", functools.partial(Layer, config)) for index in range(config.layers)
@@ -57,13 +74,18 @@ class Qwen:
 
     def embed(self, ids: list[int]) -> Tensor:
         rows = self.embedding(ids)
-        return rows.to(self.frequencies.device, ops.activation_dtype(rows.dtype))
+        return rows.to(self.frequencies.device, self.stream_dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         """x: [tokens, dim], from `embed`. Returns the same shape."""
-        angles = torch.arange(len(x), device=x.device)[:, None] * self.frequencies
-        rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
-        branch = None
+        return self.each([x])[0]
+
+    def each(self, embedded: list[Tensor]) -> list[Tensor]:
+        prompts = [Prompt(x, None, self._rope(len(x))) for x in embedded]
         for layer in self.layers:
-            x, branch = layer(x, branch, rope)
-        return x if branch is None else ops.add(x, branch)
+            prompts = layer(prompts)
+        return [x if branch is None else ops.add(x, branch) for x, branch, _ in prompts]
+
+    def _rope(self, tokens: int) -> Tensor:
+        angles = torch.arange(tokens, device=self.frequencies.device)[:, None] * self.frequencies
+        return torch.stack([angles.cos(), angles.sin()], dim=-1)

@@ -41,7 +41,7 @@ class VaeConfig:
 
 class Conv:
     def __init__(self, weights: Weights, channels: int, features: int, taps: int = 3) -> None:
-        self.weight = weights.activation("weight", features, taps, taps, channels)
+        self.weight = weights.inner("weight", features, taps, taps, channels)
         self.bias = weights.fp32("bias", features)
 
     def __call__(self, x: Activations, residual: Any = None, enlarge: bool = False) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zimage.model.matrices import Matrix
-from zimage.ops import activation_dtype
+from zimage.model.precision import Precision
 
 Table = Callable[[list[int]], Tensor]
 Inputs = ParamSpec("Inputs")
@@ -18,7 +18,7 @@ Output = TypeVar("Output")
 class Provider(Protocol):
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
-    def projection(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Matrix: ...
+    def projection(self, name: str, shape: tuple[int, ...], precision: Precision) -> Matrix: ...
 
     def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table: ...
 
@@ -31,33 +31,35 @@ class Weights:
 
     provider: Provider
     device: torch.device
-    dtype: torch.dtype
+    precision: Precision
     prefix: str = ""
 
     def __truediv__(self, scope: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{scope}.")
 
     def matrix(self, name: str, *shape: int) -> Tensor:
-        """Returns a tensor in the model's precision."""
-        return self.provider.tensor(self.prefix + name, shape, self.dtype)
+        """Returns a tensor in the type of the model's weights."""
+        return self.provider.tensor(self.prefix + name, shape, self.precision.weights)
 
     def projection(self, name: str, features: int, depth: int) -> Matrix:
-        """Returns a matrix in the model's precision, or a quantised one."""
-        return self.provider.projection(self.prefix + name, (features, depth), self.dtype)
+        """Returns a matrix in the type of the model's weights, or a quantised one."""
+        return self.provider.projection(self.prefix + name, (features, depth), self.precision)
 
-    def activation(self, name: str, *shape: int) -> Tensor:
-        """Returns a tensor in the type of the activations that it meets."""
-        return self.provider.tensor(self.prefix + name, shape, activation_dtype(self.dtype))
+    def wide(self, name: str, *shape: int) -> Tensor:
+        return self.provider.tensor(self.prefix + name, shape, self.precision.wide)
+
+    def inner(self, name: str, *shape: int) -> Tensor:
+        return self.provider.tensor(self.prefix + name, shape, self.precision.inner)
 
     def fp32(self, name: str, *shape: int) -> Tensor:
         return self.provider.tensor(self.prefix + name, shape, torch.float32)
 
     def table(self, name: str, *shape: int) -> Table:
         """Gives rows in main memory, for a matrix of which only a few are ever read."""
-        return self.provider.table(self.prefix + name, shape, self.dtype)
+        return self.provider.table(self.prefix + name, shape, self.precision.weights)
 
     def layer(self, name: str, build: Callable[["Weights"], Callable[Inputs, Output]]) -> Callable[Inputs, Output]:
         """Returns a layer that can only be called, so that on a small card its weights may come and go."""
         # The layer keeps the function, which must not keep this provider and all that it holds.
-        device, dtype, prefix = self.device, self.dtype, (self / name).prefix
-        return self.provider.layer(self.prefix + name, lambda provider: build(Weights(provider, device, dtype, prefix)))
+        rest = self.device, self.precision, (self / name).prefix
+        return self.provider.layer(self.prefix + name, lambda provider: build(Weights(provider, *rest)))

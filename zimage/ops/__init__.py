@@ -1,6 +1,7 @@
 """Ops on torch tensors. Each runs its kernel where it can, and its PyTorch reference elsewhere: see docs/ops.md."""
 
 from zimage.ops.attention import attention
+from zimage.ops.attention_int8 import attention_int8
 from zimage.ops.conv import conv
 from zimage.ops.convert.quantizers import dequantize, quantize
 from zimage.ops.convert.rows import cpy, get_rows, set_rows
@@ -35,7 +36,7 @@ from zimage.ops.elementwise.unary import (
 )
 from zimage.ops.group_norm import group_norm
 from zimage.ops.matmul.gemm import gemm
-from zimage.ops.matmul.linear import activation_dtype, linear
+from zimage.ops.matmul.linear import linear
 from zimage.ops.matmul.qkv_gemm import qkv_gemm
 from zimage.ops.matmul.swiglu_gemm import swiglu_gemm
 from zimage.ops.qk_norm_rope import Heads, qk_norm_rope
@@ -45,9 +46,9 @@ __all__ = [
     "OPS",
     "Heads",
     "abs",
-    "activation_dtype",
     "add",
     "attention",
+    "attention_int8",
     "ceil",
     "conv",
     "cpy",

@@ -1,25 +1,40 @@
 """Softmax attention."""
 
+import ctypes
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zimage.cuda.card import is_nvidia
+from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.launch import kernel, tensor_map
 from zimage.ops.core.cases import Case, Draw
-from zimage.ops.core.launching import bf16_sources, hopper_source, on_hopper, require_rows, whole_clusters
+from zimage.ops.core.launching import CLUSTER, ceil_div, half_sources, on_hopper, require_rows, whole_clusters
 from zimage.ops.core.op import Cost, Op, require
+from zimage.ops.core.variants import Variant
 
 QUERIES = 192
-KEYS = 96  # This divides 1056 and 4128. At 4128 on an H100 it takes 394 us, against 424 for 80 or 128.
+KEYS = 96  # This divides 1056 and 4128. On an H100 it is 7% faster than 80 or 128.
 THREADS = 512
 SHARED_BYTES = 217 * 1024
-SOURCE = hopper_source("attention.cu", QUERIES=QUERIES, KEYS=KEYS, THREADS=THREADS, SHARED_BYTES=SHARED_BYTES)
+# The time of an item for two warpgroups, over that of one for three.
+SHORT_ITEM_COST = 0.76
+MAX_CANDIDATES = 8
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # cuDNN is the fastest of the libraries, but it builds a plan for every length, which a short sequence never repays.
 CUDNN_MIN_TOKENS = 1024
 MAX_SCORES = 1 << 28
+
+
+class Work(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int) for name in ("tokens", "heads", "tall_items", "short_items")]
+
+
+SOURCES = half_sources(
+    "attention/sm90.cu", Work, QUERIES=QUERIES, KEYS=KEYS, THREADS=THREADS, SHARED_BYTES=SHARED_BYTES
+)
 
 
 def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.dtype | None = None) -> Tensor:
@@ -32,41 +47,69 @@ def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torc
         return reference(q.to(dtype), k.to(dtype), (v / largest).to(dtype), causal).to(q.dtype) * largest
     tokens, heads, _ = q.shape
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    cudnn = is_nvidia(q.device) and not causal and tokens >= CUDNN_MIN_TOKENS
     # Elsewhere torch may hold all the scores at once, so the queries go in runs.
     streams = causal or q.device.type == "cpu" or is_nvidia(q.device)
     runs = q.split(max(1, tokens if streams else MAX_SCORES // (heads * tokens)), dim=2)
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *BACKENDS] if cudnn else BACKENDS, set_priority=True):
+    with sdpa_kernel(_backends(q.device, not causal and tokens >= CUDNN_MIN_TOKENS), set_priority=True):
         grouped = k.shape[1] != heads
         outs = [F.scaled_dot_product_attention(run, k, v, is_causal=causal, enable_gqa=grouped) for run in runs]
     return (outs[0] if len(outs) == 1 else torch.cat(outs, dim=2))[0].transpose(0, 1).flatten(1)
 
 
+def require_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    require(q.shape == k.shape == v.shape and q.shape[2:] == (128,), "the kernel is for equal heads of 128")
+    require(q.stride(1) == k.stride(1) == v.stride(1) == 128, "a token's heads are not side by side")
+    require_rows(q, q, k, v)
+
+
+def _backends(device: torch.device, long: bool) -> list[SDPBackend]:
+    if is_nvidia(device) and card(device).imitated:  # cuDNN would use the real card's instructions.
+        return BACKENDS if card(device).sm >= 80 else BACKENDS[1:]
+    return [SDPBackend.CUDNN_ATTENTION, *BACKENDS] if is_nvidia(device) and long else BACKENDS
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_items(tokens: int, heads: int, clusters: int) -> tuple[int, int]:
+    """Returns the numbers of a head's tall and short items with which the waves end soonest."""
+    units = ceil_div(tokens, 64 * CLUSTER)
+
+    def cost(items: tuple[int, int]) -> float:
+        tall, count = items[0] * heads, sum(items) * heads
+        before_last = (count - 1) // clusters * clusters
+        ends = [0.0] * clusters
+        for index in range(count):
+            cluster = index % clusters if index < before_last else before_last - 1 - index
+            ends[cluster] += 1 if index < tall else SHORT_ITEM_COST
+        return max(ends)
+
+    tall_counts = range(ceil_div(units, 3), -1, -1)[:MAX_CANDIDATES]
+    return min(((tall, max(0, ceil_div(units - 3 * tall, 2))) for tall in tall_counts), key=cost)
+
+
 def launch(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     tokens, heads, dim = q.shape
     require(on_hopper(q.device), "the kernel is for Hopper")
-    require(not causal and dim == 128 and q.shape == k.shape == v.shape, "the kernel is for unmasked heads of 128")
+    require(not causal, "the kernel has no mask")
     require(dtype in (None, q.dtype), "the operands' types differ")
-    require(q.stride(1) == k.stride(1) == v.stride(1) == dim, "a token's heads are not side by side")
-    require_rows(q, q, k, v)
+    require_heads(q, k, v)
     out = q.new_empty((tokens, heads * dim))
-    kernel(SOURCE, "attention", q.device, SHARED_BYTES)(
+    kernel(SOURCES[Variant(q.dtype)][0], "attention", q.device, SHARED_BYTES)(
         whole_clusters(q.device),
         THREADS,
         *(tensor_map(q.flatten(1), QUERIES), tensor_map(k.flatten(1), KEYS), tensor_map(v.flatten(1), KEYS)),
-        *(out, tokens, heads),
+        *(out, Work(tokens, heads, *choose_items(tokens, heads, whole_clusters(q.device) // CLUSTER))),
     )
     return out
 
 
-def _plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def exact_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if q.dtype != torch.float64:
         return reference(q, k, v)
     scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
 
 
-def _case(name: str, tokens: int, heads: int, size: float = 1) -> Case:
+def attention_case(name: str, tokens: int, heads: int, size: float = 1) -> Case:
     def arguments(draw: Draw) -> tuple[object, ...]:
         return tuple((size * draw.normal(tokens, 3 * heads, 128)).to(draw.dtype).chunk(3, dim=1))
 
@@ -78,17 +121,18 @@ attention = Op(
     "softmax attention; the kernel is for unmasked heads of 128",
     reference,
     launch,
-    bf16_sources(SOURCE),
+    SOURCES,
     cases=(
-        _case("512x512", 1056, 30),
-        _case("1024x1024", 4128, 30, size=2),
-        _case("one token", 1, 1),
-        _case("a caption", 32, 30),
-        _case("past every edge", 385, 3),
-        _case("peaked", 500, 2, size=8),
-        _case("several waves", 200, 140),
+        attention_case("512x512", 1056, 30),
+        attention_case("1024x1024", 4128, 30, size=2),
+        attention_case("a long prompt", 4256, 30),
+        attention_case("one token", 1, 1),
+        attention_case("a caption", 32, 30),
+        attention_case("past every edge", 385, 3),
+        attention_case("peaked", 500, 2, size=8),
+        attention_case("several waves", 200, 140),
     ),
-    plain=_plain,
+    plain=exact_attention,
     roundings=2,
     cost=lambda _, q, k, *__: Cost(flop=4 * q.numel() * len(k)),
 )

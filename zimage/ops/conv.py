@@ -10,14 +10,14 @@ from zimage.cuda.launch import kernel, tensor_map
 from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.launching import (
     address,
-    bf16_sources,
     ceil_div,
-    hopper_source,
+    half_sources,
     on_hopper,
     require_rows,
     whole_clusters,
 )
 from zimage.ops.core.op import Cost, Op, require
+from zimage.ops.core.variants import Variant
 
 PATCH = 16
 SLAB_ROWS = 64
@@ -31,7 +31,7 @@ class Convolution(ctypes.Structure):
     ]
 
 
-SOURCE = hopper_source(
+SOURCES = half_sources(
     "conv.cu", Convolution, PATCH=PATCH, SLAB_ROWS=SLAB_ROWS, THREADS=THREADS, SHARED_BYTES=SHARED_BYTES
 )
 
@@ -78,7 +78,7 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = No
     bias = bias.contiguous()
     out = x.new_empty((*shape[:2], 8 * ceil_div(features, 8)))
     addresses = out.data_ptr(), address(residual), bias.data_ptr()
-    kernel(SOURCE, "conv", x.device, SHARED_BYTES)(
+    kernel(SOURCES[Variant(x.dtype)][0], "conv", x.device, SHARED_BYTES)(
         whole_clusters(x.device),
         THREADS,
         tensor_map(x, PATCH + 2, PATCH),
@@ -103,7 +103,7 @@ conv = Op(
     "a 1x1 or 3x3 convolution of a channels-last picture, with bias, residual and enlargement",
     reference,
     launch,
-    bf16_sources(SOURCE),
+    SOURCES,
     cases=(
         _case("1024x1024", (1024, 1024, 128), 128, residual=True),
         _case("256x256, enlarged", (256, 256, 512), 512, enlarge=True),

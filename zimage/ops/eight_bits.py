@@ -14,31 +14,31 @@ from zimage.formats.codec import encode_scaled
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES
 from zimage.ops.core.cases import Case, Draw, beyond_fp16
-from zimage.ops.core.launching import EIGHT_BIT_SM, ceil_div, require_rows
+from zimage.ops.core.launching import HALF_TYPES, TENSOR_CORE_SM, ceil_div, require_rows
 from zimage.ops.core.op import Op, require
-from zimage.ops.core.variants import FLOATS, Variant
+from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 from zimage.ops.rms_affine import VALUES_PER_THREAD as NORM_VALUES_PER_THREAD
 from zimage.ops.rms_affine import launch_rows, plain, rms_affine
 
-VALUES_PER_THREAD = {"quant/rotate.cu": 32, "rms_affine.cu": NORM_VALUES_PER_THREAD}
-VALUES_PER_WARP = 32 * VALUES_PER_THREAD["quant/rotate.cu"]
+VALUES_PER_THREAD = 32
+VALUES_PER_WARP = 32 * VALUES_PER_THREAD
 
 
 @functools.cache
-def _source(file: str, mode: str, group: int) -> Source:
-    return Source.of(
-        file,
-        oldest_sm=EIGHT_BIT_SM[mode],
-        ELEMENT="bf16",
-        CODE=mode,
-        GROUP=group,
-        VALUES_PER_THREAD=VALUES_PER_THREAD[file],
-    )
+def _source(normed: bool, mode: str, group: int, rotated: torch.dtype) -> Source:
+    """The rotation is a product in the type `rotated`. A norm's input is BF16."""
+    oldest_sm = max(TENSOR_CORE_SM[rotated], TENSOR_CORE_SM[CODE_TYPES[mode]])
+    variant = functools.partial(Source.of, oldest_sm=oldest_sm, CODE=mode, GROUP=group)
+    if normed:
+        return variant(
+            "rms_affine.cu", ELEMENT="bf16", NORMED=TYPE_NAMES[rotated], VALUES_PER_THREAD=NORM_VALUES_PER_THREAD
+        )
+    return variant("quant/rotate.cu", ELEMENT=TYPE_NAMES[rotated], VALUES_PER_THREAD=VALUES_PER_THREAD)
 
 
-def _sources(file: str) -> dict[Variant, tuple[Source, ...]]:
+def _sources(normed: bool) -> dict[Variant, tuple[Source, ...]]:
     return {
-        Variant(dtype, mode): (_source(file, mode, group_for(mode, GROUPS[0])),) if dtype == torch.bfloat16 else ()
+        Variant(dtype, mode): (_source(normed, mode, group_for(mode, GROUPS[0]), dtype),) if dtype in HALF_TYPES else ()
         for mode in CODE_TYPES
         for dtype in FLOATS
     }
@@ -52,10 +52,11 @@ def _check(x: Tensor, mode: str, group: int) -> None:
         )
 
 
-def _outputs(x: Tensor, file: str, mode: str, group: int) -> tuple[Source, Tensor, Tensor]:
+def _outputs(x: Tensor, normed: bool, mode: str, group: int, rotated: torch.dtype) -> tuple[Source, Tensor, Tensor]:
     _check(x, mode, group)
-    source = _source(file, mode, group)
-    require(source.runs_on(card(x.device).sm), f"the card has no {mode} tensor cores")
+    require(rotated in HALF_TYPES, f"there is no kernel for {rotated}")
+    source = _source(normed, mode, group, rotated)
+    require(source.runs_on(card(x.device).sm), f"the card has no tensor cores for {mode} or {rotated}")
     return source, x.new_empty(x.shape, dtype=CODE_TYPES[mode]), x.new_empty((len(x), 1), dtype=torch.float32)
 
 
@@ -66,7 +67,7 @@ def _rotate_quantize(x: Tensor, mode: str, group: int) -> tuple[Tensor, Tensor]:
 
 
 def _launch_rotate_quantize(x: Tensor, mode: str, group: int) -> tuple[Tensor, Tensor]:
-    source, codes, scales = _outputs(x, "quant/rotate.cu", mode, group)
+    source, codes, scales = _outputs(x, False, mode, group, x.dtype)
     require(x.shape[1] <= 32 * VALUES_PER_WARP, "a row does not fit in one block's registers")
     require_rows(x, x)
     threads = 32 * ceil_div(x.shape[1], VALUES_PER_WARP)
@@ -75,17 +76,32 @@ def _launch_rotate_quantize(x: Tensor, mode: str, group: int) -> tuple[Tensor, T
 
 
 def _rms_affine_8bit(
-    x: Tensor, scale: Tensor, eps: float, branch: Tensor | None, gate: Tensor | None, mode: str, group: int
+    x: Tensor,
+    scale: Tensor,
+    eps: float,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    mode: str,
+    group: int,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
-    """`rms_affine`'s sum, and `rotate_quantize` of its norm."""
-    x, y = rms_affine(x, scale, eps, branch, gate)
+    """`rms_affine`'s sum, and `rotate_quantize` of its norm, which is first rounded to `dtype`."""
+    x, y = rms_affine(x, scale, eps, branch, gate, dtype=dtype)
     return x, *rotate_quantize(y, mode, group)
 
 
 def _launch_rms_affine_8bit(
-    x: Tensor, scale: Tensor, eps: float, branch: Tensor | None, gate: Tensor | None, mode: str, group: int
+    x: Tensor,
+    scale: Tensor,
+    eps: float,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    mode: str,
+    group: int,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
-    source, codes, scales = _outputs(x, "rms_affine.cu", mode, group)
+    require(x.dtype == torch.bfloat16, f"there is no kernel for {x.dtype}")
+    source, codes, scales = _outputs(x, True, mode, group, dtype or x.dtype)
     total = None if branch is None else x.new_empty(x.shape)
     launch_rows(source, x, scale, eps, branch, gate, None, total, codes, scales)
     return x if total is None else total, codes, scales
@@ -104,14 +120,12 @@ def _plain_rotate_quantize(x: Tensor, mode: str, group: int) -> Tensor:
     return rotate(x, group)
 
 
-def _cases(arguments: Callable[[Draw, Tensor], tuple[object, ...]], widest: int) -> tuple[Case, ...]:
+def _cases(arguments: Callable[[Draw, Tensor, int], tuple[object, ...]], widest: int) -> tuple[Case, ...]:
     def case(name: str, tokens: int, dim: int, group: int | None, size: float = 1, strided: bool = False) -> Case:
         return Case(
             name,
-            lambda draw: (
-                *arguments(draw, draw.rows(tokens, dim, size=size, strided=strided)),
-                draw.other,
-                group or group_for(draw.other, dim),
+            lambda draw: arguments(
+                draw, draw.rows(tokens, dim, size=size, strided=strided), group or group_for(draw.other, dim)
             ),
             large=tokens > 1000,
             only=lambda variant: size < 1e3 or beyond_fp16(variant),
@@ -125,13 +139,20 @@ def _cases(arguments: Callable[[Draw, Tensor], tuple[object, ...]], widest: int)
     )
 
 
+def _norm_arguments(draw: Draw, x: Tensor, group: int) -> tuple[object, ...]:
+    """The variant's type is the norm's. Beside FP16, the residual stream is BF16."""
+    stream = torch.bfloat16 if draw.dtype == torch.float16 else draw.dtype
+    scale, gate = draw.factors(2, x.shape[1])
+    return x.to(stream), scale, 1e-5, draw.rows(*x.shape).to(stream), gate, draw.other, group, draw.dtype
+
+
 rotate_quantize = Op(
     "rotate_quantize",
     "the codes and row scales of x, after a Hadamard rotation of each `group` of values",
     _rotate_quantize,
     _launch_rotate_quantize,
-    _sources("quant/rotate.cu"),
-    _cases(lambda _, x: (x,), 10_240),
+    _sources(normed=False),
+    _cases(lambda draw, x, group: (x, draw.other, group), 10_240),
     _plain_rotate_quantize,
     judged_by="codes",
 )
@@ -141,8 +162,8 @@ rms_affine_8bit = Op(
     "`rms_affine`, with its norm passed through `rotate_quantize`",
     _rms_affine_8bit,
     _launch_rms_affine_8bit,
-    _sources("rms_affine.cu"),
-    _cases(lambda draw, x: (x, draw.factors(x.shape[1]), 1e-5, draw.rows(*x.shape), draw.factors(x.shape[1])), 3840),
+    _sources(normed=True),
+    _cases(_norm_arguments, 3840),
     _plain_rms_affine_8bit,
     judged_by="codes",
 )

@@ -1,19 +1,31 @@
 """The gated residual, RMSNorm and modulation, in one pass over the residual stream."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
-from zimage.ops.core.cases import Case, Draw, beyond_fp16
-from zimage.ops.core.launching import ceil_div, float_sources, require_rows
+from zimage.ops.core.cases import Case, Draw, beyond_fp16, only_bf16
+from zimage.ops.core.launching import ceil_div, require_rows
 from zimage.ops.core.op import Op, require
-from zimage.ops.core.variants import Variant
+from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 
 VALUES_PER_THREAD = 16
 VALUES_PER_WARP = 32 * VALUES_PER_THREAD
-SOURCES = float_sources("rms_affine.cu", VALUES_PER_THREAD=VALUES_PER_THREAD)
+
+
+@functools.cache
+def _source(dtype: torch.dtype, normed: torch.dtype) -> Source:
+    return Source.of(
+        "rms_affine.cu", VALUES_PER_THREAD=VALUES_PER_THREAD, ELEMENT=TYPE_NAMES[dtype], NORMED=TYPE_NAMES[normed]
+    )
+
+
+SOURCES: dict[Variant, tuple[Source, ...]] = {Variant(dtype): (_source(dtype, dtype),) for dtype in FLOATS}
+SOURCES[Variant(torch.bfloat16)] += (_source(torch.bfloat16, torch.float16),)
 
 
 def rms(x: Tensor, eps: float) -> Tensor:
@@ -28,17 +40,18 @@ def reference(
     gate: Tensor | None = None,
     centred_eps: float | None = None,
     out: tuple[Tensor, Tensor] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`x + gate * rms(branch)`, and the `rms` of that times `scale`. Each is rounded once.
 
     x, branch: [tokens, dim]. scale, gate: [dim] FP32. With no gate the branch is added as it is.
-    `centred_eps` makes the second norm a LayerNorm with that eps. `out` receives both results.
+    `centred_eps` makes the second norm a LayerNorm with that eps. `out` receives both results. `dtype` is the norm's.
     """
     if branch is not None:
         x = (x.float() + (branch.float() if gate is None else gate * rms(branch.float(), eps))).to(x.dtype)
     wide = x.float()
     normed = rms(wide, eps) if centred_eps is None else rms(wide - wide.mean(-1, keepdim=True), centred_eps)
-    y = (normed * scale).to(x.dtype)
+    y = (normed * scale).to(dtype or x.dtype)
     return (x, y) if out is None else (out[0].copy_(x), out[1].copy_(y))
 
 
@@ -50,11 +63,15 @@ def launch(
     gate: Tensor | None = None,
     centred_eps: float | None = None,
     out: tuple[Tensor, Tensor] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    require_rows(x, *out or (), dense=True)
+    dtype = dtype or x.dtype
+    require(dtype in FLOATS and dtype.itemsize == x.itemsize, "the norm's type is not as wide as the input's")
     require(all(tensor.shape == x.shape for tensor in out or ()), "the shapes differ")
-    x_out, y = out or (None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape))
-    launch_rows(SOURCES[Variant(x.dtype)][0], x, scale, eps, branch, gate, centred_eps, x_out, y, None)
+    x_out, y = out or (None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape, dtype=dtype))
+    require_rows(x, x_out, dense=True)
+    require_rows(x, y, dtype=dtype, dense=True)
+    launch_rows(_source(x.dtype, dtype), x, scale, eps, branch, gate, centred_eps, x_out, y, None)
     return x if x_out is None else x_out, y
 
 
@@ -89,6 +106,7 @@ def plain(
     branch: Tensor | None = None,
     gate: Tensor | None = None,
     centred_eps: float | None = None,
+    *_: object,
 ) -> tuple[Tensor, Tensor]:
     dim = x.shape[1:]
     scale = scale.to(x.dtype)
@@ -121,6 +139,20 @@ rms_affine = Op(
         _gated("as small as eps", 4, 256, size=3e-3),
         Case("no branch", lambda draw: (draw.rows(9, 2560), draw.factors(2560), 1e-6)),
         Case("no gate", lambda draw: (draw.rows(9, 2560), draw.factors(2560), 1e-6, draw.rows(9, 2560))),
+        Case(
+            "to FP16",
+            lambda draw: (
+                draw.rows(9, 3840, size=1e5),
+                draw.factors(3840),
+                1e-5,
+                None,
+                None,
+                None,
+                None,
+                torch.float16,
+            ),
+            only=only_bf16(),
+        ),
         Case("centred", lambda draw: (draw.rows(9, 192) + 3, draw.factors(192), 1e-5, None, None, 0.5)),
     ),
     plain=plain,

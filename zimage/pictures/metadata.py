@@ -20,6 +20,7 @@ UNICODE_MARK = b"UNICODE\0"
 MAX_JPEG_EXIF_BYTES = 65_500
 IMAGE_SETTINGS = tuple(name for name, each in Request.settings().items() if isinstance(each.kind, ImageKind))
 MODEL_FILES = ("diffusion_model", "llm", "vae", "control_net")
+MODEL_SETTINGS = ("variant", "dtype", "quant", "attention")
 
 
 class Metadata(NamedTuple):
@@ -66,6 +67,7 @@ def parameters_text(record: Record) -> str:
         if each.label and name in record:
             settings[each.label] = each.kind.titles[record[name]] if isinstance(each.kind, Choice) else record[name]
     settings["Quantization"] = record.get("quant")
+    settings["Attention"] = record.get("attention")
     settings["Lora hashes"] = ", ".join(f"{name}: {lora['sha256'][:12]}" for name, lora in loras.items()) or None
     lines.append(", ".join(f"{label}: {_quoted(value)}" for label, value in settings.items() if value is not None))
     return "\n".join(lines)
@@ -121,7 +123,7 @@ def _checked(record: Record) -> Record:
         raise ValueError(f"it is of version {record['version']}, and this zimage reads {VERSION}; upgrade zimage")
     request_of(record)
     files = [*record.get("loras", []), *(record[key] for key in IMAGE_SETTINGS if key in record)]
-    names = [record["model"], *(record.get(key, "") for key in (*MODEL_FILES, "variant", "dtype", "quant"))]
+    names = [record["model"], *(record.get(key, "") for key in (*MODEL_FILES, *MODEL_SETTINGS))]
     texts = [*names, *(file[key] for file in files for key in ("name", "sha256"))]
     if not all(isinstance(text, str) for text in texts):
         raise TypeError("a name is not text")

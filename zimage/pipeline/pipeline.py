@@ -1,7 +1,7 @@
 """The pipeline translates diffusers' arguments into requests, and the engine's pictures into diffusers' results."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -64,7 +64,8 @@ class ZImagePipeline(Adapters):
     ) -> Self:
         """Opens single files. A part that is not named, and the `tokenizer`, come from `model`.
 
-        The other options are `dtype` or `torch_dtype`, `quant`, `max_vram`, `variant` and `controlnet`.
+        The other options are `dtype` or `torch_dtype`, `quant`, `attention`, `max_vram`, `variant` and
+        `controlnet`.
         """
         return cls(Engine.open(_spec(diffusion_model=diffusion_model, llm=llm, vae=vae, **options)))
 
@@ -126,12 +127,16 @@ class ZImagePipeline(Adapters):
         pictures = arguments.pictures_of(self.engine, pairs, arguments.settings_of(settings) | {"loras": self.loras})
         pictures = [picture for picture in pictures for _ in range(num_images_per_prompt)]
 
-        results = (
-            self.engine.generate(request, observer, replace(overrides, decode=output_type != "latent"))
-            for request, overrides in arguments.with_noise(self.engine, pictures, generator, latents)
-        )
-        outputs = (result.to_pil() if output_type == "pil" else result.output for result in results)
-        images = gather(outputs, output_type, self.device)
+        def outputs() -> Iterator[Any]:
+            for index, (request, overrides) in enumerate(
+                arguments.with_noise(self.engine, pictures, generator, latents)
+            ):
+                upcoming = (prompt for later, _ in pictures[index + 1 :] for prompt in later.prompts)
+                overrides = replace(overrides, decode=output_type != "latent")
+                result = self.engine.generate(request, observer, overrides, upcoming)
+                yield result.to_pil() if output_type == "pil" else result.output
+
+        images = gather(outputs(), output_type, self.device)
         return Output(images) if return_dict else (images,)
 
     @in_python_terms()
@@ -148,7 +153,7 @@ class ZImagePipeline(Adapters):
         with self.engine.running("encoding the prompt") as runner:
 
             def encode(text: str | None) -> Tensor:
-                return runner.encode(text or "").to(device or self.device)
+                return runner.prompts.encode(text or "").to(device or self.device, copy=True)
 
             negatives = [encode(each.negative_prompt) for each in requests] if do_classifier_free_guidance else []
             return [encode(each.prompt) for each in requests], negatives

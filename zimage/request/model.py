@@ -52,6 +52,9 @@ class ModelSpec(Declared):
     quant: str | None = setting(
         Choice.of(("none", *QUANT_MODES)), "Quantise the transformer as it loads. int8 and fp8 are also faster."
     )
+    attention: str | None = setting(
+        Choice.of(("exact", "int8")), "int8 is faster, above all for large pictures, but less exact. [default: exact]"
+    )
     max_vram: float | None = setting(
         Number(0.001, 100_000, "leave it out to use what is free", "GIB"),
         "The most GPU memory to use. [default: what is free]",

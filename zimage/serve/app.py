@@ -1,5 +1,6 @@
 """The routes, and running them."""
 
+import mimetypes
 import signal
 import socket
 import time
@@ -29,6 +30,7 @@ def make_app(state: ServerState, model: str, api_key: str | None) -> FastAPI:
     loading = state.backend.loading
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "zimage"}
     app.add_middleware(Guard, api_key=api_key)
+    mimetypes.add_type("text/javascript", ".js")  # Windows' registry may call it plain text, which browsers refuse.
     app.mount("/page", StaticFiles(directory=PAGE))
 
     def is_ready() -> bool:

@@ -28,7 +28,7 @@ class _Cancelled(Exception):
     """Nobody waits for the job any more."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Ticket:
     job: Job | None
     """It becomes None once nobody waits, which also frees the job's uploads."""
@@ -44,6 +44,7 @@ class Worker:
     def __init__(self, open_engine: Callable[[], "Engine"]) -> None:
         self._drawing = ThreadPoolExecutor(1, "zimage-drawing")
         self._encoding = Background(ENCODING_THREADS)
+        self._waiting: list[_Ticket] = []
         self.loading = self._drawing.submit(self._load, open_engine)
 
     def _load(self, open_engine: Callable[[], "Engine"]) -> int:
@@ -61,6 +62,7 @@ class Worker:
             # A prompt that is too long need not wait for its turn to be refused.
             await asyncio.to_thread(self.engine.checkpoint.check_prompts, job.request)
         ticket = _Ticket(job, lambda arrival: loop.call_soon_threadsafe(arrivals.put_nowait, arrival))
+        self._waiting.append(ticket)
         work = self._drawing.submit(self._work, ticket)
         work.add_done_callback(lambda _: ticket.job and ticket.deliver(None))
         try:
@@ -69,6 +71,7 @@ class Worker:
             work.result()
         finally:
             ticket.job = None
+            self._waiting.remove(ticket)
             work.cancel()
 
     def _work(self, ticket: _Ticket) -> None:
@@ -104,7 +107,12 @@ class Worker:
             ticket.check()
             ticket.deliver(self._encoding.submit(encode))
 
-        generated = self.engine.generate(request, Previewer(self.engine, request, job.previews, ticket.check, send))
+        previewer = Previewer(self.engine, request, job.previews, ticket.check, send)
+        generated = self.engine.generate(request, previewer, upcoming=self._waiting_prompts())
         picture = generated.to_pil()
         tokens = self.engine.checkpoint.tokenize(request.prompt)
         send(picture, record=generated.record, seconds=time.perf_counter() - start, prompt_tokens=len(tokens))
+
+    def _waiting_prompts(self) -> list[str]:
+        requests = [job.request for ticket in list(self._waiting) if (job := ticket.job)]
+        return [text for request in requests for text in (request.prompt, request.negative_prompt) if text]

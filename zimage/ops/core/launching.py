@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zimage.cuda.card import card
+from zimage.cuda.card import SHARED_KIB, card
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import BOX_ROW_BYTES
 from zimage.ops.core.op import require
 from zimage.ops.core.policy import current_policy
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 
-EIGHT_BIT_SM = {"int8": 80, "fp8": 89}
+HALF_TYPES = (torch.bfloat16, torch.float16)
+# The first cards whose tensor cores take each type.
+TENSOR_CORE_SM = {torch.float16: 75, torch.int8: 75, torch.uint8: 75, torch.bfloat16: 80, torch.float8_e4m3fn: 89}
+SM75_SHARED_BYTES = SHARED_KIB[75] << 10
 # So many Hopper blocks share their loads.
 CLUSTER = 2
 
@@ -32,7 +35,8 @@ def float_sources(file: str, **macros: Any) -> dict[Variant, tuple[Source, ...]]
 
 
 def hopper_source(file: str, *structs: type[ctypes.Structure], **macros: Any) -> Source:
-    return Source.of(file, *structs, hopper_only=True, CLUSTER=CLUSTER, BOX_ROW_BYTES=BOX_ROW_BYTES, **macros)
+    shared: dict[str, Any] = {"CLUSTER": CLUSTER, "BOX_ROW_BYTES": BOX_ROW_BYTES}
+    return Source.of(file, *structs, hopper_only=True, **shared | macros)
 
 
 def whole_clusters(device: torch.device) -> int:
@@ -40,8 +44,14 @@ def whole_clusters(device: torch.device) -> int:
     return card(device).multiprocessors // CLUSTER * CLUSTER
 
 
-def bf16_sources(*sources: Source) -> dict[Variant, tuple[Source, ...]]:
-    return {Variant(dtype): sources if dtype == torch.bfloat16 else () for dtype in FLOATS}
+def half_sources(file: str, *structs: type[ctypes.Structure], **macros: Any) -> dict[Variant, tuple[Source, ...]]:
+    """Returns the variants of a Hopper kernel for the two 16-bit types."""
+    return {
+        Variant(dtype): (hopper_source(file, *structs, OPERAND=TYPE_NAMES[dtype], **macros),)
+        if dtype in HALF_TYPES
+        else ()
+        for dtype in FLOATS
+    }
 
 
 def has_aligned_rows(tensor: Tensor, run: int = 8) -> bool:

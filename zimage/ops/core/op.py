@@ -10,7 +10,8 @@ import torch
 
 from zimage.cuda.card import why_no_kernels
 from zimage.cuda.compiler import Source
-from zimage.errors import KernelError
+from zimage.errors import KernelBuildError, KernelError
+from zimage.notices import tell_once
 from zimage.ops.core.cases import Case
 from zimage.ops.core.operands import needs_gradient, tensors_in
 from zimage.ops.core.policy import current_policy, current_trace
@@ -60,6 +61,8 @@ class Op(Generic[Arguments, Result]):
     """
     roundings: int = 1
     """How many times the reference may lose half a unit in the last place of its type."""
+    approximation: float = 0
+    """An op that rounds on purpose may be off by so much in a row, times the case's sensitivity."""
     cost: Callable[..., Cost] = each_once
     """It takes the result, and then the arguments."""
     writes: int | None = None
@@ -103,6 +106,15 @@ class Op(Generic[Arguments, Result]):
                 torch.autograd.graph.increment_version(tensors_in(result))
         except Refusal as refusal:
             reason = str(refusal)
+        except KernelBuildError as error:
+            if now.demand:
+                raise
+            reason = str(error).splitlines()[0]
+            tell_once(
+                f"A kernel cannot be used ({reason}), so {self.name} and any like it run in PyTorch, which is slower. "
+                "Upgrading torch and the NVIDIA driver usually mends that; `zimage info` shows what runs.",
+                "kernels",
+            )
         if reason:
             if now.demand:
                 raise KernelError(f"the {self.name} kernel was demanded, but {reason}")

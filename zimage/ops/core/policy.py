@@ -15,6 +15,8 @@ class Policy:
     """When it is on, a kernel runs even where a library is faster, and a call that it cannot take is an error."""
     hopper: bool = True
     """When it is off, a Hopper card takes the paths of other cards, which is how those are tested."""
+    autotune: bool = True
+    """When it is off, nothing is chosen by timing, so the bits are the same on every card of a kind."""
 
 
 _policy: ContextVar[Policy] = ContextVar("policy", default=Policy())  # noqa: B039 (it is frozen)

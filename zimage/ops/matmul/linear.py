@@ -1,5 +1,7 @@
 """A projection with no bias."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +10,8 @@ from zimage.errors import InputError
 from zimage.formats.codec import encode
 from zimage.formats.tensor import QuantizedTensor
 from zimage.ops.core.cases import Case, Draw, beyond_fp16
-from zimage.ops.core.op import Cost, Op
+from zimage.ops.core.launching import HALF_TYPES
+from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.operands import Operand
 from zimage.ops.matmul import main_loops
 
@@ -18,35 +21,54 @@ class Plain(main_loops.Epilogue):
     op = "linear"
 
 
-def activation_dtype(weights: torch.dtype) -> torch.dtype:
-    """Trained activations pass FP16's largest value, so between FP16 products they are held in FP32."""
-    return torch.float32 if weights == torch.float16 else weights
-
-
 def _codes(x: Operand) -> tuple[Tensor, Tensor]:
     if isinstance(x, Tensor) or x.scale is None or x.scale.shape != (x.shape[0], 1) or x.data.shape != x.shape:
         raise InputError("a quantised product takes two matrices of int8 or fp8, by row; or dequantise the operand")
-    return x.data.float(), x.scale
+    return x.data, x.scale
 
 
-def reference(x: Operand, weight: Operand) -> Tensor:
-    """x: [tokens, depth] times weight: [features, depth] transposed, in the type of x, with FP32 sums.
+def _has_integer_product(a: Tensor, b: Tensor) -> bool:
+    """Without VNNI, a CPU's product of integers is over twenty times slower than its FP32 one."""
+    if a.dtype != torch.int8 or b.dtype != torch.int8:
+        return False
+    if a.is_cuda:
+        return len(a) > 16 and a.shape[1] % 8 == len(b) % 8 == 0
+    return a.is_cpu and bool(torch.cpu._is_vnni_supported())
 
-    Both may be of eight bits, with a scale a row.
+
+def _product_of_codes(a: Tensor, b: Tensor) -> Tensor:
+    """Returns the sums in FP32, by the quickest product that the device has."""
+    if _has_integer_product(a, b):
+        return torch._int_mm(a, b.T).float()
+    if a.is_cpu:
+        return F.linear(a.float(), b.float())
+    # FP16 holds every code exactly, and after these shifts no sum can leave its range.
+    shift = 2.0 ** (-7 if a.dtype == torch.int8 else -9)
+    return F.linear(a.half().mul_(shift), b.half().mul_(shift)).float().div_(shift**2)
+
+
+def reference(x: Operand, weight: Operand, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns `scale` times x: [tokens, depth] times weight: [features, depth] transposed, with FP32 sums.
+
+    The result is in `dtype`, or else the type of x. Both operands may be of eight bits, with a scale a row.
     """
+    dtype = dtype or x.dtype
     if isinstance(x, QuantizedTensor) or isinstance(weight, QuantizedTensor):
-        (a, a_scales), (b, b_scales) = _codes(x), _codes(weight)
-        return F.linear(a, b).mul_(a_scales).mul_(b_scales.T).to(x.dtype)
-    if x.dtype == weight.dtype:
+        a, a_scales = _codes(x)
+        b, b_scales = _codes(weight)
+        return _product_of_codes(a, b).mul_(a_scales).mul_(scale * b_scales.T).to(dtype)
+    if x.dtype == weight.dtype == dtype and scale == 1:
         return F.linear(x, weight)
-    # FP16 weights: a row of length 1 gives products no larger than the weights' rows are long, so none overflows.
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(1e-20)
+    # A row of length 1 gives products no larger than the weights' rows are long, so none overflows FP16.
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).clamp_min(1e-20)
     unit = torch.div(x, length, out=torch.empty_like(x, dtype=weight.dtype))
-    return F.linear(unit, weight) * length
+    product = F.linear(unit, weight)
+    return torch.mul(product, scale * length, out=torch.empty_like(product, dtype=dtype))
 
 
-def launch(x: Operand, weight: Operand) -> Tensor:
-    return main_loops.multiply(x, weight, Plain(), lambda: reference(x, weight))
+def launch(x: Operand, weight: Operand, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+    require(dtype in (None, *HALF_TYPES), f"there is no kernel for a result of {dtype}")
+    return main_loops.multiply(x, weight, Plain(), lambda: reference(x, weight, scale, dtype), dtype, scale)
 
 
 def product_cost(_: object, x: Operand, weight: Operand, *__: object) -> Cost:
@@ -78,17 +100,30 @@ AWKWARD_PRODUCTS = (
     product_case("several waves of shallow tiles", 2500, 72, 4400),
 )
 
+
+def fp16_case(name: str, arguments: Callable[[Draw], tuple[object, ...]]) -> Case:
+    """Returns a case whose products pass FP16's range, and need their scale."""
+    return Case(name, arguments, only=lambda variant: variant.dtype == torch.float16)
+
+
+def _plain(x: Tensor, weight: Tensor, scale: float = 1, *_: object) -> Tensor:
+    return F.linear(x, weight) if scale == 1 else scale * F.linear(x, weight)
+
+
 linear = Op(
     "linear",
     "the model's out and down projections",
     reference,
     launch,
-    main_loops.projection_sources(Plain),
+    main_loops.projection_sources(Plain, ends_branch=True),
     cases=(
         product_case("out at 512x512", 1056, 3840, 3840),
         product_case("down at 1024x1024", 4128, 10240, 3840),
         *AWKWARD_PRODUCTS,
+        fp16_case(
+            "from FP16 to BF16", lambda draw: (*product_operands(draw, 40, 128, 144, 500), 256.0, torch.bfloat16)
+        ),
     ),
-    plain=F.linear,
+    plain=_plain,
     cost=product_cost,
 )

@@ -15,10 +15,10 @@ from zimage.formats.tensor import CODE_TYPES
 from zimage.ops.core import autotune
 from zimage.ops.core.launching import (
     CLUSTER,
-    EIGHT_BIT_SM,
+    HALF_TYPES,
+    SM75_SHARED_BYTES,
+    TENSOR_CORE_SM,
     address,
-    bf16_sources,
-    ceil_div,
     hopper_source,
     on_hopper,
     require_rows,
@@ -28,23 +28,41 @@ from zimage.ops.core.op import require
 from zimage.ops.core.operands import Operand
 from zimage.ops.core.policy import current_policy
 from zimage.ops.core.variants import TYPE_NAMES, Variant
-from zimage.ops.matmul.tiles import SLAB_ROWS, SLABS, WEIGHT_ROWS, Tile, band_rows, choose_tile, tiles_for
+from zimage.ops.matmul.tiles import (
+    SLAB_ROWS,
+    SLABS,
+    STEP_BYTES,
+    STRIP,
+    STRIPS,
+    WEIGHT_ROWS,
+    Tile,
+    band_rows,
+    choose_tile,
+    choose_tiling,
+    tiles_for,
+)
 
 # Below this a product is bound by reading its weights, which cuBLAS spreads over more multiprocessors.
 MIN_TOKENS = 512
-SM80_TOKENS = 128
-SM80_THREADS = 256
+SM75_THREADS = 256
 SM80_SHARED_BYTES = 96 * 1024
 SM90_THREADS = 384
 SM90_SHARED_BYTES = 227 * 1024
-
-
 OPERANDS = {**TYPE_NAMES, torch.float8_e4m3fn: "e4m3"}
 
 
 class Problem(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_void_p) for name in ("out", "token_scales", "row_scales")] + [
-        (name, ctypes.c_int) for name in ("tokens", "features", "depth", "band")
+    _fields_ = [
+        *((name, ctypes.c_void_p) for name in ("out", "token_scales", "row_scales")),
+        ("scale", ctypes.c_float),
+        *((name, ctypes.c_int) for name in ("tokens", "features", "depth", "band")),
+    ]
+
+
+class Schedule(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_void_p) for name in ("partials", "arrivals")),
+        *((name, ctypes.c_int) for name in ("height", "whole_tiles", "splits")),
     ]
 
 
@@ -55,17 +73,14 @@ class Epilogue(ctypes.Structure):
     gated = False
 
 
-def _oldest_sm(operand: torch.dtype) -> int:
-    return EIGHT_BIT_SM["fp8"] if operand == torch.float8_e4m3fn else 80
-
-
 @functools.cache
 def _source(epilogue: type[Epilogue], operand: torch.dtype, result: torch.dtype, tile: Tile | None) -> Source:
     macros: dict[str, Any] = {"EPILOGUE": epilogue.__name__, "ENTRY": epilogue.op}
     macros |= {"OPERAND": OPERANDS[operand], "RESULT": TYPE_NAMES[result], "SLAB_ROWS": SLAB_ROWS, "SLABS": SLABS}
     if tile is None:
-        macros |= {"TOKENS": SM80_TOKENS, "THREADS": SM80_THREADS, "SHARED_BYTES": SM80_SHARED_BYTES}
-        return Source.of("gemm/sm80.cu", Problem, epilogue, oldest_sm=_oldest_sm(operand), **macros)
+        macros |= {"STRIP": STRIP, "STRIPS": STRIPS, "STEP_BYTES": STEP_BYTES, "THREADS": SM75_THREADS}
+        macros |= {"SHARED_BYTES": SM80_SHARED_BYTES, "SM75_SHARED_BYTES": SM75_SHARED_BYTES}
+        return Source.of("gemm/sm75.cu", Problem, Schedule, epilogue, oldest_sm=TENSOR_CORE_SM[operand], **macros)
     macros |= {"TOKENS": tile.tokens, "STAGES": tile.stages, "THREADS": SM90_THREADS, "SHARED_BYTES": SM90_SHARED_BYTES}
     return hopper_source("gemm/sm90.cu", Problem, epilogue, **macros)
 
@@ -76,10 +91,16 @@ def sources(
     return tuple(_source(epilogue, operand, result, tile) for tile in (None, *tiles_for(operand.itemsize)))
 
 
-def projection_sources(epilogue: type[Epilogue]) -> dict[Variant, tuple[Source, ...]]:
-    """Returns the variants of the model's products: BF16, and eight bits to BF16."""
-    eight_bits = {Variant(torch.bfloat16, mode): sources(epilogue, codes) for mode, codes in CODE_TYPES.items()}
-    return bf16_sources(*sources(epilogue)) | eight_bits
+def projection_sources(epilogue: type[Epilogue], ends_branch: bool = False) -> dict[Variant, tuple[Source, ...]]:
+    """Returns the variants of the model's products. One that ends a branch also takes FP16 to BF16."""
+    variants: dict[Variant, tuple[Source, ...]] = {Variant(torch.float32): ()}
+    for dtype in HALF_TYPES:
+        results = dict.fromkeys([dtype, torch.bfloat16] if ends_branch else [dtype])
+        for mode, operand in {"": dtype, **CODE_TYPES}.items():
+            variants[Variant(dtype, mode)] = tuple(
+                each for result in results for each in sources(epilogue, operand, result)
+            )
+    return variants
 
 
 def multiply(
@@ -88,26 +109,32 @@ def multiply(
     epilogue: Epilogue,
     library: Callable[[], Tensor] | None,
     dtype: torch.dtype | None = None,
+    scale: float = 1,
 ) -> Tensor:
     """x: [tokens, depth], weight: [rows, depth]. `library` is the kernel's rival, if one computes the same."""
     require(len(x.shape) == len(weight.shape) == 2 and x.shape[1] == weight.shape[1], "the shapes differ")
     require(weight.shape[0] % (16 if epilogue.gated else 8) == 0, "the width is not a multiple of 8")
-    (a, a_scales), (b, b_scales) = _scaled(x), _scaled(weight)
+    a, a_scales = _scaled(x)
+    b, b_scales = _scaled(weight)
     require_rows(a, a, b)
-    require(card(a.device).sm >= _oldest_sm(a.dtype), f"the card has no tensor cores for {a.dtype}")
+    require(card(a.device).sm >= TENSOR_CORE_SM[a.dtype], f"the card has no tensor cores for {a.dtype}")
+    require(scale == 1 or a.dtype != torch.bfloat16, "the BF16 kernels take no scale")
 
     def ours() -> Tensor:
-        tokens, rows = len(a), len(b)
-        out = a.new_empty((tokens, rows // 2 if epilogue.gated else rows), dtype=dtype or x.dtype)
-        problem = Problem(out.data_ptr(), address(a_scales), address(b_scales), *out.shape, a.shape[1])
-        (_hopper if on_hopper(a.device) else _sm80)(a, b, problem, epilogue, out.dtype)
+        features = len(b) // 2 if epilogue.gated else len(b)
+        out = a.new_empty((len(a), features), dtype=dtype or x.dtype)
+        problem = Problem(out.data_ptr(), address(a_scales), address(b_scales), scale, *out.shape, a.shape[1])
+        (_wgmma if on_hopper(a.device) else _mma_sync)(a, b, problem, epilogue, out.dtype)
         return out
 
-    if library and a_scales is None and not current_policy().demand:
+    policy = current_policy()
+    if not library or a_scales is not None or policy.demand:
+        return ours()
+    if scale == 1:  # With a scale the library needs more passes, which small products do not repay.
         require(len(a) >= MIN_TOKENS, f"cuBLAS is faster below {MIN_TOKENS} tokens")
-        if not on_hopper(a.device):
-            shape = f"{epilogue.op}-{OPERANDS[a.dtype]}-{len(b)}x{a.shape[1]}-{1 << len(a).bit_length() - 1}"
-            require(autotune.kernel_wins(a.device, shape, ours, library), "cuBLAS measured faster on this card")
+    if len(a) >= MIN_TOKENS and policy.autotune and not on_hopper(a.device):
+        shape = f"{epilogue.op}-{OPERANDS[a.dtype]}-{len(b)}x{a.shape[1]}-{1 << len(a).bit_length() - 1}"
+        require(autotune.kernel_wins(a.device, shape, ours, library), "cuBLAS measured faster on this card")
     return ours()
 
 
@@ -121,7 +148,7 @@ def _scaled(x: Operand) -> tuple[Tensor, Tensor | None]:
     return x.data, scale
 
 
-def _hopper(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
+def _wgmma(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
     multiprocessors = card(x.device).multiprocessors
     tile = choose_tile(len(x), len(weight), multiprocessors, x.itemsize)
     problem.band = band_rows(len(x), problem.depth * x.itemsize, CLUSTER * tile.tokens)
@@ -135,10 +162,23 @@ def _hopper(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dty
     )
 
 
-def _sm80(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
-    problem.band = band_rows(len(x), problem.depth * x.itemsize, SM80_TOKENS)
-    kernel(_source(type(epilogue), x.dtype, dtype, None), epilogue.op, x.device, SM80_SHARED_BYTES)(
-        ceil_div(len(x), SM80_TOKENS) * ceil_div(len(weight), WEIGHT_ROWS),
-        SM80_THREADS,
-        *(x, x.stride(0), weight, weight.stride(0), problem, epilogue),
+def _stride_in_runs(matrix: Tensor) -> int:
+    runs = matrix.stride(0) * matrix.itemsize // 16
+    require(runs * len(matrix) < 1 << 32, "an operand spans more than 64 GiB")
+    return runs
+
+
+def _mma_sync(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
+    own = card(x.device)
+    depth_bytes = problem.depth * x.itemsize
+    tiling = choose_tiling(len(x), len(weight), depth_bytes, own.multiprocessors)
+    problem.band = band_rows(max(1, len(x) // tiling.height) * tiling.height, depth_bytes, tiling.height)
+    partials = arrivals = None
+    if split_tiles := tiling.tiles - tiling.whole_tiles:
+        partials = x.new_empty((split_tiles, tiling.splits, STRIPS * STRIP, WEIGHT_ROWS), dtype=torch.float32)
+        arrivals = x.new_zeros(split_tiles, dtype=torch.int32)
+    schedule = Schedule(address(partials), address(arrivals), tiling.height, tiling.whole_tiles, tiling.splits)
+    shared_bytes = SM80_SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES
+    kernel(_source(type(epilogue), x.dtype, dtype, None), epilogue.op, x.device, shared_bytes)(
+        tiling.blocks, SM75_THREADS, x, _stride_in_runs(x), weight, _stride_in_runs(weight), problem, schedule, epilogue
     )

@@ -8,7 +8,7 @@ from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.operands import Operand, tensors_in
 from zimage.ops.matmul import main_loops
-from zimage.ops.matmul.linear import linear, product_cost, product_operands
+from zimage.ops.matmul.linear import fp16_case, linear, product_cost, product_operands
 from zimage.ops.qk_norm_rope import Heads, plain, qk_norm_rope, require_tables
 
 
@@ -23,18 +23,36 @@ class QkNormRope(main_loops.Epilogue):
     op = "qkv_gemm"
 
 
-def reference(x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
-    """x: [tokens, depth]. weight: [heads.width, depth]. The rest is as in `qk_norm_rope`."""
-    return qk_norm_rope(linear(x, weight), norm_weights, turns, heads)
+def _scaled(heads: Heads, scale: float) -> Heads:
+    return heads._replace(eps=heads.eps * scale**2)
 
 
-def launch(x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+def reference(
+    x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads, scale: float = 1.0
+) -> Tensor:
+    """x: [tokens, depth]. weight: [heads.width, depth]. The rest is as in `qk_norm_rope`.
+
+    The product is multiplied by `scale`. The norms undo that, so only v keeps it.
+    """
+    return qk_norm_rope(linear(x, weight, scale), norm_weights, turns, _scaled(heads, scale))
+
+
+def launch(
+    x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads, scale: float = 1.0
+) -> Tensor:
     require(heads.dim == 128 and not heads.half_split, "the epilogue is for heads of 128 that rotate neighbours")
     require(weight.shape[0] == heads.width, "the shapes differ")
     require_tables(tensors_in(x)[0], norm_weights, turns, heads)
     widths = heads.queries * heads.dim, heads.keys * heads.dim
-    epilogue = QkNormRope(norm_weights.data_ptr(), turns.data_ptr(), *widths, heads.eps)
-    return main_loops.multiply(x, weight, epilogue, lambda: reference(x, weight, norm_weights, turns, heads))
+    epilogue = QkNormRope(norm_weights.data_ptr(), turns.data_ptr(), *widths, _scaled(heads, scale).eps)
+    return main_loops.multiply(
+        x, weight, epilogue, lambda: reference(x, weight, norm_weights, turns, heads, scale), scale=scale
+    )
+
+
+def _plain(x: Tensor, weight: Tensor, norm_weights: Tensor, rope: Tensor, heads: Heads, scale: float = 1) -> Tensor:
+    product = x @ weight.T
+    return plain(product if scale == 1 else scale * product, norm_weights, rope, _scaled(heads, scale))
 
 
 def _case(name: str, tokens: int, depth: int, queries: int, keys: int, eps: float = 1e-5) -> Case:
@@ -62,8 +80,9 @@ qkv_gemm = Op(
         _case("one token", 1, 64, 1, 1),
         _case("past every edge, large eps", 353, 200, 3, 1, eps=0.5),
         _case("several waves of shallow tiles", 2500, 72, 11, 11),
+        fp16_case("scaled", lambda draw: (*_case("", 40, 128, 2, 2, eps=0.5).arguments(draw), 1 / 256)),
     ),
-    plain=lambda x, weight, *rest: plain(x @ weight.T, *rest),
+    plain=_plain,
     roundings=2,
     cost=product_cost,
 )

@@ -1,6 +1,7 @@
-"""Which tile the Hopper GEMM uses for a shape: a pure function, so that the same request gives the same bytes."""
+"""Which tiles a GEMM uses: a pure function of the shape and the card, so that the same request gives the same bytes."""
 
 import functools
+import heapq
 from typing import NamedTuple
 
 from zimage.ops.core.launching import CLUSTER, ceil_div
@@ -42,3 +43,64 @@ def band_rows(tokens: int, depth_bytes: int, row_tokens: int) -> int:
     """Returns how many rows of tiles, each `row_tokens` high, are finished together. The bands are of equal height."""
     rows = ceil_div(tokens, row_tokens)
     return ceil_div(rows, ceil_div(rows, max(4, BAND_BYTES // (depth_bytes * row_tokens))))
+
+
+# The mma.sync loop's tiles have up to STRIPS strips of STRIP tokens, and advance by STEP_BYTES.
+STRIP = 32
+STRIPS = 4
+STEP_BYTES = 64
+MAX_SPLITS = 4
+# Costs are in units of one strip's step. A step also copies the weights, and a block also starts and ends.
+STEP_OVERHEAD = 0.6
+BLOCK_OVERHEAD = 10
+EPILOGUE_PER_STRIP = 5
+# A block of a split tile writes its sums, and the last reads those of all.
+PARTIALS_PER_STRIP = 3
+
+
+class Tiling(NamedTuple):
+    height: int
+    tiles: int
+    whole_tiles: int
+    """Those after these are split along the depth."""
+    splits: int
+
+    @property
+    def blocks(self) -> int:
+        return self.whole_tiles + (self.tiles - self.whole_tiles) * self.splits
+
+
+def tilings(tokens: int, weight_rows: int, depth_bytes: int, multiprocessors: int) -> list[Tiling]:
+    """Returns the candidates for the mma.sync loop: each height, with its last wave whole or split."""
+    candidates, columns = [], ceil_div(weight_rows, WEIGHT_ROWS)
+    for height in range(STRIPS * STRIP, 0, -STRIP):
+        tiles = ceil_div(tokens, height) * columns
+        in_whole_waves = tokens // height * columns // multiprocessors * multiprocessors
+        candidates.append(Tiling(height, tiles, tiles, 1))
+        for splits in range(2, min(MAX_SPLITS, depth_bytes // STEP_BYTES) + 1):
+            if in_whole_waves < tiles:
+                candidates.append(Tiling(height, tiles, in_whole_waves, splits))
+    return candidates
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_tiling(tokens: int, weight_rows: int, depth_bytes: int, multiprocessors: int) -> Tiling:
+    """Returns the tiling that ends soonest, if each block goes to the multiprocessor that is free first."""
+
+    def block_cost(tile_tokens: int, splits: int) -> float:
+        strips = ceil_div(tile_tokens, STRIP)
+        joining = PARTIALS_PER_STRIP * (1 + splits) if splits > 1 else 0
+        steps = depth_bytes / STEP_BYTES / splits
+        return steps * (strips + STEP_OVERHEAD) + BLOCK_OVERHEAD + strips * (EPILOGUE_PER_STRIP + joining)
+
+    def cost(tiling: Tiling) -> float:
+        full = tokens // tiling.height * ceil_div(weight_rows, WEIGHT_ROWS)
+        waves, left = divmod(full, multiprocessors)
+        blocks = [block_cost(tiling.height, tiling.splits)] * (left * tiling.splits)
+        blocks += [block_cost(tokens % tiling.height, tiling.splits)] * ((tiling.tiles - full) * tiling.splits)
+        ends = [0.0] * multiprocessors
+        for block in blocks:
+            heapq.heapreplace(ends, ends[0] + block)
+        return waves * block_cost(tiling.height, 1) + max(ends)
+
+    return min(tilings(tokens, weight_rows, depth_bytes, multiprocessors), key=cost)

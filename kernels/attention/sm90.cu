@@ -1,10 +1,11 @@
 // out = softmax(q * k^T / sqrt(128)) * v for each head, unmasked, on Hopper. The softmax is taken online, in FP32.
 //
-// q, k, v: [tokens, heads * 128] BF16 with 16-byte aligned rows, such as the thirds of a QKV product; out is dense.
+// q, k, v: [tokens, heads * 128] of OPERAND with 16-byte aligned rows, such as a QKV product's thirds; out is dense.
 //
-// Blocks are persistent, and take 192 queries of one head at a time. The two of a cluster share the head, and each
-// loads half of every run of KEYS keys or values for both. Warpgroup 0 loads. Warpgroups 1 to 3 have 64 queries
-// each and take turns on the tensor cores, so that one's softmax runs under the other two's products.
+// Blocks are persistent, and take 192 or 128 queries of one head at a time, in a mix that fills the last wave. The two
+// of a cluster share the head, and each loads half of every run of KEYS keys or values for both. Warpgroup 0 loads.
+// Warpgroups 1 to 3 have 64 queries each and take turns on the tensor cores, so that one's softmax runs under the other
+// two's products.
 //
 // Shared memory, 217 KiB: queries 48, a ring of keys and values 144, output staging 24, barriers.
 #include "primitives/wgmma.cuh"
@@ -21,19 +22,33 @@ static_assert(TurnRing::END + 4 * CONSUMERS * WARP_STAGING_BYTES <= BARRIERS, "s
 static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP, "one warpgroup loads, and each other has 64 queries");
 static_assert(HEAD_DIM == CLUSTER * BOX_COLUMNS, "each block of a cluster loads one box of a head");
 
+// Each head's queries are cut into tall items, and then short ones. All the tall items come first.
 struct Work {
-    int tokens, heads;
+    int tokens, heads, tall_items, short_items;
 
-    DEVICE int runs() const { return ceil_div(tokens, CLUSTER * QUERIES); }
-    DEVICE int count() const { return runs() * heads; }
-    DEVICE int query(int index) const { return (index % runs() * CLUSTER + cluster_rank()) * QUERIES; }
-    DEVICE int column(int index) const { return index / runs() * HEAD_DIM; }
+    DEVICE int count() const { return (tall_items + short_items) * heads; }
+    // The last wave is dealt backwards, so that it misses the clusters that had the most tall items.
+    DEVICE int dealt(int first) const {
+        return first + (first + cluster_count() < count() ? cluster_index() : cluster_count() - 1 - cluster_index());
+    }
+    DEVICE int next(int index) const { return dealt((index / cluster_count() + 1) * cluster_count()); }
+    DEVICE bool is_tall(int index) const { return index < tall_items * heads; }
+    DEVICE int consumers(int index) const { return is_tall(index) ? CONSUMERS : CONSUMERS - 1; }
+    DEVICE int head(int index) const {
+        return is_tall(index) ? index / tall_items : (index - tall_items * heads) / short_items;
+    }
+    DEVICE int query(int index) const {
+        if (is_tall(index)) return ((index - head(index) * tall_items) * CLUSTER + cluster_rank()) * QUERIES;
+        const int item = index - tall_items * heads - head(index) * short_items;
+        return tall_items * CLUSTER * QUERIES + (item * CLUSTER + cluster_rank()) * (QUERIES - 64);
+    }
+    DEVICE int column(int index) const { return head(index) * HEAD_DIM; }
 };
 
 DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, Work work) {
     QueryRing queries;
     TurnRing ring;
-    for (int index = cluster_index(); index < work.count(); index += cluster_count(), queries.advance()) {
+    for (int index = work.dealt(0); index < work.count(); index = work.next(index), queries.advance()) {
         const int column = work.column(index), my_column = column + cluster_rank() * BOX_COLUMNS;
         queries.claim();
         UNROLL for (int box = 0; box < 2; ++box)
@@ -93,18 +108,18 @@ struct Rows {
             const float a = exp2_approx(fmaf(scores[2 * pair], LOG2_SCALE, shift));
             const float b = exp2_approx(fmaf(scores[2 * pair + 1], LOG2_SCALE, shift));
             row_sum[pair % 2] += a + b;
-            p[pair] = bf16::pack(a, b);
+            p[pair] = Operand::pack(a, b);
         }
         // After the first few runs a new maximum is rare.
         if (__any_sync(0xffffffff, rescale[0] != 1 || rescale[1] != 1))
             UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) o[i] *= rescale[i / 2 % 2];
     }
     // A warp's 16 rows go through its own staging, half a head at a time, so that stores are whole lines.
-    DEVICE void write_out(StagedRows<8> staging, bf16* out, int stride, int rows) {
+    DEVICE void write_out(StagedRows<8, Operand> staging, Operand* out, int stride, int rows) {
         const int lane = threadIdx.x % 32;
         const float inverse[2] = {1 / lane_sum(row_sum[0], 4), 1 / lane_sum(row_sum[1], 4)};
         const auto pair = [&](int i) {
-            return bf16::pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
+            return Operand::pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
         };
         UNROLL for (int box = 0; box < 2; ++box) {
             __syncwarp();  // The last rows have been read.
@@ -120,7 +135,7 @@ struct Rows {
     }
 };
 
-DEVICE void consume(int consumer, bf16* out, Work work) {
+DEVICE void consume(int consumer, Operand* out, Work work) {
     QueryRing queries;
     TurnRing ring;
     Rows rows;
@@ -149,8 +164,18 @@ DEVICE void consume(int consumer, bf16* out, Work work) {
     };
 
     if (consumer == CONSUMERS - 1) pass_turn();
-    for (int index = cluster_index(); index < work.count(); index += cluster_count(), queries.advance()) {
+    for (int index = work.dealt(0); index < work.count(); index = work.next(index), queries.advance()) {
         queries.await();
+        if (consumer >= work.consumers(index)) {  // It has no queries, but the others count on its turns.
+            queries.release();
+            for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
+                ring.await();
+                take_turn();
+                pass_turn();
+                ring.release();
+            }
+            continue;
+        }
         multiply(false, true);
         rows.reset();
         int left = work.tokens;
@@ -171,7 +196,7 @@ DEVICE void consume(int consumer, bf16* out, Work work) {
 
 extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1)
 attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-          bf16* out, int tokens, int heads) {
+          Operand* out, Work work) {
     if (threadIdx.x == 0) {
         prefetch(q), prefetch(k), prefetch(v);
         QueryRing::init(4 * CONSUMERS), TurnRing::init(4 * CONSUMERS);
@@ -182,10 +207,10 @@ attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
         shrink_registers<32>();
-        if (threadIdx.x == 0) produce(q, k, v, {tokens, heads});
+        if (threadIdx.x == 0) produce(q, k, v, work);
     } else {
         grow_registers<160>();
-        consume(warpgroup - 1, out, {tokens, heads});
+        consume(warpgroup - 1, out, work);
     }
     cluster_sync();  // A block's barriers must outlive the other block's arrivals.
 }

@@ -1,0 +1,31 @@
+"""What the owner of a machine should hear before the first picture."""
+
+import torch
+
+from zimage.cuda.card import OLDEST_SM, card, is_nvidia, why_no_kernels
+from zimage.cuda.wake import driver_cuda_version
+
+
+def why_gpu_unseen() -> str | None:
+    """Explains an NVIDIA GPU that its driver can use, but torch cannot."""
+    if torch.cuda.is_available() or (version := driver_cuda_version()) is None:
+        return None
+    built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+    return (
+        f"There is an NVIDIA GPU, but torch {torch.__version__} cannot use it: it is built for {built}, and the driver "
+        f"runs CUDA up to {version[0]}.{version[1]}. Install a torch that suits it from pytorch.org/get-started, "
+        "or each picture will take minutes on the CPU."
+    )
+
+
+def why_slow(device: torch.device) -> str | None:
+    """Explains an NVIDIA GPU that could run our kernels, but does not."""
+    if is_nvidia(device) and card(device).sm >= OLDEST_SM and (reason := why_no_kernels(device)):
+        return f"The fused kernels are off, which is slower: {reason}."
+    return None
+
+
+def faster_mode(device: torch.device) -> str | None:
+    if "GeForce" in (card(device).name if why_no_kernels(device) is None else ""):
+        return "A GeForce multiplies eight bits several times faster than sixteen: try `quant=int8`."
+    return None

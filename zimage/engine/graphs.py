@@ -1,0 +1,26 @@
+"""Runs networks as CUDA graphs, on the devices that have our kernels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from zimage import ops
+from zimage.cuda.card import card, why_no_kernels
+from zimage.cuda.graphs import GraphCache
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.cache = GraphCache(device) if why_no_kernels(device) is None else None
+
+    def clear(self) -> None:
+        if self.cache:
+            self.cache.clear()
+
+    def run(self, network: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        policy = ops.current_policy()
+        if self.cache is None or not policy.kernels:
+            return network(*inputs)
+        return self.cache.run((network, policy, card(self.device)), network, *inputs)

@@ -1,0 +1,147 @@
+"""Softmax attention whose two products take eight bits. kernels/attention/int8.cuh describes the scheme."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zimage.cuda.card import card
+from zimage.cuda.compiler import Source
+from zimage.cuda.launch import kernel
+from zimage.errors import InputError
+from zimage.formats.codec import encode_scaled
+from zimage.ops.attention import attention, attention_case, exact_attention, require_heads
+from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.launching import HALF_TYPES, SM75_SHARED_BYTES, ceil_div, hopper_source, on_hopper
+from zimage.ops.core.op import Op
+from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
+
+KEYS = 128
+MEAN_SAMPLES = 64
+# A set bit flips the sign of its channel. Without that, the rotation would gather a constant head into one value.
+SIGNS = (0x5A3C96E1, 0xC7183B6D, 0x2E94F1A8, 0x9B6750D3)
+TILE_BYTES = 33 * 1024
+TILE_THREADS = 256
+MAX_WARPS = 12
+# SM75's smaller instructions need more registers.
+SM75_MAX_WARPS = 8
+SHARED_BYTES = 90 * 1024
+SM90_SHARED_BYTES = 190 * 1024
+# A block costs as much as so many more warps would, since it copies every tile however few queries it has.
+BLOCK_OVERHEAD = 2
+MAX_SCORES = 1 << 26
+
+
+def _rotation(dim: int, device: torch.device) -> Tensor:
+    """Returns Sylvester's Hadamard matrix with our signs. A size that is no power of two gets blocks of them."""
+    group = math.gcd(dim, 128)
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=device)
+    hadamard = functools.reduce(torch.kron, [pair] * (group.bit_length() - 1), torch.eye(dim // group, device=device))
+    signs = [1 - 2 * (SIGNS[channel // 32 % 4] >> channel % 32 & 1) for channel in range(dim)]
+    return torch.tensor(signs, device=device)[:, None] * hadamard / group**0.5
+
+
+def _rounded(x: Tensor, *axes: int) -> Tensor:
+    codes, scale = encode_scaled(x, "int8", axes)
+    return codes * scale
+
+
+def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """q, k, v: [tokens, heads, dim]. Returns [tokens, heads * dim]. It rounds where the kernels do."""
+    if q.ndim != 3 or not q.shape == k.shape == v.shape:
+        raise InputError(f"q, k and v must all be [tokens, heads, dim], not {[list(x.shape) for x in (q, k, v)]}")
+    tokens, heads, dim = q.shape
+    rotation = _rotation(dim, q.device)
+    places = torch.arange(KEYS * ceil_div(tokens, KEYS), device=q.device)
+    padded = places.clamp(max=tokens - 1)
+    mean = k[places[:MEAN_SAMPLES] * tokens // MEAN_SAMPLES].float().mean(0)
+    queries = _rounded(q.float() @ rotation, -1)
+    # Of each 16 keys of a tile, each run of four has the same scale as in the other 16s.
+    keys = _rounded(((k[padded] - mean) @ rotation).view(-1, KEYS // 16, 4, 4, heads, dim), 1, 3, 5)
+    values = _rounded(v[padded].float().view(-1, KEYS, heads, dim), 1)
+    outs = []
+    for some in queries.split(max(1, MAX_SCORES // (heads * len(places)))):
+        scores = torch.einsum("qhd,khd->hqk", some, keys.flatten(0, 3)).unflatten(2, (-1, KEYS)) / dim**0.5
+        tile_max = scores.amax(3, keepdim=True)
+        p = (255 * (scores - tile_max).exp()).round() * (tile_max - tile_max.amax(2, keepdim=True)).exp()
+        p = p.flatten(2) * (places < tokens)
+        outs.append(torch.einsum("hqk,khd->qhd", p / p.sum(2, keepdim=True), values.flatten(0, 1)))
+    return torch.cat(outs).flatten(1).to(q.dtype)
+
+
+@functools.cache
+def _sources(dtype: torch.dtype) -> tuple[Source, Source, Source]:
+    macros: dict[str, Any] = {"ELEMENT": TYPE_NAMES[dtype], "KEYS": KEYS, "TILE_BYTES": TILE_BYTES}
+    macros |= {f"SIGNS_{index}": hex(word) for index, word in enumerate(SIGNS)}
+    tiles = Source.of("attention/int8_tiles.cu", THREADS=TILE_THREADS, MEAN_SAMPLES=MEAN_SAMPLES, **macros)
+    macros |= {"MAX_WARPS": MAX_WARPS, "SM75_MAX_WARPS": SM75_MAX_WARPS}
+    return (
+        tiles,
+        Source.of("attention/int8_sm75.cu", SHARED_BYTES=SHARED_BYTES, SM75_SHARED_BYTES=SM75_SHARED_BYTES, **macros),
+        hopper_source("attention/int8_sm90.cu", CLUSTER=1, OPERAND="i8", SHARED_BYTES=SM90_SHARED_BYTES, **macros),
+    )
+
+
+def choose_warps(tokens: int, heads: int, multiprocessors: int, most: int) -> int:
+    """Returns the warps of a block with which the waves end soonest. Each of four schedulers gets as many."""
+
+    def cost(warps: int) -> int:
+        return ceil_div(heads * ceil_div(tokens, 16 * warps), multiprocessors) * (warps + BLOCK_OVERHEAD)
+
+    return min(range(most, 0, -4), key=cost)
+
+
+def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    require_heads(q, k, v)
+    tokens, heads, dim = q.shape
+    quantizer, mma_sync, wgmma = _sources(q.dtype)
+    count = ceil_div(tokens, KEYS)
+    tiles = q.new_empty((heads, count, TILE_BYTES), dtype=torch.uint8)
+    kernel(quantizer, "attention_tiles", q.device)(
+        (2 * count, heads), TILE_THREADS, k, k.stride(0), v, v.stride(0), tiles, tokens
+    )
+    if on_hopper(q.device):
+        source, shared_bytes = wgmma, SM90_SHARED_BYTES
+    else:
+        source, shared_bytes = mma_sync, SHARED_BYTES if card(q.device).sm >= 80 else SM75_SHARED_BYTES
+    warps = choose_warps(
+        tokens, heads, card(q.device).multiprocessors, MAX_WARPS if card(q.device).sm >= 80 else SM75_MAX_WARPS
+    )
+    out = q.new_empty((tokens, heads * dim))
+    kernel(source, "attention_int8", q.device, shared_bytes)(
+        (ceil_div(tokens, 16 * warps), heads), 32 * warps, q, q.stride(0), tiles, out, tokens
+    )
+    return out
+
+
+def outlier_heads(draw: Draw, tokens: int, heads: int) -> tuple[Tensor, ...]:
+    """Returns q, k and v with a large mean and outlier channels in k, and with large and uneven v."""
+    q, k, v = draw.normal(3, tokens, heads, 128)
+    k[..., 5::37] *= 8
+    v *= 300 * draw.factors(heads, 128) ** 2
+    return tuple(x.to(draw.dtype) for x in (q, k + 10 * draw.normal(heads, 128), v))
+
+
+def _all_alike(draw: Draw) -> tuple[Tensor, ...]:
+    q, k, v = draw.noise(3, 130, 2, 128)
+    return 0 * q, 0 * k + 1, v + 1
+
+
+attention_int8 = Op(
+    "attention_int8",
+    "softmax attention with both products in eight bits; the kernels are for heads of 128",
+    reference,
+    launch,
+    {Variant(dtype): _sources(dtype) if dtype in HALF_TYPES else () for dtype in FLOATS},
+    cases=(
+        *(case for case in attention.cases if case.name != "peaked"),
+        attention_case("peaked", 500, 2, size=3),  # Far past this, eight bits cannot tell which score is the largest.
+        Case("outliers", lambda draw: outlier_heads(draw, 300, 2), sensitivity=4),
+        Case("equal scores", _all_alike),
+    ),
+    plain=exact_attention,
+    approximation=0.05,
+    cost=attention.cost,
+)
