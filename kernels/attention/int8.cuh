@@ -8,23 +8,24 @@
 // A warp has 16 queries. A thread has rows l / 4 and l / 4 + 8 of them, where l is its lane, and a quarter of the keys
 // or channels. Tiles are laid out so that the quarter is made of runs, and no value moves between lanes.
 #pragma once
+#include "attention/work.cuh"
 #include "primitives/shared.cuh"
 #include "quant/codes.cuh"
 
 using T = ELEMENT;
 
-constexpr int HEAD_DIM = 128;
+constexpr int UNIT_THREADS = UNIT_QUERIES / 16 * 32;
 constexpr float LOG2_255 = 7.994353436858858f;
 // The Hadamard matrix is not normalised, so it multiplies a score by HEAD_DIM.
 constexpr float SCORE_SCALE = LOG2_E / 11.313708498984761f / HEAD_DIM;
 
 // Rows of 128 codes, with the 128-byte swizzle that both ldmatrix and wgmma read without bank conflicts.
-DEVICE u32 swizzled(int row, int column) { return row * 128 + (column ^ row % 8 * 16); }
+DEVICE u32 swizzled(u32 row, u32 column) { return row * 128 + (column ^ row % 8 * 16); }
 
 // A tile lies in global memory just as it does in shared memory.
 struct alignas(1024) Tile {
     u8 keys[KEYS * HEAD_DIM];  // Of each 16 keys, key 4c + 2n + e is in row 8n + 2c + e.
-    u8 values[HEAD_DIM * KEYS];  // They are transposed. Of each 32 channels, 8c + 2n + e is in row 8n + 2c + e.
+    u8 values[HEAD_DIM * KEYS];  // Transposed, and plus 128. Of each 32 channels, 8c + 2n + e is in row 8n + 2c + e.
     float value_scales[HEAD_DIM];
     float key_scales[4];  // There is one for each c.
 };
@@ -75,19 +76,33 @@ struct Head {
     }
 };
 
-// The sum must be below 2^22 in size. Before SM86 a conversion would compete with exp2 for the slow unit.
-DEVICE float to_float(int sum) {
-#if __CUDA_ARCH__ >= 860
-    return sum;
+// Rounds four numbers from 0 to 255 to bytes.
+DEVICE u32 to_unsigned_codes(const Quad& x) {
+#if __CUDA_ARCH__ >= 860  // The compiler makes this two instructions. Earlier cards would convert in exp2's slow unit.
+    u32 codes = 0;
+    UNROLL for (int i = 2; i >= 0; i -= 2)
+        asm("{.reg .s32 low, high; cvt.rni.s32.f32 low, %1; cvt.rni.s32.f32 high, %2;"
+            " cvt.pack.sat.u8.s32.b32 %0, high, low, %0;}" : "+r"(codes) : "f"(x[i]), "f"(x[i + 1]));
+    return codes;
 #else
-    return __uint_as_float(sum + __float_as_uint(ROUNDER)) - ROUNDER;
+    return to_bytes(x, [](float value) { return __float_as_uint(value + ROUNDER); }).words[0];
 #endif
 }
 
+// This block's share of the work.
+struct Item {
+    int head, first, units, tiles;
+
+    DEVICE explicit Item(Work work)
+        : head(work.head(blockIdx.x)), first(work.first_unit(blockIdx.x) * UNIT_QUERIES), units(work.units(blockIdx.x)),
+          tiles(ceil_div(work.tokens, KEYS)) {}
+};
+
 // A thread's share of its warp's 16 queries. Integer sums come as accumulators: sums[4n + 2 * row + e].
 struct Rows {
+    static constexpr float SUM_UNIT = 0x1p-31f;  // o is in these units: 2^-149 times the 2^118 in the weights.
     float o[HEAD_DIM / 2] = {}, row_sum[2] = {}, row_max[2] = {-1e30f, -1e30f};
-    float query_scales[2], tile_weights[2];
+    float query_scales[2], tile_weights[2], tile_offsets[2];
 
     DEVICE static int first_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
 
@@ -103,25 +118,28 @@ struct Rows {
     }
 
     // Makes p, as the first operand of the next product, from the scores of a tile that has `keys` real keys.
-    DEVICE void softmax(const int (&scores)[KEYS / 2], const Tile& tile, int keys, u32 (&p)[KEYS / 32][4]) {
+    // BIASED sums started from the bits of ROUNDER, so they are already floats: that number plus the score.
+    template <bool BIASED>
+    DEVICE void softmax(const int (&scores)[KEYS / 2], float key_scale, int keys, u32 (&p)[KEYS / 32][4]) {
+        constexpr float BIAS = BIASED ? ROUNDER : 0;
+        const auto to_float = [](int sum) { return BIASED ? __uint_as_float(sum) : float(sum); };
         float tile_max[2];
         UNROLL for (int row = 0; row < 2; ++row) {
             const auto score = [&](int i) { return scores[i / 2 * 4 + 2 * row + i % 2]; };
-            const float scale = query_scales[row] * tile.key_scales[quad_lane()];
-            int highest = score(0);
-            UNROLL for (int i = 1; i < KEYS / 4; ++i) highest = max(highest, score(i));
-            float high = to_float(highest) * scale;
+            const float scale = query_scales[row] * key_scale;
+            int highest[2] = {score(0), score(1)};
+            UNROLL for (int i = 2; i < KEYS / 4; ++i) highest[i % 2] = max(highest[i % 2], score(i));
+            float high = (to_float(max(highest[0], highest[1])) - BIAS) * scale;
             high = fmaxf(high, exchange(high, 1));
             tile_max[row] = high = fmaxf(high, exchange(high, 2));
             row_sum[row] = fmaf(scale, 0, row_sum[row]);  // A NaN would not survive being made a byte.
             // The shift is rounded down, so that no p can reach 256 however large the scores are.
-            const float shift = __fadd_rd(LOG2_255, -__fmaf_ru(fabsf(high), 0x1p-23f, high));
+            const float shift = __fmaf_rd(-BIAS, scale, __fadd_rd(LOG2_255, -__fmaf_ru(fabsf(high), 0x1p-23f, high)));
             UNROLL for (int i = 0; i < KEYS / 16; ++i) {
-                const Quad four = {to_float(score(4 * i)), to_float(score(4 * i + 1)), to_float(score(4 * i + 2)),
-                                   to_float(score(4 * i + 3))};
-                p[i / 2][i % 2 * 2 + row] = to_bytes(four, [&](float value) {
-                    return __float_as_uint(exp2_approx(fmaf(value, scale, shift)) + ROUNDER);
-                }).words[0];
+                Quad four;
+                UNROLL for (int j = 0; j < 4; ++j)
+                    four[j] = exp2_approx(fmaf(to_float(score(4 * i + j)), scale, shift));
+                p[i / 2][i % 2 * 2 + row] = to_unsigned_codes(four);
             }
         }
         if (keys < KEYS)
@@ -140,24 +158,32 @@ struct Rows {
         UNROLL for (int row = 0; row < 2; ++row) {
             u32 total = 0;
             UNROLL for (int i = 0; i < KEYS / 16; ++i) total = __dp4a(p[i / 2][i % 2 * 2 + row], 0x01010101u, total);
-            tile_weights[row] = exp2_approx(tile_max[row] - row_max[row]);
-            row_sum[row] = fmaf(to_float(total), tile_weights[row], row_sum[row]);
+            total = lane_sum(total, 4);
+            const float weight = exp2_approx(tile_max[row] - row_max[row]);
+            row_sum[row] = fmaf(total, weight, row_sum[row]);
+            tile_weights[row] = weight * 0x1p118f;
+            tile_offsets[row] = total * weight * (-128 * SUM_UNIT);
         }
     }
 
-    // Adds the 16 sums of p times the values, for the thread's run of eight channels.
-    DEVICE void accumulate(int run, const int* sums, const Tile& tile) {
-        const Fragment scales = load(tile.value_scales + Head::channel(run));
+    // Adds the 16 sums of p times the values, for the thread's run of eight channels. A sum is unsigned and below 2^23,
+    // so its bits are those of a float: itself times 2^-149. One product weights that, and takes the codes' 128 out.
+    DEVICE void accumulate(int run, const int* sums, const float* value_scales) {
+        const Fragment scales = load(value_scales + Head::channel(run));
         UNROLL for (int i = 0; i < 16; ++i) {
-            const float value = to_float(sums[i]) * scales[i / 4 * 2 + i % 2];
-            o[16 * run + i] = fmaf(value, tile_weights[i / 2 % 2], o[16 * run + i]);
+            const float sum = fmaf(__uint_as_float(sums[i]), tile_weights[i / 2 % 2], tile_offsets[i / 2 % 2]);
+            o[16 * run + i] = fmaf(sum, scales[i / 4 * 2 + i % 2], o[16 * run + i]);
         }
     }
 
-    DEVICE void write_out(T* out, i64 stride, int count) const {
+    DEVICE void write_out(T* out, Work work) const {
+        const Item item(work);
+        const i64 stride = work.heads * HEAD_DIM;
+        out += item.first * stride + item.head * HEAD_DIM;
         UNROLL for (int row = 0; row < 2; ++row) {
-            const float inverse = 1 / lane_sum(row_sum[row], 4);
-            if (first_row() + 8 * row >= count) continue;
+            // A row's four lanes have the same sum, unless one of them has met a NaN.
+            const float inverse = 1 / (SUM_UNIT * lane_sum(row_sum[row], 4) / 4);
+            if (item.first + first_row() + 8 * row >= work.tokens) continue;
             UNROLL for (int run = 0; run < 4; ++run) {
                 Fragment values;
                 UNROLL for (int i = 0; i < 8; ++i) values[i] = o[16 * run + i / 2 * 4 + 2 * row + i % 2] * inverse;

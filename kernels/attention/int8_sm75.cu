@@ -1,86 +1,113 @@
 // Attention in eight bits on mma.sync, for SM75 and later. See int8.cuh.
 //
-// q: [tokens, heads * 128] with 16-byte aligned rows; out is dense. A block takes 16 queries of one head for each of
-// its warps, of which the launcher chooses up to MAX_WARPS. All warps both copy and multiply.
+// q: [tokens, heads * 128] with 16-byte aligned rows; out is dense. A block takes one item, with four warps for each
+// unit of 64 queries. SM75 gets only short items, since its smaller instructions need more registers.
 //
-// Shared memory: STAGES tiles, and the queries' codes. SM75 has room for one tile; the others copy the next early.
+// All warps both copy and multiply. They meet once a tile, the second unit's before its softmax and the others' after,
+// so that some use the tensor cores while the rest use the other units.
+//
+// Shared memory: STAGES windows, and the queries' codes. SM75 has room for one, and holds the next in registers.
 #include "attention/int8.cuh"
 #include "primitives/mma.cuh"
 
-constexpr int STAGES = HAS_ASYNC_COPIES ? 2 : 1;
-static_assert(STAGES * TILE_BYTES + MAX_WARPS * 16 * HEAD_DIM <= (HAS_ASYNC_COPIES ? SHARED_BYTES : SM75_SHARED_BYTES),
-              "the tiles and the queries must fit");
+constexpr int STAGES = HAS_ASYNC_COPIES ? 2 : 1, MAX_THREADS = (HAS_ASYNC_COPIES ? 3 : 2) * UNIT_THREADS;
+static_assert(STAGES * TILE_BYTES + MAX_THREADS / 2 * HEAD_DIM <= (HAS_ASYNC_COPIES ? SHARED_BYTES : SM75_SHARED_BYTES),
+              "the windows and the queries must fit");
 
-DEVICE void start_copy(Tile& to, const Tile& from) {
-    const u8* source = from.keys;
-    if (HAS_ASYNC_COPIES) {
-        NO_UNROLL for (int at = 16 * threadIdx.x; at < USED_TILE_BYTES; at += 16 * blockDim.x)
-            copy_async(shared_address(&to) + at, source + at);
-        commit_copies();
-        return;
+// This is threadIdx.x, read anew. What the compiler derives from that would hold registers throughout the loop.
+DEVICE int thread() {
+    u32 index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
+}
+
+// Window n is what the warps read between two meetings: the bytes from the values of tile n - 1 to the keys of tile n.
+struct Windows {
+    static constexpr int KEYS_AT = TILE_BYTES - KEYS * HEAD_DIM, RUNS = (TILE_BYTES - 1) / (16 * MAX_THREADS) + 1;
+    const Tile* tiles;
+    int count, threads;
+    Packed<u8, 16> on_the_way[RUNS];
+
+    DEVICE static u8* stage(int window) { return shared_memory + window % STAGES * TILE_BYTES; }
+    DEVICE void start(int window) {
+        if (window > count) return;
+        const u8* source = reinterpret_cast<const u8*>(tiles + window) - KEYS_AT;
+        const int begin = window ? 0 : KEYS_AT, end = window < count ? TILE_BYTES : KEYS_AT;
+        if (HAS_ASYNC_COPIES) {
+            NO_UNROLL for (int at = begin + 16 * thread(); at < end; at += 16 * threads)
+                copy_async(shared_address(stage(window)) + at, source + at);
+            commit_copies();
+        } else {
+            UNROLL for (int i = 0, at = 16 * threadIdx.x; i < RUNS; ++i, at += 16 * MAX_THREADS)
+                if (at >= begin && at < end) on_the_way[i] = load_packed<16>(source + at);
+        }
     }
-    constexpr int IN_FLIGHT = 9;
-    NO_UNROLL for (int first = 16 * threadIdx.x; first < USED_TILE_BYTES; first += IN_FLIGHT * 16 * blockDim.x) {
-        const auto at = [&](int i) { return min(first + i * 16 * int(blockDim.x), USED_TILE_BYTES - 16); };
-        Packed<u8, 16> runs[IN_FLIGHT];
-        UNROLL for (int i = 0; i < IN_FLIGHT; ++i) runs[i] = load_packed<16>(source + at(i));
-        UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
-            if (at(i) == first + i * 16 * blockDim.x) store(reinterpret_cast<u8*>(&to) + at(i), runs[i]);
+    // Waits for this window, and starts to copy the next.
+    DEVICE void advance_to(int window) {
+        if (HAS_ASYNC_COPIES) {
+            await_copies<0>();
+        } else {
+            named_wait(1, threads);  // Every warp has finished with the last window.
+            UNROLL for (int i = 0, at = 16 * threadIdx.x; i < RUNS; ++i, at += 16 * MAX_THREADS)
+                if (at < TILE_BYTES) store(stage(window) + at, on_the_way[i]);
+        }
+        named_wait(1, threads);  // This window has arrived, and any other stage is free.
+        start(window + 1);
     }
+};
+
+// Returns the address from which this lane loads the keys' or the values' fragments.
+DEVICE u32 first_fragment(const u8* rows) {
+    const u32 lane = thread() & 31;
+    return shared_address(rows) + swizzled(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16);
 }
 
 // sums[16, 16] += a[16, 32] * b[16, 32]^T, where b is the rows from `row` on and the 32 codes of `step`.
-template <typename A>
-DEVICE void multiply(int* sums, const u32 (&a)[4], const u8* b, int row, int step) {
-    const int lane = threadIdx.x % 32;
+template <typename Code>
+DEVICE void multiply(int* sums, const u32 (&a)[4], u32 b, int row, int step) {
     u32 fragments[4];
-    const u32 first = shared_address(b) + swizzled(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16);
-    load_matrices(fragments, (first ^ 32 * step) + row * 128);
+    load_matrices(fragments, (b ^ 32 * step) + row * 128);
     UNROLL for (int n = 0; n < 2; ++n)
-        mma<A, i8>(reinterpret_cast<int(&)[4]>(sums[4 * n]), a, fragments[2 * n], fragments[2 * n + 1]);
+        mma<Code>(reinterpret_cast<int(&)[4]>(sums[4 * n]), a, fragments[2 * n], fragments[2 * n + 1]);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (HAS_ASYNC_COPIES ? MAX_WARPS : SM75_MAX_WARPS), 1)
-attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, int tokens) {
-    const int head = blockIdx.y, first = blockIdx.x * (blockDim.x / 2), count = ceil_div(tokens, KEYS);
-    const int lane = threadIdx.x % 32, warp_query = threadIdx.x / 32 * 16;
-    Tile* stages = reinterpret_cast<Tile*>(shared_memory);
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
+attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, Work work) {
+    const Item item(work);
+    if (threadIdx.x >= item.units * UNIT_THREADS) return;
+    const bool meets_early = threadIdx.x / UNIT_THREADS == 1;
     u8* queries = shared_memory + STAGES * TILE_BYTES;
-    tiles += head * count;
+    Windows windows = {tiles + item.head * item.tiles, item.tiles, item.units * UNIT_THREADS};
     await_previous_kernel();
 
-    if (STAGES > 1) start_copy(stages[0], tiles[0]);
-    Rows rows(q + first * stride + head * HEAD_DIM, stride, tokens - first, queries);
-    NO_UNROLL for (int index = 0; index < count; ++index) {
-        if (STAGES > 1) {
-            await_copies<0>();
-        } else {
-            __syncthreads();  // Every warp has finished with the last tile.
-            start_copy(stages[0], tiles[index]);
-        }
-        __syncthreads();  // This tile has arrived, and any other stage is free.
-        if (STAGES > 1 && index + 1 < count) start_copy(stages[(index + 1) % STAGES], tiles[index + 1]);
-        if (first + warp_query >= tokens) continue;
-
-        const Tile& tile = stages[index % STAGES];
-        u32 first_query = shared_address(queries) + swizzled(warp_query + lane % 16, lane / 16 * 16);
-        asm volatile("" : "+r"(first_query));  // Otherwise all four addresses would hold registers throughout.
-        int scores[KEYS / 2] = {};
+    windows.start(0);
+    Rows rows(q + item.first * stride + item.head * HEAD_DIM, stride, work.tokens - item.first, queries);
+    windows.advance_to(0);
+    NO_UNROLL for (int index = 0; index < item.tiles; ++index) {
+        const u32 me = thread(), keys = first_fragment(Windows::stage(index) + Windows::KEYS_AT);
+        const u32 first_query = shared_address(queries) + swizzled(me / 32 * 16 + me % 16, me / 16 % 2 * 16);
+        const float key_scale = windows.tiles[index].key_scales[me % 4];
+        int scores[KEYS / 2];
+        UNROLL for (int& score : scores) score = __float_as_uint(ROUNDER);
         UNROLL for (int step = 0; step < HEAD_DIM / 32; ++step) {
             u32 a[4];
             load_matrices(a, first_query ^ 32 * step);
-            UNROLL for (int key = 0; key < KEYS; key += 16) multiply<i8>(scores + key / 2, a, tile.keys, key, step);
+            UNROLL for (int key = 0; key < KEYS; key += 16) multiply<i8>(scores + key / 2, a, keys, key, step);
         }
+        if (meets_early) windows.advance_to(index + 1);
         u32 p[KEYS / 32][4];
-        rows.softmax(scores, tile, tokens - index * KEYS, p);
+        rows.softmax<true>(scores, key_scale, work.tokens - index * KEYS, p);
+        if (!meets_early) windows.advance_to(index + 1);
+
+        const u32 values = first_fragment(Windows::stage(index + 1));
+        const float* value_scales = reinterpret_cast<const float*>(Windows::stage(index + 1) + HEAD_DIM * KEYS);
         UNROLL for (int run = 0; run < 4; ++run) {
             int sums[16] = {};
             UNROLL for (int step = 0; step < KEYS / 32; ++step)
                 UNROLL for (int row = 0; row < 32; row += 16)
-                    multiply<u8>(sums + row / 2, p[step], tile.values, 32 * run + row, step);
-            rows.accumulate(run, sums, tile);
+                    multiply<u8>(sums + row / 2, p[step], values, 32 * run + row, step);
+            rows.accumulate(run, sums, value_scales);
         }
     }
-    const i64 width = gridDim.y * HEAD_DIM;
-    rows.write_out(out + first * width + head * HEAD_DIM, width, tokens - first);
+    rows.write_out(out, work);
 }

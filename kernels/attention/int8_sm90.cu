@@ -1,7 +1,7 @@
 // Attention in eight bits on wgmma, for Hopper. See int8.cuh.
 //
-// q: [tokens, heads * 128] with 16-byte aligned rows; out is dense. A block takes 64 queries of one head for each of
-// its warpgroups. Softmax costs more than the products here, so the registers all go to those warpgroups, and the
+// q: [tokens, heads * 128] with 16-byte aligned rows; out is dense. A block takes one item, with a warpgroup for each
+// unit. Softmax costs more than the products here, so the registers all go to those warpgroups, and the
 // first thread also starts the copies. The warpgroups drift apart, so that one's softmax runs under another's products.
 //
 // Shared memory: a ring of STAGES tiles, the queries' codes, and barriers.
@@ -10,19 +10,18 @@
 
 constexpr int STAGES = 5, TILES_AHEAD = 3, BARRIERS = SHARED_BYTES - 1024;
 using Tiles = Ring<STAGES, TILE_BYTES, 0, BARRIERS>;
-static_assert(CLUSTER == 1 && Tiles::END + MAX_WARPS * 16 * HEAD_DIM <= BARRIERS, "the queries must fit");
+static_assert(CLUSTER == 1 && Tiles::END + 3 * UNIT_QUERIES * HEAD_DIM <= BARRIERS, "the queries must fit");
 
-extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
-attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, int tokens) {
-    const int head = blockIdx.y, first = blockIdx.x * (blockDim.x / 2), count = ceil_div(tokens, KEYS);
-    const int warpgroup = warpgroup_index();
-    const int busy_warpgroups = min(ceil_div(tokens - first, 64), blockDim.x / WARPGROUP);
+extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
+attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, Work work) {
+    const Item item(work);
+    const int warpgroup = warpgroup_index(), count = item.tiles;
     u8* queries = shared_memory + Tiles::END;
-    tiles += head * count;
-    if (threadIdx.x == 0) Tiles::init(4 * busy_warpgroups);
+    tiles += item.head * count;
+    if (threadIdx.x == 0) Tiles::init(4 * item.units);
     publish_barriers();
     await_previous_kernel();
-    if (warpgroup >= busy_warpgroups) return;
+    if (warpgroup >= item.units) return;
 
     const auto start_copy = [&](int index) {
         const Tiles ring = Tiles::at(index);
@@ -31,7 +30,7 @@ attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, int tokens) {
     };
     if (threadIdx.x == 0)
         for (int index = 0; index < min(TILES_AHEAD, count); ++index) start_copy(index);
-    Rows rows(q + first * stride + head * HEAD_DIM, stride, tokens - first, queries);
+    Rows rows(q + item.first * stride + item.head * HEAD_DIM, stride, work.tokens - item.first, queries);
     publish_to_wgmma();
     named_wait(1 + warpgroup, WARPGROUP);  // Every warp has written its queries.
 
@@ -51,7 +50,7 @@ attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, int tokens) {
         pin(scores);
 
         u32 p[KEYS / 32][4];
-        rows.softmax(scores, tile, tokens - index * KEYS, p);
+        rows.softmax<false>(scores, tile.key_scales[quad_lane()], work.tokens - index * KEYS, p);
         int (&sums)[HEAD_DIM / 2] = scores;
         UNROLL for (auto& step : p) pin(step);
         wgmma_begin();
@@ -60,10 +59,9 @@ attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, int tokens) {
         wgmma_commit();
         wgmma_await<0>();
         pin(sums);
-        UNROLL for (int run = 0; run < 4; ++run) rows.accumulate(run, sums + 16 * run, tile);
+        UNROLL for (int run = 0; run < 4; ++run) rows.accumulate(run, sums + 16 * run, tile.value_scales);
         __syncwarp();  // Every lane has read the tile's scales.
         ring.release();
     }
-    const i64 width = gridDim.y * HEAD_DIM;
-    rows.write_out(out + first * width + head * HEAD_DIM, width, tokens - first);
+    rows.write_out(out, work);
 }

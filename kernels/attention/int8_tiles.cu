@@ -11,7 +11,8 @@ DEVICE void quantize_keys(const T* k, i64 stride, int tokens, int first, Tile& t
     __shared__ __align__(16) float partial_means[16][HEAD_DIM], mean[HEAD_DIM];
     __shared__ u32 peaks[THREADS / 32][4];
     const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, group = quad / 2;
-    const auto key = [&](int n) { return k + min(first + 16 * warp + 4 * group + 2 * n + quad % 2, tokens - 1) * stride; };
+    const int first_key = first + 16 * warp + 4 * group + quad % 2;
+    const auto key = [&](int n) { return k + min(first_key + 2 * n, tokens - 1) * stride; };
     Head heads[2] = {Head(key(0)), Head(key(1))};
 
     Fragment sum = {};
@@ -53,7 +54,9 @@ DEVICE void quantize_values(const T* v, i64 stride, int tokens, int first, Tile&
         }
         const float peak = __uint_as_float(lane_max(own_peak, 16));
         const int row = channel / 32 * 32 + i / 2 * 8 + channel / 8 % 4 * 2 + i % 2;
-        store(tile.values + swizzled(row, key), int8::encode_within(column, peak));
+        Packed<u8> codes = int8::encode_within(column, peak);
+        UNROLL for (u32& word : codes.words) word ^= 0x80808080;
+        store(tile.values + swizzled(row, key), codes);
         if (key == 0) tile.value_scales[channel + i] = peak / int8::LARGEST;
     }
 }

@@ -8,9 +8,10 @@
 // two's products.
 //
 // Shared memory, 217 KiB: queries 48, a ring of keys and values 144, output staging 24, barriers.
+#include "attention/work.cuh"
 #include "primitives/wgmma.cuh"
 
-constexpr int HEAD_DIM = 128, CONSUMERS = QUERIES / 64;
+constexpr int CONSUMERS = QUERIES / 64;
 constexpr int QUERY_BOX_BYTES = QUERIES * BOX_ROW_BYTES, KEY_BOX_BYTES = KEYS * BOX_ROW_BYTES;
 constexpr int WARP_STAGING_BYTES = 16 * BOX_ROW_BYTES;
 constexpr float LOG2_SCALE = LOG2_E / 11.313708498984761f;  // sqrt(HEAD_DIM)
@@ -22,37 +23,24 @@ static_assert(TurnRing::END + 4 * CONSUMERS * WARP_STAGING_BYTES <= BARRIERS, "s
 static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP, "one warpgroup loads, and each other has 64 queries");
 static_assert(HEAD_DIM == CLUSTER * BOX_COLUMNS, "each block of a cluster loads one box of a head");
 
-// Each head's queries are cut into tall items, and then short ones. All the tall items come first.
-struct Work {
-    int tokens, heads, tall_items, short_items;
-
-    DEVICE int count() const { return (tall_items + short_items) * heads; }
-    // The last wave is dealt backwards, so that it misses the clusters that had the most tall items.
-    DEVICE int dealt(int first) const {
-        return first + (first + cluster_count() < count() ? cluster_index() : cluster_count() - 1 - cluster_index());
-    }
-    DEVICE int next(int index) const { return dealt((index / cluster_count() + 1) * cluster_count()); }
-    DEVICE bool is_tall(int index) const { return index < tall_items * heads; }
-    DEVICE int consumers(int index) const { return is_tall(index) ? CONSUMERS : CONSUMERS - 1; }
-    DEVICE int head(int index) const {
-        return is_tall(index) ? index / tall_items : (index - tall_items * heads) / short_items;
-    }
-    DEVICE int query(int index) const {
-        if (is_tall(index)) return ((index - head(index) * tall_items) * CLUSTER + cluster_rank()) * QUERIES;
-        const int item = index - tall_items * heads - head(index) * short_items;
-        return tall_items * CLUSTER * QUERIES + (item * CLUSTER + cluster_rank()) * (QUERIES - 64);
-    }
-    DEVICE int column(int index) const { return head(index) * HEAD_DIM; }
-};
+// The last wave is dealt backwards, so that it misses the clusters that had the most tall items.
+DEVICE int dealt(Work work, int first) {
+    return first + (first + cluster_count() < work.count() ? cluster_index() : cluster_count() - 1 - cluster_index());
+}
+DEVICE int next_item(Work work, int index) { return dealt(work, (index / cluster_count() + 1) * cluster_count()); }
+// A unit is 64 queries for each block of the cluster.
+DEVICE int first_query(Work work, int index) {
+    return (work.first_unit(index) * CLUSTER + cluster_rank() * work.units(index)) * 64;
+}
 
 DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, Work work) {
     QueryRing queries;
     TurnRing ring;
-    for (int index = work.dealt(0); index < work.count(); index = work.next(index), queries.advance()) {
-        const int column = work.column(index), my_column = column + cluster_rank() * BOX_COLUMNS;
+    for (int index = dealt(work, 0); index < work.count(); index = next_item(work, index), queries.advance()) {
+        const int column = work.head(index) * HEAD_DIM, my_column = column + cluster_rank() * BOX_COLUMNS;
         queries.claim();
         UNROLL for (int box = 0; box < 2; ++box)
-            load_box(queries.buffer() + box * QUERY_BOX_BYTES, q, work.query(index), column + box * BOX_COLUMNS,
+            load_box(queries.buffer() + box * QUERY_BOX_BYTES, q, first_query(work, index), column + box * BOX_COLUMNS,
                      queries.filled());
         for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
             const bool keys = key < work.tokens, values = key > 0;
@@ -164,9 +152,9 @@ DEVICE void consume(int consumer, Operand* out, Work work) {
     };
 
     if (consumer == CONSUMERS - 1) pass_turn();
-    for (int index = work.dealt(0); index < work.count(); index = work.next(index), queries.advance()) {
+    for (int index = dealt(work, 0); index < work.count(); index = next_item(work, index), queries.advance()) {
         queries.await();
-        if (consumer >= work.consumers(index)) {  // It has no queries, but the others count on its turns.
+        if (consumer >= work.units(index)) {  // It has no queries, but the others count on its turns.
             queries.release();
             for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
                 ring.await();
@@ -187,9 +175,10 @@ DEVICE void consume(int consumer, Operand* out, Work work) {
         rows.softmax(left);
         multiply(true, false);
 
-        const int warp = threadIdx.x / 32 - 4, query = work.query(index) + 16 * warp, stride = work.heads * HEAD_DIM;
+        const int warp = threadIdx.x / 32 - 4, query = first_query(work, index) + 16 * warp;
+        const int stride = work.heads * HEAD_DIM;
         rows.write_out({shared_memory + TurnRing::END + warp * WARP_STAGING_BYTES},
-                       out + i64(query) * stride + work.column(index), stride, work.tokens - query);
+                       out + i64(query) * stride + work.head(index) * HEAD_DIM, stride, work.tokens - query);
     }
     if (consumer == 0) take_turn();
 }

@@ -168,17 +168,30 @@ DEVICE void write_sums(const Problem& problem, const Sums& sums, int2 tile, int 
                                       sums[m][n][i]);
 }
 
+// A warp's 64 rows and 64 tokens have their scales loaded before the main loop, two of each to a lane.
+struct Scales {
+    float rows[2], tokens[2];
+
+    DEVICE Scales(const Problem& problem, int2 tile) {
+        const int lane = threadIdx.x % 32;
+        UNROLL for (int i = 0; i < 2; ++i) {
+            rows[i] = row_scale(problem, slab_row(problem, tile.y, 2 * warp_half() + i) + warp_row() + lane, i);
+            tokens[i] = token_scale(problem, tile.x + (2 * i + lane / 16) * STRIP + warp_token() + lane % 16);
+        }
+    }
+    DEVICE static float of_lane(float scale, int lane) { return SCALED ? __shfl_sync(0xffffffff, scale, lane) : scale; }
+};
+
 template <typename E>
-DEVICE void stage(const Problem& problem, const Staging& staging, const Sums& sums, int tile_feature) {
+DEVICE void stage(const Staging& staging, const Sums& sums, const Scales& scales) {
     const int lane = threadIdx.x % 32;
     float row_scales[8][2];
-    UNROLL for (int n = 0; n < 8; ++n) {
-        const int row = slab_row(problem, tile_feature, 2 * warp_half() + n / 4) + warp_row() + n % 4 * 8;
-        UNROLL for (int i = 0; i < 2; ++i) row_scales[n][i] = row_scale(problem, row + lane % 4 * 2 + i, n / 4);
-    }
+    UNROLL for (int n = 0; n < 8; ++n)
+        UNROLL for (int i = 0; i < 2; ++i)
+            row_scales[n][i] = Scales::of_lane(scales.rows[n / 4], n % 4 * 8 + lane % 4 * 2 + i);
     UNROLL for (int eighth = 0; eighth < 2 * STRIPS; ++eighth) {
         const int row = eighth / 2 * STRIP + warp_token() + eighth % 2 * 8 + lane / 4;
-        const float scale = token_scale(problem, staging.token + row);
+        const float scale = Scales::of_lane(scales.tokens[eighth / 4], eighth % 4 * 8 + lane / 4);
         const auto product = [&](int n, int i) {
             return sums[eighth / 2][n][eighth % 2 * 2 + i] * scale * row_scales[n][i];
         };
@@ -207,6 +220,7 @@ ENTRY(const Run* x, u32 x_stride, const Run* weight, u32 weight_stride, const Pr
                   steps * (split + 1) / splits);
     await_previous_kernel();
 
+    const Scales scales(problem, tile);
     Sums sums = {};
     if (strips == 4) main_loop<4>(sums, copier);
     else if (strips == 3) main_loop<3>(sums, copier);
@@ -217,7 +231,7 @@ ENTRY(const Run* x, u32 x_stride, const Run* weight, u32 weight_stride, const Pr
 
     const Staging staging = {{shared_memory + warp_half() * TOKENS * Staging::ROW_BYTES},
                              tile.x, tile.y + warp_half() * HALF_FEATURES, tokens};
-    stage<Epilogue>(problem, staging, sums, tile.y);
+    stage<Epilogue>(staging, sums, scales);
     __syncthreads();  // Every warp has staged its part.
-    staging.write_out<4>(problem, epilogue, 0);
+    staging.write_out<8>(problem, epilogue, 0);
 }

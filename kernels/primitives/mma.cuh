@@ -23,14 +23,14 @@ DEVICE void load_matrices(u32 (&to)[4], u32 row) {
                  : "memory");
 }
 
-// d[16, 8] += a[16, 32 bytes] * b[8, 32 bytes]^T, for operands of the types A and B.
+// d[16, 8] += a[16, 32 bytes] * b[8, 32 bytes]^T, for operands of type T.
 // In lane l, d[2h + c] is row l / 4 + 8h and column 2 (l % 4) + c. SM75's smaller instructions take the same registers.
-template <typename A, typename B = A, typename D>
+template <typename T, typename D>
 DEVICE void mma(D (&d)[4], const u32 (&a)[4], u32 b_low, u32 b_high);
 
-#define DEFINE_MMA(A, B, D, ...) \
-    template <>                  \
-    DEVICE void mma<A, B, D>(D (&d)[4], const u32 (&a)[4], u32 b_low, u32 b_high) { __VA_ARGS__; }
+#define DEFINE_MMA(T, D, ...) \
+    template <>               \
+    DEVICE void mma<T, D>(D (&d)[4], const u32 (&a)[4], u32 b_low, u32 b_high) { __VA_ARGS__; }
 
 #if __CUDA_ARCH__ >= 800
 #define M16N8(DEPTH_AND_TYPES, R)                                                                       \
@@ -39,9 +39,9 @@ DEVICE void mma(D (&d)[4], const u32 (&a)[4], u32 b_low, u32 b_high);
                  : R(d[0]), R(d[1]), R(d[2]), R(d[3])                                                   \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
 #define BYTE_MMA(TYPES) M16N8("k32.row.col.s32" TYPES ".s32", "+r")
-DEFINE_MMA(bf16, bf16, float, M16N8("k16.row.col.f32.bf16.bf16.f32", "+f"))
-DEFINE_MMA(f16, f16, float, M16N8("k16.row.col.f32.f16.f16.f32", "+f"))
-DEFINE_MMA(e4m3, e4m3, float, M16N8("k32.row.col.f32.e4m3.e4m3.f32", "+f"))
+DEFINE_MMA(bf16, float, M16N8("k16.row.col.f32.bf16.bf16.f32", "+f"))
+DEFINE_MMA(f16, float, M16N8("k16.row.col.f32.f16.f16.f32", "+f"))
+DEFINE_MMA(e4m3, float, M16N8("k32.row.col.f32.e4m3.e4m3.f32", "+f"))
 #else
 #define M16N8K8(first, b)                                                                               \
     asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"                                     \
@@ -53,8 +53,7 @@ DEFINE_MMA(e4m3, e4m3, float, M16N8("k32.row.col.f32.e4m3.e4m3.f32", "+f"))
 #define BYTE_MMA(TYPES)                                                                                 \
     M8N8K16(TYPES, 0, a[0], b_low); M8N8K16(TYPES, 2, a[1], b_low);                                     \
     M8N8K16(TYPES, 0, a[2], b_high); M8N8K16(TYPES, 2, a[3], b_high)
-DEFINE_MMA(f16, f16, float, M16N8K8(0, b_low); M16N8K8(2, b_high))
+DEFINE_MMA(f16, float, M16N8K8(0, b_low); M16N8K8(2, b_high))
 #endif
-DEFINE_MMA(i8, i8, int, BYTE_MMA(".s8.s8"))
-DEFINE_MMA(u8, u8, int, BYTE_MMA(".u8.u8"))
-DEFINE_MMA(u8, i8, int, BYTE_MMA(".u8.s8"))
+DEFINE_MMA(i8, int, BYTE_MMA(".s8.s8"))
+DEFINE_MMA(u8, int, BYTE_MMA(".u8.u8"))

@@ -77,7 +77,7 @@ DEVICE void wgmma_from_registers(Sum (&d)[64], const u32* a, u64 b) {
 // d[64, 128] = a[64, 32] * b[128, 32]^T, plus d if `accumulate`. `a` is unsigned bytes in four registers.
 DEVICE void wgmma_unsigned(Sum (&d)[64], const u32 (&a)[4], u64 b, bool accumulate) {
     asm volatile("{ .reg .pred add;\n setp.ne.b32 add, %69, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.s8 {%0, %1, %2, %3" UP_TO_128(NAME) "}, "
+                 "wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.u8 {%0, %1, %2, %3" UP_TO_128(NAME) "}, "
                  "{%64, %65, %66, %67}, %68, add; }"
                  : ACCUMULATORS(128) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)));
 }

@@ -78,7 +78,7 @@ DEVICE Quad from_bytes(u32 codes, float centre) {
 // Adding this to a small number rounds it to nearest even, and leaves that integer in the lowest bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// A code rope a Quad into four bytes and back. It rounds to nearest even, and what is too large becomes LARGEST.
+// A code turns a Quad into four bytes and back. It rounds to nearest even, and what is too large becomes LARGEST.
 struct int8 {
     static constexpr float LARGEST = 127;
 

@@ -258,7 +258,7 @@ def test_what_cannot_be_pinned_is_read_from_the_file(folder, allowed, monkeypatc
         # Past the allowance it is a real failure, which leaves CUDA's error behind.
         return runtime.cudaHostRegister(address if next(count) < allowed else 0, size, flags)
 
-    limited = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=runtime.cudaHostUnregister)
+    limited = SimpleNamespace(**vars(runtime) | {"cudaHostRegister": register})
     monkeypatch.setattr(torch.cuda, "cudart", lambda: limited)
     monkeypatch.setattr(notices, "_told", set())
     pipe, roomy = squeezed(folder, "cuda", 1), ZImagePipeline.from_pretrained(folder).to("cuda")

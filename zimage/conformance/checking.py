@@ -15,6 +15,7 @@ from zimage import ops
 from zimage.conformance.guards import Guards, storage_bytes
 from zimage.conformance.oracles import ORACLES, OracleMissing
 from zimage.conformance.trials import Trial
+from zimage.cuda.card import card
 from zimage.errors import InputError, KernelError
 from zimage.formats.tensor import QuantizedTensor
 from zimage.ops.core.operands import tensors_in
@@ -96,6 +97,9 @@ def _check(trial: Trial, device: torch.device) -> None:
             allowed = _errors(theirs, truth, op.judged_by)
             rounding = op.roundings * torch.finfo(own.dtype).eps / 2
             _bound(allowed, rounding + trial.case.sensitivity * (FP32_WORST + op.approximation), "reference")
+            if trial.variant.other == "fp8" and own.dtype == torch.float16 and _on_wgmma(trial, device):
+                # Hopper keeps only 14 bits of a sum of FP8 products, which leaves a result as exact as one in BF16.
+                allowed = _errors(theirs.bfloat16(), truth, op.judged_by)
             errors = allowed if on_cpu else _errors(own, truth, op.judged_by)
             # A kernel may lose twice what PyTorch itself does in this type, but must share its reference's scheme.
             # The worst is judged too, so that no bad place hides.
@@ -103,6 +107,14 @@ def _check(trial: Trial, device: torch.device) -> None:
             _bound(
                 errors.mean(), (1.05 if op.approximation else 2) * allowed.mean() + FP32_MEAN, "kernel, in the mean,"
             )
+
+
+def _on_wgmma(trial: Trial, device: torch.device) -> bool:
+    return (
+        device.type != "cpu"
+        and trial.hopper
+        and any(s.hopper_only and s.runs_on(card(device).sm) for s in trial.sources)
+    )
 
 
 def _check_codes(ours: list[Tensor], reference: list[Tensor], truth: Tensor) -> None:

@@ -1,8 +1,5 @@
 """Softmax attention."""
 
-import ctypes
-import functools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,8 +7,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.launch import kernel, tensor_map
+from zimage.ops.attention_work import Work, choose_work
 from zimage.ops.core.cases import Case, Draw
-from zimage.ops.core.launching import CLUSTER, ceil_div, half_sources, on_hopper, require_rows, whole_clusters
+from zimage.ops.core.launching import CLUSTER, half_sources, on_hopper, require_rows, whole_clusters
 from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.variants import Variant
 
@@ -19,17 +17,10 @@ QUERIES = 192
 KEYS = 96  # This divides 1056 and 4128. On an H100 it is 7% faster than 80 or 128.
 THREADS = 512
 SHARED_BYTES = 217 * 1024
-# The time of an item for two warpgroups, over that of one for three.
-SHORT_ITEM_COST = 0.76
-MAX_CANDIDATES = 8
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # cuDNN is the fastest of the libraries, but it builds a plan for every length, which a short sequence never repays.
 CUDNN_MIN_TOKENS = 1024
 MAX_SCORES = 1 << 28
-
-
-class Work(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int) for name in ("tokens", "heads", "tall_items", "short_items")]
 
 
 SOURCES = half_sources(
@@ -68,24 +59,6 @@ def _backends(device: torch.device, long: bool) -> list[SDPBackend]:
     return [SDPBackend.CUDNN_ATTENTION, *BACKENDS] if is_nvidia(device) and long else BACKENDS
 
 
-@functools.lru_cache(maxsize=1024)
-def choose_items(tokens: int, heads: int, clusters: int) -> tuple[int, int]:
-    """Returns the numbers of a head's tall and short items with which the waves end soonest."""
-    units = ceil_div(tokens, 64 * CLUSTER)
-
-    def cost(items: tuple[int, int]) -> float:
-        tall, count = items[0] * heads, sum(items) * heads
-        before_last = (count - 1) // clusters * clusters
-        ends = [0.0] * clusters
-        for index in range(count):
-            cluster = index % clusters if index < before_last else before_last - 1 - index
-            ends[cluster] += 1 if index < tall else SHORT_ITEM_COST
-        return max(ends)
-
-    tall_counts = range(ceil_div(units, 3), -1, -1)[:MAX_CANDIDATES]
-    return min(((tall, max(0, ceil_div(units - 3 * tall, 2))) for tall in tall_counts), key=cost)
-
-
 def launch(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     tokens, heads, dim = q.shape
     require(on_hopper(q.device), "the kernel is for Hopper")
@@ -97,7 +70,7 @@ def launch(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.d
         whole_clusters(q.device),
         THREADS,
         *(tensor_map(q.flatten(1), QUERIES), tensor_map(k.flatten(1), KEYS), tensor_map(v.flatten(1), KEYS)),
-        *(out, Work(tokens, heads, *choose_items(tokens, heads, whole_clusters(q.device) // CLUSTER))),
+        *(out, choose_work(tokens, heads, 64 * CLUSTER, whole_clusters(q.device) // CLUSTER)),
     )
     return out
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.formats.codec import encode_scaled
 from zimage.ops.attention import attention, attention_case, exact_attention, require_heads
+from zimage.ops.attention_work import Work, choose_work
 from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.launching import HALF_TYPES, SM75_SHARED_BYTES, ceil_div, hopper_source, on_hopper
 from zimage.ops.core.op import Op
@@ -24,13 +26,9 @@ MEAN_SAMPLES = 64
 SIGNS = (0x5A3C96E1, 0xC7183B6D, 0x2E94F1A8, 0x9B6750D3)
 TILE_BYTES = 33 * 1024
 TILE_THREADS = 256
-MAX_WARPS = 12
-# SM75's smaller instructions need more registers.
-SM75_MAX_WARPS = 8
+UNIT_QUERIES = 64
 SHARED_BYTES = 90 * 1024
 SM90_SHARED_BYTES = 190 * 1024
-# A block costs as much as so many more warps would, since it copies every tile however few queries it has.
-BLOCK_OVERHEAD = 2
 MAX_SCORES = 1 << 26
 
 
@@ -74,23 +72,18 @@ def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 @functools.cache
 def _sources(dtype: torch.dtype) -> tuple[Source, Source, Source]:
     macros: dict[str, Any] = {"ELEMENT": TYPE_NAMES[dtype], "KEYS": KEYS, "TILE_BYTES": TILE_BYTES}
+    macros |= {"UNIT_QUERIES": UNIT_QUERIES}
     macros |= {f"SIGNS_{index}": hex(word) for index, word in enumerate(SIGNS)}
     tiles = Source.of("attention/int8_tiles.cu", THREADS=TILE_THREADS, MEAN_SAMPLES=MEAN_SAMPLES, **macros)
-    macros |= {"MAX_WARPS": MAX_WARPS, "SM75_MAX_WARPS": SM75_MAX_WARPS}
     return (
         tiles,
-        Source.of("attention/int8_sm75.cu", SHARED_BYTES=SHARED_BYTES, SM75_SHARED_BYTES=SM75_SHARED_BYTES, **macros),
-        hopper_source("attention/int8_sm90.cu", CLUSTER=1, OPERAND="i8", SHARED_BYTES=SM90_SHARED_BYTES, **macros),
+        Source.of(
+            "attention/int8_sm75.cu", Work, SHARED_BYTES=SHARED_BYTES, SM75_SHARED_BYTES=SM75_SHARED_BYTES, **macros
+        ),
+        hopper_source(
+            "attention/int8_sm90.cu", Work, CLUSTER=1, OPERAND="i8", SHARED_BYTES=SM90_SHARED_BYTES, **macros
+        ),
     )
-
-
-def choose_warps(tokens: int, heads: int, multiprocessors: int, most: int) -> int:
-    """Returns the warps of a block with which the waves end soonest. Each of four schedulers gets as many."""
-
-    def cost(warps: int) -> int:
-        return ceil_div(heads * ceil_div(tokens, 16 * warps), multiprocessors) * (warps + BLOCK_OVERHEAD)
-
-    return min(range(most, 0, -4), key=cost)
 
 
 def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -102,16 +95,17 @@ def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     kernel(quantizer, "attention_tiles", q.device)(
         (2 * count, heads), TILE_THREADS, k, k.stride(0), v, v.stride(0), tiles, tokens
     )
+    work = choose_work(tokens, heads, UNIT_QUERIES, card(q.device).multiprocessors)
     if on_hopper(q.device):
-        source, shared_bytes = wgmma, SM90_SHARED_BYTES
+        source, shared_bytes, units = wgmma, SM90_SHARED_BYTES, 3
+    elif card(q.device).sm >= 80:
+        source, shared_bytes, units = mma_sync, SHARED_BYTES, 3
     else:
-        source, shared_bytes = mma_sync, SHARED_BYTES if card(q.device).sm >= 80 else SM75_SHARED_BYTES
-    warps = choose_warps(
-        tokens, heads, card(q.device).multiprocessors, MAX_WARPS if card(q.device).sm >= 80 else SM75_MAX_WARPS
-    )
+        source, shared_bytes, units = mma_sync, SM75_SHARED_BYTES, 2
+        work = Work(tokens, heads, 0, ceil_div(tokens, units * UNIT_QUERIES))
     out = q.new_empty((tokens, heads * dim))
     kernel(source, "attention_int8", q.device, shared_bytes)(
-        (ceil_div(tokens, 16 * warps), heads), 32 * warps, q, q.stride(0), tiles, out, tokens
+        work.count, 2 * UNIT_QUERIES * units, q, q.stride(0), tiles, out, work
     )
     return out
 
@@ -137,7 +131,8 @@ attention_int8 = Op(
     {Variant(dtype): _sources(dtype) if dtype in HALF_TYPES else () for dtype in FLOATS},
     cases=(
         *(case for case in attention.cases if case.name != "peaked"),
-        attention_case("peaked", 500, 2, size=3),  # Far past this, eight bits cannot tell which score is the largest.
+        # An error in a score grows with the sizes of both q and k. Far past these, the largest score is lost.
+        replace(attention_case("peaked", 500, 2, size=3), sensitivity=3 * 3),
         Case("outliers", lambda draw: outlier_heads(draw, 300, 2), sensitivity=4),
         Case("equal scores", _all_alike),
     ),

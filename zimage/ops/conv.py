@@ -93,7 +93,9 @@ def _case(
 ) -> Case:
     def arguments(draw: Draw) -> tuple[object, ...]:
         added = draw.rows(*shape[:2], features) if residual else None
-        return draw.rows(*shape), draw.weight(features, taps, taps, shape[2]), draw.normal(features), added, enlarge
+        x, weight = draw.rows(*shape), draw.weight(features, taps, taps, shape[2])
+        # A pixel of only three values could cancel to nearly zero, and then has no relative error to speak of.
+        return x, weight, draw.normal(features) + (4 if features < 8 else 0), added, enlarge
 
     return Case(name, arguments, large=shape[0] > 250)
 

@@ -50,9 +50,10 @@ STRIP = 32
 STRIPS = 4
 STEP_BYTES = 64
 MAX_SPLITS = 4
-# Costs are in units of one strip's step. A step also copies the weights, and a block also starts and ends.
-STEP_OVERHEAD = 0.6
-BLOCK_OVERHEAD = 10
+# Costs are in units of one strip's step, and are fitted to INT8 on an H100.
+# A step also copies the weights, and a block also starts and ends.
+STEP_OVERHEAD = 3
+BLOCK_OVERHEAD = 30
 EPILOGUE_PER_STRIP = 5
 # A block of a split tile writes its sums, and the last reads those of all.
 PARTIALS_PER_STRIP = 3

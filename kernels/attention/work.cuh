@@ -1,0 +1,21 @@
+// Each head's queries are cut into tall items of three units, and then short ones of two. The launcher chooses the mix
+// that fills the last wave. All the heads' tall items come first.
+#pragma once
+#include "primitives/numbers.cuh"
+
+constexpr int HEAD_DIM = 128;
+
+struct Work {
+    int tokens, heads, tall_items, short_items;
+
+    DEVICE int count() const { return (tall_items + short_items) * heads; }
+    DEVICE bool is_tall(int index) const { return index < tall_items * heads; }
+    DEVICE int units(int index) const { return is_tall(index) ? 3 : 2; }
+    DEVICE int head(int index) const {
+        return is_tall(index) ? index / tall_items : (index - tall_items * heads) / short_items;
+    }
+    DEVICE int first_unit(int index) const {
+        if (is_tall(index)) return 3 * (index - head(index) * tall_items);
+        return 3 * tall_items + 2 * (index - tall_items * heads - head(index) * short_items);
+    }
+};

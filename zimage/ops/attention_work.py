@@ -1,0 +1,35 @@
+"""How the attention kernels divide their queries. kernels/attention/work.cuh has the scheme."""
+
+import ctypes
+import functools
+
+from zimage.ops.core.launching import ceil_div
+
+# The time of a short item over that of a tall one, as measured on an H100.
+SHORT_ITEM_COST = 0.72
+MAX_CANDIDATES = 8
+
+
+class Work(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int) for name in ("tokens", "heads", "tall_items", "short_items")]
+
+    @property
+    def count(self) -> int:
+        return int((self.tall_items + self.short_items) * self.heads)
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_work(tokens: int, heads: int, unit: int, workers: int) -> Work:
+    """Returns the mix whose waves end soonest. A worker takes one item at a time, whose units have `unit` queries."""
+    units = ceil_div(tokens, unit)
+
+    def cost(work: Work) -> float:
+        before_last = (work.count - 1) // workers * workers
+        ends = [0.0] * workers
+        for index in range(work.count):
+            worker = index % workers if index < before_last else before_last - 1 - index
+            ends[worker] += 1 if index < work.tall_items * heads else SHORT_ITEM_COST
+        return round(max(ends), 6)
+
+    tall_counts = range(ceil_div(units, 3), -1, -1)[:MAX_CANDIDATES]
+    return min((Work(tokens, heads, tall, max(0, ceil_div(units - 3 * tall, 2))) for tall in tall_counts), key=cost)
