@@ -42,6 +42,8 @@ def measure_eight_bits(_: object) -> dict:
             for mode, engine in engines.items():
                 rounds[-1][f"{mode}_step"] = step(engine, size, 25)
                 rounds[-1][f"{mode}_picture"] = timing.image_seconds(engine, protocol(engine, size, 8))
+            small_steps = protocol(engines["int8_attention"], size, 8, progressive=True)
+            rounds[-1]["progressive_picture"] = timing.image_seconds(engines["int8_attention"], small_steps)
         result[str(size)] = medians(rounds)
     result["2048"] = {
         f"{mode}_picture": min(timing.image_seconds(engines[mode], protocol(engines[mode], 2048, 8)) for _ in range(2))

@@ -26,6 +26,7 @@ import small_cards
 import startup
 import throughput
 import torch
+import waiting
 
 from zimage.bench import timing
 
@@ -37,6 +38,7 @@ SECTIONS = {
     "older_kernels": older_cards.measure_kernels,
     "older_cards": older_cards.measure_pictures,
     "attention": attention.measure,
+    "waiting": waiting.measure,
     "files": quantized.measure_files,
     "small_cards": small_cards.measure,
     "loras": loras.measure,

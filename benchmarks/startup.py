@@ -24,7 +24,7 @@ SINGLE_FILES = {
 }
 
 
-def _run(*arguments: object, saves: Path | None = None, **environment: str) -> float:
+def run(*arguments: object, saves: Path | None = None, **environment: str) -> float:
     """Seconds until the process has ended or, with `saves`, until it last wrote that file."""
     # An installed package has its bytecode, so no rival may be kept from caching its own.
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | environment
@@ -38,18 +38,18 @@ def measure(folder: Path | None) -> dict:
         picture = Path(scratch, "picture.png")
         generate = ["-m", "zimage", "generate", "-p", "a lovely cat", "-o", picture]
         rivals = {
-            "import_torch": partial(_run, "-c", "import torch"),
-            "help": partial(_run, "-m", "zimage", "--help"),
-            "demo": partial(_run, *generate, "--model", "demo"),
+            "import_torch": partial(run, "-c", "import torch"),
+            "help": partial(run, "-m", "zimage", "--help"),
+            "demo": partial(run, *generate, "--model", "demo"),
         }
         if folder:
             hub = folder.absolute() / "hub"
             singles = [part for flag, name in SINGLE_FILES.items() for part in (flag, hub.parent / name)]
-            rivals["single_files"] = partial(_run, *generate, "--model", hub, *singles, saves=picture)
-            rivals["hub_folder"] = partial(_run, *generate, "--model", hub, saves=picture)
-            rivals["diffusers"] = partial(_run, "-c", DIFFUSERS, hub, picture, saves=picture)
+            rivals["single_files"] = partial(run, *generate, "--model", hub, *singles, saves=picture)
+            rivals["hub_folder"] = partial(run, *generate, "--model", hub, saves=picture)
+            rivals["diffusers"] = partial(run, "-c", DIFFUSERS, hub, picture, saves=picture)
         # A host's speed drifts by half within minutes, so the rivals take turns.
-        rounds = [{name: run() for name, run in rivals.items()} for _ in range(ROUNDS)]
+        rounds = [{name: rival() for name, rival in rivals.items()} for _ in range(ROUNDS)]
         result = {name: statistics.median(one[name] for one in rounds) for name in rivals}
         if folder:
             result["first_ever"] = rivals["hub_folder"](XDG_CACHE_HOME=scratch, CUDA_CACHE_DISABLE="1")

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import hashlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,11 +25,14 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def draft(folder: Path, data: bytes | Iterable[bytes]) -> Iterator[Path]:
+def draft(folder: Path, data: bytes | Iterable[bytes], like: Path | None = None) -> Iterator[Path]:
     """Returns a hidden, complete file in `folder`, for the caller to rename. Otherwise it is removed."""
     path = folder / DRAFTS.replace("*", uuid.uuid4().hex)
     try:
         with path.open("xb") as file:
+            if like and like.exists():  # A private file stays private.
+                with contextlib.suppress(OSError):  # Some file systems have no modes.
+                    shutil.copymode(like, path)
             file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
@@ -39,8 +43,20 @@ def draft(folder: Path, data: bytes | Iterable[bytes]) -> Iterator[Path]:
 
 def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
     """Readers, and other writers, see the old file or the new one, never a part."""
-    with draft(path.parent, data) as complete:
+    with draft(path.parent, data, like=path) as complete:
         complete.replace(path)
+
+
+def refuse_to_replace(output: Path, inputs: Iterable[Path]) -> None:
+    for path in inputs:
+        with contextlib.suppress(OSError):
+            if output.samefile(path):
+                raise InputError(f"the output {output} would replace an input; give it another name")
+
+
+def home_expanded(path: str | Path) -> Path:
+    """As in a shell, `~name` stays as it is if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises)
 
 
 def write_to_cache(path: Path, data: bytes) -> None:

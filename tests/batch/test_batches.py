@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,10 +14,11 @@ import pytest
 import tiny
 import torch
 from PIL import Image, PngImagePlugin
+from safetensors.torch import load_file, save_file
 from tiny import ROOT, spelled
 
 from zimage import ZImagePipeline, save_picture
-from zimage.batch.folder import BatchFolder
+from zimage.batch.folder import BatchFolder, holding
 from zimage.batch.prompt_files import read_prompts
 from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.sources import Hub
@@ -131,7 +133,7 @@ def test_only_what_changed_is_drawn_again(zimage):
     first = {name: Path("out", name).stat().st_mtime_ns for name in pictures()}
     assert (len(first), zimage(*generate).out) == (4, "")
     Path("a.csv").write_text("prompt,seed\na red circle,\nsame,1\nsame,1\na blue square!,\n")
-    assert zimage(*generate).out.startswith("out/00004-a-blue-square-")
+    assert zimage(*generate).out.startswith("out/00004-")
     assert len(pictures()) == 5
     assert all(Path("out", name).stat().st_mtime_ns == time for name, time in first.items())
 
@@ -164,7 +166,7 @@ def test_names_are_safe_whatever_the_prompt_holds(tmp_path):
         ["../", "\\", "CON", ":", "\0", "\x1b[2J", "\u202e", "猫", "𠀀", " ", ".", "*", "\n", "℀"],
     )
     for prompt in ("".join(rng.choices(bits, k=rng.choice([1, 5, 300]))) for _ in range(300)):
-        path, _ = BatchFolder(tmp_path, ".png").place(1, RECORD | {"prompt": prompt})
+        path, _ = BatchFolder(tmp_path, ".png").place(1, RECORD | {"prompt": prompt}, None, RECORD)
         assert path.parent == tmp_path
         assert len(path.name.encode()) < 200
         assert path.stem.replace("-", "").isalnum()
@@ -194,13 +196,17 @@ def test_version_1_of_a_record_and_of_a_folder(zimage):
         "-o",
         "a.png",
     )
-    assert record_of("a.png") == RECORD
-    assert BatchFolder(Path("out"), ".png").place(3, RECORD)[0].name == "00003-a-red-circle-fb195c91beed.png"
+    record = record_of("a.png")
+    assert record == RECORD | {"version": 2, "weights": record["weights"]}
+    Path("out").mkdir()
+    (old := Path("out/00003-a-red-circle-fb195c91beed.png")).write_bytes(b"picture")
+    assert BatchFolder(Path("out"), ".png").place(3, record, None, RECORD) == (old, True)
     Path("out/.zimage-batch.json").write_text('{"version": 1, "seed": 5}')
     assert BatchFolder(Path("out"), ".png").first_seed() == 5
     assert Image.open("a.png").info["parameters"] == (
         "a red circle\nNegative prompt: blue\n"
-        "Steps: 2, Sampler: Euler, CFG scale: 2.5, Seed: 7, Size: 32x48, Model: demo, Shift: 3"
+        "Steps: 2, Sampler: Euler, CFG scale: 2.5, Seed: 7, Size: 32x48, Model: demo, Shift: 3, "
+        f"Model hash: {record['weights'][:10]}"
     )
 
 
@@ -246,12 +252,13 @@ def test_from_asks_for_the_files_that_it_lacks(zimage, folder, reference):
     loras = ["--lora", "lora1.safetensors:0.5", "--lora", Path("lora2.safetensors").absolute()]
     zimage("generate", "--model", folder, "-p", "a cat", "--steps", 2, "-i", "photo.png", *loras, "-o", "a.png")
     assert str(Path.cwd()).encode() not in Path("a.png").read_bytes()
+    assert b"photo" not in Path("a.png").read_bytes()
     assert str(folder.parent).encode() not in Path("a.png").read_bytes()
     assert "a cat <lora:lora1:0.5> <lora:lora2:1>\n" in Image.open("a.png").info["parameters"]
 
     run = zimage("generate", "--from", "a.png", "--lora", "lora2.safetensors", "-o", "b.png")
     asked = [line.split()[:2] for line in run.err.splitlines()[1:]]
-    assert sorted(asked) == [["--init-image", "photo.png"], ["--lora", "lora1.safetensors"], ["--model", folder.name]]
+    assert sorted(asked) == [["--init-image", "a"], ["--lora", "lora1.safetensors"], ["--model", folder.name]]
     Path("lora1.safetensors").rename("renamed")
     zimage(
         "generate",
@@ -276,7 +283,8 @@ def test_from_asks_for_the_files_that_it_lacks(zimage, folder, reference):
     [
         ({"model": "someone/else"}, "--model someone/else"),
         ({"diffusion_model": "/etc/passwd"}, "--diffusion-model /etc/passwd"),
-        ({"version": 2}, "upgrade zimage"),
+        ({"version": 3}, "upgrade zimage"),
+        ({"tiling": True}, "'tiling', which this zimage lacks"),
         ({"width": 10**9}, "past the limit"),
         ({"loras": "x"}, "cannot be used"),
         ({"steps": [1]}, "cannot be used"),
@@ -306,3 +314,63 @@ def test_pictures_from_python_remember_too(zimage):
     shared = pipe(["a", "b"], 32, 32, 1, generator=torch.Generator().manual_seed(3))
     assert all("seed" not in json.loads(picture.info["zimage"]) for picture in shared.images)
     assert result._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_model_is_known_by_its_content(zimage):
+    for run in ("run1", "run2"):
+        shutil.copytree(ROOT / "models/demo", f"{run}/final")
+    path = next(Path("run2/final/transformer").glob("*.safetensors"))
+    tensors = {name: tensor * (1 + ("layers.1.feed_forward.w2" in name)) for name, tensor in load_file(path).items()}
+    save_file(tensors, path)
+    Path("a.txt").write_text("a red circle\n")
+    generate = ["generate", *QUICK, "--prompts", "a.txt", "-o", "out"]
+    first = zimage(*generate, "--model", "run1/final").out.strip()
+    assert "1 of 1" in zimage(*generate, "--model", "run2/final").err
+    Path("run1/final").rename("renamed")
+    assert "0 of 1" in zimage(*generate, "--model", "renamed").err
+    assert "not the weights" in zimage("generate", "--from", first, "--model", "run2/final").err
+    assert "not the weights" not in zimage("generate", "--from", first, "--model", "renamed").err
+
+
+def test_rows_keep_their_pictures_when_they_move_and_an_empty_file_is_drawn_again(zimage):
+    generate = ["generate", *QUICK, "--prompts", "a.txt", "-o", "out"]
+    Path("a.txt").write_text("one\ntwo\nthree\n")
+    *_, third = zimage(*generate).out.split()
+    Path("a.txt").write_text("new\nthree\ntwo\n")
+    assert zimage(*generate).out.count("\n") == 1
+    Path(third).write_bytes(b"")
+    assert zimage(*generate).out.split() == [third]
+    with holding(Path("out"), ".png", True):
+        assert "in use by another command" in zimage(*generate).err
+
+
+def test_without_metadata_no_prompt_is_anywhere(zimage):
+    Path("a.txt").write_text("secret\n")
+    generate = ["generate", *QUICK, "--prompts", "a.txt"]
+    zimage(*generate, "-o", "private", "--no-metadata")
+    assert not any("secret" in path.name or b"secret" in path.read_bytes() for path in Path("private").iterdir())
+    zimage(*generate, "-o", "out")
+    assert "of earlier pictures, of which there are 1" in zimage(*generate, "-o", "out", "--no-metadata").err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "Prompt\tseed\na cat, asleep\t1\n\na dog\t2\n"),
+        ("a.json", '[\n {"prompt": "a cat, asleep", "seed": 1},\n\n {"prompt": "a dog",\n "seed": 2}\n]'),
+    ],
+)
+def test_a_table_in_a_text_file_and_a_json_array(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    expected = [(2, Request(prompt="a cat, asleep", seed=1)), (4, Request(prompt="a dog", seed=2))]
+    assert read_prompts(tmp_path / name, Request()) == expected
+
+
+def test_each_prompt_that_is_given_is_drawn(zimage):
+    names = zimage("generate", *QUICK, "-p", "one", "-p", "two", "--seed", 5, "--batch-count", 2).out.split()
+    assert [(record_of(name)["prompt"], record_of(name)["seed"]) for name in names] == [
+        ("one", 5),
+        ("one", 6),
+        ("two", 7),
+        ("two", 8),
+    ]

@@ -91,16 +91,20 @@ def test_strength_0_is_the_photo(pipe):
 def test_encoding_in_strips(folder, device):
     vae = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).engine.runner.autoencoder
     whole = vae.encode(picture := torch.from_numpy(np.asarray(photo(80, 112), np.float32) / 255))
-    torch.testing.assert_close(vae.encoder(picture, None, 1 << 20), whole, atol=1e-4, rtol=0)
+    torch.testing.assert_close(vae.loaded["encoder"](picture, None, 1 << 20), whole, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("settings", [{}, {"strength": 0.7}])
-def test_a_masked_edit(folder, reference, device, settings):
-    settings = settings | SIZE | {"image": photo(160, 128), "mask_image": box_mask((160, 128), (3, 5, 90, 70))}
-    ours = paint(ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device), **settings)[0]
+@pytest.mark.parametrize(
+    ("settings", "box", "fit"),
+    [({}, (3, 5, 90, 70), "nearest"), ({"strength": 0.7}, (3, 5, 90, 70), "nearest"), ({}, (0, 0, 88, 64), None)],
+)
+def test_a_masked_edit(folder, reference, device, settings, box, fit):
+    settings = settings | SIZE | {"image": photo(160, 128), "mask_image": box_mask((160, 128), box)}
+    ours = paint(ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device), mask_fit=fit, **settings)[0]
     theirs = paint(as_kind("ZImageInpaintPipeline", reference), **settings)[0]
-    assert psnr(ours[5:70, 3:90], theirs[5:70, 3:90]) > 80
+    inside = slice(box[1], box[3]), slice(box[0], box[2])
+    assert psnr(ours[inside], theirs[inside]) > 80
     original = np.asarray(settings["image"], np.float32) / 255
     assert np.array_equal(ours[87:], original[87:])
     assert np.array_equal(ours[:, 107:], original[:, 107:])
@@ -117,6 +121,24 @@ def test_a_masked_edit_goes_back_into_the_full_size_photo(zimage):
     changed = (np.asarray(Image.open("a.png")) != np.asarray(original)).any(-1)
     assert changed[100:300, 100:300].mean() > 0.99
     assert not changed[:, 300 + 32 * 1003 // 176 :].any()
+
+
+def test_a_thin_stroke_is_repainted(pipe):
+    settings = {"image": photo(800, 480), "mask_image": box_mask((800, 480), (105, 125, 500, 128))}
+    cat, dog = (paint(pipe, prompt, output_type="latent", **settings)[0] for prompt in ("a cat", "a dog"))
+    assert (cat != dog).any(0).nonzero().tolist() == [[1, column] for column in range(1, 7)]
+
+
+def test_hires_on_a_photo_multiplies_the_photos_size(pipe):
+    request = pipe.engine.resolve(Request(init_image=from_python("init_image", photo(2048, 1024)), hires=2), False)
+    assert request.final_size == (4096, 2048)
+
+
+def test_a_picture_too_large_for_its_format_is_refused_before_it_is_drawn(zimage, monkeypatch):
+    monkeypatch.setattr("zimage.engine.engine.Engine.generate", lambda *_, **__: pytest.fail("it was drawn"))
+    Image.new("L", (17_000, 40), 255).save("wide.png")
+    run = zimage("generate", "--model", "demo", "-p", "a cat", "-i", "wide.png", "--mask", "wide.png", "-o", "a.webp")
+    assert "ends at 16383 a side" in run.err
 
 
 def test_hires_is_a_second_pass_over_the_enlarged_picture(pipe, reference):
@@ -165,9 +187,9 @@ def test_photos_as_people_have_them(tmp_path, write, grey):
 
 
 def test_transparency_is_white_in_a_photo_and_black_in_a_mask():
-    (layer := Image.new("RGBA", (2, 1), (255, 0, 255, 0))).putpixel((1, 0), (255, 255, 255, 255))
+    (layer := Image.new("RGBA", (3, 1), (255, 0, 255, 0))).putpixel((1, 0), (255, 255, 255, 255))
     assert np.asarray(from_python("init_image", layer).image).min() == 255
-    assert np.asarray(from_python("mask", layer).image).tolist() == [[0, 255]]
+    assert np.asarray(from_python("mask", layer).image).tolist() == [[0, 255, 0]]
 
 
 def test_an_edit_keeps_the_photos_colour_profile_and_not_its_place(zimage):
@@ -198,7 +220,7 @@ def test_the_working_size(size, given, expected):
     ("flags", "message"),
     [
         (["-i", "absent.png"], "cannot read absent.png: No such file"),
-        (["-i", "text.png"], "not a PNG, JPEG or WebP"),
+        (["-i", "text.png"], "not a PNG, JPEG, WebP"),
         (["-i", "cut.png"], "cannot read cut.png"),
         (["-i", "photo.png", "--mask", "black.png"], "has no white"),
         (["-i", "photo.png", "--mask", "tall.png"], "the mask is 32x64"),
@@ -208,6 +230,8 @@ def test_the_working_size(size, given, expected):
         (["-i", "photo.png", "--mask", "photo.png", "--hires", 2], "cannot take --hires"),
         (["--control-image", "photo.png"], "go together"),
         (["--sigmas", "0.5,1"], "fall towards 0"),
+        (["-i", "photo.png", "-o", "./photo.png"], "would replace an input"),
+        (["-o", "~nobody9/x.png"], "the folder does not exist"),
         (["--sigmas", "one"], "not a list of numbers"),
     ],
 )
@@ -251,7 +275,7 @@ def test_a_control_net_that_inpaints(deep, tmp_path):
         "mask_image": box_mask((160, 128), (3, 5, 90, 70)),
         "control_image": photo(160, 128, 1),
     }
-    ours = paint(ZImagePipeline.from_pretrained(deep[1], controlnet=path).to("cpu"), **settings)[0]
+    ours = paint(ZImagePipeline.from_pretrained(deep[1], controlnet=path).to("cpu"), mask_fit="nearest", **settings)[0]
     theirs = paint(as_kind("ZImageControlNetInpaintPipeline", deep[0], controlnet=net), **settings)[0]
     assert psnr(ours[5:70, 3:90], theirs[5:70, 3:90]) > 80
 

@@ -102,8 +102,8 @@ def test_the_scores_are_scikit_images():
 def test_bench_quality(zimage):
     bench = ["bench", "--quality", "--model", "demo", "--device", "cpu", "--dtype", "float32", "--steps", 1]
     result = json.loads(zimage(*bench, "--json", "-W", 32, "-H", 32).out)
-    assert tuple(result["modes"]) == (*QUANT_MODES, "int8 attention", "int8 + int8 attention")
+    assert tuple(result["modes"]) == (*QUANT_MODES, "int8 attention", "int8 + int8 attention", "progressive")
     assert result["modes"]["q8_0"]["psnr"] > result["modes"]["q4_0"]["psnr"] + 10
-    assert Image.open(result["sheet"]).width == 36 * 11 + 4
+    assert Image.open(result["sheet"]).width == 36 * 12 + 4
     run = zimage(*bench, "--quant", "int8", "-o", "sheet.png")
     assert [line.split()[0] for line in run.out.splitlines()] == ["against", "int8", "sheet.png"]

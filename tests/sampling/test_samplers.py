@@ -5,12 +5,19 @@ from pathlib import Path
 
 import diffusers
 import numpy as np
+import pytest
+import scipy.fft
 import serving
+import tiny
 import torch
 from PIL import Image
+from tiny import psnr
 
 from zimage.engine.denoiser import Denoiser
+from zimage.errors import InputError
+from zimage.model.dit import DiT
 from zimage.pictures.metadata import read_metadata
+from zimage.sampling import progressive
 from zimage.sampling.denoising import Prediction
 from zimage.sampling.noise import draw_noise, seeded
 from zimage.sampling.samplers import SAMPLERS
@@ -20,7 +27,7 @@ from zimage.sampling.schedules import get_schedule
 def test_the_model_takes_a_sigma_that_was_not_scheduled(pipe):
     runner, x = pipe.engine.load(), draw_noise((6, 64), seeded(0), torch.device("cpu"))
     planned, other = (Denoiser(runner, (2, 3), sigmas, None) for sigmas in ([1, 0.25, 0], [1, 0.5, 0]))
-    caption = runner.caption("a cat")
+    caption = runner.prompts.caption("a cat")
     torch.testing.assert_close(other.for_caption(caption)(x, 0.25), planned.for_caption(caption)(x, 0.25))
 
 
@@ -61,3 +68,63 @@ def test_a_sampler_works_from_every_front_end(zimage):
             prompt="a red circle", size="32x32", extra_body={"seed": 1, "sampler": "res_multistep"}
         )
     assert serving.data_of(reply.data[0]) == expected
+
+
+def test_the_dct_is_scipys():
+    x = draw_noise((3, 14, 130), seeded(0), torch.device("cpu"))
+    spectrum = torch.from_numpy(scipy.fft.dctn(x.numpy(), axes=(1, 2), norm="ortho"))
+    torch.testing.assert_close(progressive.dct(x), spectrum, atol=1e-5, rtol=0)
+    torch.testing.assert_close(progressive.inverse_dct(spectrum), x, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(16, 128, 128), (16, 90, 170)])
+def test_growing_keeps_the_noise_white_and_at_its_level(shape):
+    noise, sigma = draw_noise(shape, seeded(0), torch.device("cpu")), 0.8
+    small = progressive.shrink_noise(noise, 2)
+    assert small.std().item() == pytest.approx(1, abs=0.01)
+    grown, level = progressive.grow(sigma * small + (1 - sigma) * 3, sigma, noise)
+    assert sigma < level < 1
+    torch.testing.assert_close(grown, level * noise + (1 - level) * 3, atol=1e-4, rtol=0)
+
+
+def test_three_of_turbos_steps_are_small_and_the_last_never_is():
+    assert progressive.count_small_steps(get_schedule(8, 3), 128, 128) == 3
+    assert progressive.count_small_steps(get_schedule(1, 3), 128, 128) == 0
+    assert progressive.count_small_steps([1, 0.99, 0.98, 0], 128, 128) == 2
+
+
+def test_progressive_draws_the_seeds_picture_and_is_recorded(zimage):
+    generate = ["generate", "--model", "demo", "--device", "cpu", "-p", "a red circle", "-W", 256, "-H", 256]
+    generate += ["--seed", 1, "--quant", "int8", "--cfg-scale", 1.5]
+    zimage(*generate, "-o", "plain.png")
+    assert "progressive" in zimage(*generate, "--progressive", "-o", "small.png").err
+    assert 25 < psnr(Image.open("small.png"), Image.open("plain.png"), 255) < 60
+    again = ["generate", "--from", "small.png", "--device", "cpu"]
+    assert Path(zimage(*again).out.strip()).read_bytes() == Path("small.png").read_bytes()
+    assert Path(zimage(*again, "--no-progressive").out.strip()).read_bytes() == Path("plain.png").read_bytes()
+    assert "cannot take --init-image" in zimage(*generate, "--progressive", "-i", "plain.png").err
+
+
+def test_the_cache_comes_closer_than_fewer_steps_at_the_same_cost(monkeypatch):
+    pipe, forwards, forward = serving.demo(), [], DiT.__call__
+    monkeypatch.setattr(DiT, "__call__", lambda *arguments: forwards.append(1) or forward(*arguments))
+    for seed, prompt in enumerate(["a red circle", "a blue square in the top left"]):
+        settings = {"prompt": prompt, "seed": seed, "shift": 6}
+        full = tiny.draw(pipe, steps=50, **settings)
+        forwards.clear()
+        skipping = tiny.draw(pipe, steps=50, cache=True, **settings)
+        assert len(forwards) == 22
+        assert psnr(skipping, full, 255) > psnr(tiny.draw(pipe, steps=22, **settings), full, 255) + 3
+    with pytest.raises(InputError, match="12 steps or more"):
+        pipe("a red circle", cache=True)
+
+
+@pytest.mark.parametrize("steps", [1, 8, 10, 50])
+def test_strength_is_continuous_and_whole_steps_are_as_ever(steps):
+    whole = get_schedule(steps, 3)
+    for kept in range(steps + 1):
+        assert get_schedule(steps, 3, strength=kept / steps) == whole[steps - kept :]
+    for strength in (0.26, 0.37, 0.9, 0.999):
+        first, *rest = get_schedule(steps, 3, strength=strength)
+        assert first == pytest.approx(3 * strength / (1 + 2 * strength), abs=1e-6)
+        assert rest == [sigma for sigma in whole if sigma < first - 1e-6]

@@ -149,7 +149,7 @@ def test_bad_bodies_and_uploads(server):
         (post(edits, data=QUICK | {"image": "/etc/passwd"}, files={"mask": photo}), 400, "uploaded file"),
         (post(edits, data=QUICK, files={"image": b"GIF89a"}), 400, "not a PNG"),
         (post(edits, data=QUICK, files={"image": png(Image.new("1", (8000, 8000)))}), 400, "50 megapixels"),
-        (post(edits, data=QUICK, files={"image": photo, "mask": photo}), 400, "no transparent pixel"),
+        (post(edits, data=QUICK, files={"image": photo, "mask": png(Image.new("L", (32, 32)))}), 400, "no hole"),
         (server.http.get("/v1/pictures/absent.png"), 404, "no such picture"),
         (server.http.get("/page/..%2fapp.py"), 404, "Not Found"),
         (server.http.get(GENERATIONS), 405, "Not Allowed"),

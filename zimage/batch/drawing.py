@@ -9,11 +9,12 @@ from pathlib import Path
 from PIL import Image
 
 from zimage.batch.folder import BatchFolder
-from zimage.batch.prompt_files import Row, by_line
+from zimage.batch.prompt_files import Seeded, by_line
 from zimage.engine.engine import Engine
 from zimage.engine.observers import Observer
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.saving import Destination
+from zimage.pictures.version_1 import as_version_1
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request, Resolved
 from zimage.service.background import Background
@@ -32,20 +33,26 @@ class Task:
 
 
 def plan_batch(
-    engine: Engine, file: Path, rows: Iterable[Row], folder: BatchFolder, encoding: Encoding, check_memory: bool = True
+    engine: Engine,
+    file: Path,
+    rows: Iterable[tuple[int, Seeded]],
+    folder: BatchFolder,
+    encoding: Encoding,
+    check_memory: bool = True,
 ) -> list[Task]:
     """Checks every row against the model, and finds the pictures that the folder already has."""
 
-    def check(request: Request) -> tuple[Request, Resolved]:
-        engine.checkpoint.check_prompts(request)
-        resolved = engine.resolve(request, check_memory)
-        encoding.check(engine.record(resolved))
-        return request, resolved
+    def check(row: Seeded) -> tuple[Seeded, Resolved]:
+        engine.checkpoint.check_prompts(row.request)
+        resolved = engine.resolve(row.request, check_memory)
+        encoding.check(engine.record(resolved), resolved.output_size)
+        return row, resolved
 
     tasks = []
-    for number, (_, (request, resolved)) in enumerate(by_line(file, rows, check), 1):
-        path, done = folder.place(number, engine.record(resolved))
-        tasks.append(Task(request, resolved, Destination(path), done))
+    for number, (_, (row, resolved)) in enumerate(by_line(file, rows, check), 1):
+        record = engine.record(resolved)
+        path, done = folder.place(number, record, row.first_seed, as_version_1(record, resolved))
+        tasks.append(Task(row.request, resolved, Destination(path), done))
     return tasks
 
 

@@ -10,26 +10,44 @@ import re
 import time
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from zimage import files
 from zimage.errors import InputError
-from zimage.pictures.metadata import Record
+from zimage.pictures.metadata import MODEL_FILES, Record
 from zimage.request.seeds import SEED, random_seed
 
 SEED_FILE = ".zimage-batch.json"
+LOCK_FILE = ".zimage-batch.lock"
 SLUG_CHARACTERS = 40
 KEY_DIGITS = 12
 
 
+@contextlib.contextmanager
+def holding(path: Path, suffix: str, named_by_prompt: bool) -> Iterator["BatchFolder"]:
+    """Gives the folder to one command at a time. The system frees the lock of one that is killed."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path.absolute() / LOCK_FILE, timeout=0)
+    with files.writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        files.try_writing(path / SEED_FILE, exact=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"{path} is in use by another command; wait for it, or name another folder") from None
+    try:
+        yield BatchFolder(path, suffix, named_by_prompt)
+    finally:
+        lock.release()
+
+
 class BatchFolder:
-    def __init__(self, path: Path, suffix: str) -> None:
-        self.path, self.suffix = path, suffix
+    def __init__(self, path: Path, suffix: str, named_by_prompt: bool = True) -> None:
+        self.path, self.suffix, self.named_by_prompt = path, suffix, named_by_prompt
+        self.found = {file.stem[-KEY_DIGITS:]: file for file in path.glob(f"*{suffix}")}
         self.started = time.time()
-        with files.writing(path):
-            path.mkdir(parents=True, exist_ok=True)
-            self.done = {file.stem[-KEY_DIGITS:]: file.name for file in path.glob(f"*{suffix}")}
-            files.try_writing(path / SEED_FILE, exact=False)
         self.seen: Counter[str] = Counter()
 
     def first_seed(self) -> int:
@@ -43,14 +61,20 @@ class BatchFolder:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} cannot be read ({error}); give the first picture's seed with `seed`") from None
 
-    def place(self, number: int, record: Record) -> tuple[Path, bool]:
-        """Returns where this picture goes or already is, and whether it is there. Equal rows each get their own."""
-        settings = json.dumps({key: value for key, value in record.items() if key != "dtype"}, sort_keys=True)
-        digest = hashlib.sha256(settings.encode()).hexdigest()
-        self.seen[digest] += 1
-        key = hashlib.sha256(f"{digest}{self.seen[digest]}".encode()).hexdigest()[:KEY_DIGITS]
-        name = "-".join(filter(None, [f"{number:05}", _slug(record["prompt"]), key])) + self.suffix
-        return self.path / self.done.get(key, name), key in self.done
+    def place(self, number: int, record: Record, first_seed: int | None, version_1: Record) -> tuple[Path, bool]:
+        """Returns where this picture goes or already is, and whether it is there.
+
+        A row with no seed of its own is known by the batch's `first_seed`, so that it may move.
+        """
+        content = {key: value for key, value in record.items() if key not in ("model", *MODEL_FILES)}
+        content["loras"] = [(lora["sha256"], lora["strength"]) for lora in record.get("loras", [])]
+        if first_seed is not None:
+            content["seed"] = f"from {first_seed}"
+        key, old_key = self._key(content), self._key(version_1)
+        slug = _slug(record["prompt"]) if self.named_by_prompt else ""
+        name = "-".join(filter(None, [f"{number:05}", slug, key])) + self.suffix
+        path = self.found.get(key) or self.found.get(old_key) or self.path / name
+        return path, path.is_file() and path.stat().st_size > 0
 
     def remove_drafts(self) -> None:
         """Removes the hidden drafts that a killed run left."""
@@ -58,6 +82,17 @@ class BatchFolder:
             with contextlib.suppress(OSError):
                 if draft.stat().st_mtime < self.started:
                     draft.unlink()
+
+    def _key(self, record: Record) -> str:
+        """Equal rows each get their own."""
+        settings = json.dumps({key: value for key, value in record.items() if key != "dtype"}, sort_keys=True)
+        digest = hashlib.sha256(settings.encode()).hexdigest()
+        self.seen[digest] += 1
+        return hashlib.sha256(f"{digest}{self.seen[digest]}".encode()).hexdigest()[:KEY_DIGITS]
+
+
+def shows_prompt(picture: Path) -> bool:
+    return picture.stem.count("-") > 1
 
 
 def _slug(prompt: str) -> str:

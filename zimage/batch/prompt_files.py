@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from zimage.errors import InputError
 from zimage.request.dialects import FIELDS, Dialect
@@ -16,6 +16,7 @@ from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
 
 MAX_BYTES = 64 << 20
 FAULTS_SHOWN = 10
+JSON_SEPARATOR = re.compile(r"[\s,]*")
 # Any other column is refused, since it may be a misspelt setting.
 REMARKS = ("note", "notes", "remark", "remarks", "comment", "comments", "id")
 # A line number and its request.
@@ -48,8 +49,10 @@ def read_prompts(path: Path, base: Request) -> list[Row]:
     suffix = path.suffix.lower()
     base = replace(base, seed=None)
     lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    if suffix in (".csv", ".tsv"):
+    if suffix in (".csv", ".tsv") or _starts_with_header(text):
         rows = by_line(path, _table(path, text), lambda row: _request(base, row))
+    elif suffix == ".json" and text.lstrip().startswith("["):
+        rows = by_line(path, _json_array(path, text), lambda row: _request(base, _json_cells(row)))
     elif suffix in (".jsonl", ".ndjson", ".json"):
         rows = by_line(path, lines, lambda line: _request(base, _json_row(line)))
     else:
@@ -75,6 +78,13 @@ def _text(path: Path) -> str:
     if "\0" in text or text.startswith("{\\rtf"):
         raise InputError(f"{path} is not plain UTF-8 text; {way_out}")
     return text.replace("\N{NO-BREAK SPACE}", " ")  # Pasted text has them, unseen.
+
+
+def _starts_with_header(text: str) -> bool:
+    """A spreadsheet's "tab-delimited text" ends in .txt."""
+    first_line = text.lstrip().partition("\n")[0]
+    names = [name.strip(' "').lower() for name in re.split("[,;\t]", first_line)]
+    return "prompt" in names and ("\t" in first_line or set(names) <= {*FIELDS, *REMARKS, ""})
 
 
 def _column(name: str) -> str:
@@ -111,6 +121,25 @@ def _json_row(line: str) -> list[tuple[str, Any]]:
         row = json.loads(line, object_pairs_hook=tuple)
     except (ValueError, RecursionError) as error:
         raise InputError(f"it is not JSON ({getattr(error, 'msg', error)}); write one object a line") from None
+    return _json_cells(row)
+
+
+def _json_array(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Yields each item, with the line on which it starts."""
+    decoder = json.JSONDecoder(object_pairs_hook=tuple)
+    try:
+        items = decoder.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({error}); write an array, or one object a line") from None
+    line, counted, end = 1, 0, text.index("[") + 1
+    for item in items:
+        start = JSON_SEPARATOR.match(text, end).end()  # type: ignore[union-attr]
+        line += text.count("\n", counted, start)
+        counted, end = start, decoder.raw_decode(text, start)[1]
+        yield line, item
+
+
+def _json_cells(row: Any) -> list[tuple[str, Any]]:
     if not isinstance(row, tuple | str):
         raise InputError('it is not an object such as {"prompt": "a cat"}; write one a line')
     return [("prompt", row)] if isinstance(row, str) else [(_column(key), v) for key, v in row if v is not None]
@@ -132,7 +161,13 @@ def _request(base: Request, cells: list[tuple[str, Any]]) -> Request:
     return base.overridden(settings)
 
 
-def with_seeds(path: Path, rows: list[Row], first_seed: int, count: int) -> list[Row]:
+class Seeded(NamedTuple):
+    request: Request
+    first_seed: int | None
+    """It is the batch's, unless the row has a seed of its own."""
+
+
+def with_seeds(path: Path, rows: list[Row], first_seed: int, count: int) -> list[tuple[int, Seeded]]:
     """Returns `count` pictures for each row. The seeds run on from the first, but for a row that has its own."""
     if len(rows) * count > MAX_PICTURES:
         raise InputError(f"that is {len(rows) * count:,} pictures, and the limit is {MAX_PICTURES:,}; split {path}")
@@ -142,7 +177,7 @@ def with_seeds(path: Path, rows: list[Row], first_seed: int, count: int) -> list
     )
     seeds = by_line(path, firsts, lambda first: consecutive_seeds(first, count))
     return [
-        (line, replace(request, seed=seed))
+        (line, Seeded(replace(request, seed=seed), first_seed if request.seed is None else None))
         for (line, request), (_, own) in zip(rows, seeds, strict=True)
         for seed in own
     ]

@@ -15,7 +15,7 @@ from torch import Tensor
 from zimage.engine.engine import Engine
 from zimage.engine.placement import why_unavailable
 from zimage.request.model import QUANT_MODES
-from zimage.request.request import Request
+from zimage.request.request import MIN_CACHED_STEPS, Request
 
 PROMPTS = (
     "a close-up portrait of an old fisherman with a grey beard, in soft window light",
@@ -39,10 +39,14 @@ WINDOW = 7
 class Mode(NamedTuple):
     quant: str | None = None
     attention: str | None = None
+    progressive: bool | None = None
+    cache: bool | None = None
 
     @property
     def name(self) -> str:
-        return " + ".join(filter(None, [self.quant, self.attention and f"{self.attention} attention"]))
+        attention = self.attention and f"{self.attention} attention"
+        parts = self.quant, attention, self.progressive and "progressive", self.cache and "cache"
+        return " + ".join(str(part) for part in parts if part)
 
 
 class Result(NamedTuple):
@@ -72,24 +76,27 @@ def ssim(a: Image.Image, b: Image.Image) -> float:
     return (brightness * structure).mean().item()
 
 
-def modes_to_compare(engine: Engine) -> dict[str, Mode]:
+def modes_to_compare(engine: Engine, request: Request) -> dict[str, Mode]:
     """Returns the mode that was asked for, or else every one that the device has, by name."""
     placement = engine.placement
-    modes = [Mode(placement.quant, placement.attention)]
-    if modes == [Mode()]:
+    modes = [Mode(placement.quant, placement.attention, request.progressive, request.cache)]
+    steps = engine.resolve(request).steps
+    if not modes[0].name:
         modes = [Mode(quant) for quant in QUANT_MODES if not why_unavailable(quant, placement.device)]
-        modes += [Mode(attention="int8"), Mode("int8", "int8")]
+        modes += [Mode(attention="int8"), Mode("int8", "int8"), Mode(progressive=True)]
+        modes += [Mode(cache=True)] if steps >= MIN_CACHED_STEPS else []
     return {mode.name: mode for mode in modes}
 
 
 def compare(engine: Engine, request: Request, modes: dict[str, Mode]) -> Iterator[Result]:
     """Yields the exact pictures, then each mode's. One model is loaded at a time."""
     prompts = DEMO_PROMPTS if engine.checkpoint.name == "demo" else PROMPTS
-    requests = [replace(request, prompt=text, seed=seed, guidance=None) for seed, text in enumerate(prompts)]
+    requests = [replace(request, prompt=text, seed=seed) for seed, text in enumerate(prompts)]
     truths: list[Image.Image] = []
     for name, mode in [(None, Mode()), *modes.items()]:
         each = Engine(engine.checkpoint, replace(engine.placement.spec, quant=mode.quant, attention=mode.attention))
-        pictures = [each.generate(each.resolve(one)).to_pil() for one in requests]
+        own = (replace(one, progressive=mode.progressive, cache=mode.cache) for one in requests)
+        pictures = [each.generate(each.resolve(one)).to_pil() for one in own]
         each.unload()
         truths = truths or pictures
         ratios = list(map(psnr, pictures, truths))

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from zimage.checkpoint.fingerprint import fingerprint
 from zimage.checkpoint.kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
 from zimage.checkpoint.part import Part, checked, list_folder, list_named
 from zimage.checkpoint.sources import Folder, Repository, open_repository, read_json
@@ -57,6 +58,13 @@ class Checkpoint:
     @property
     def parts(self) -> tuple[Part, Part, Part]:
         return self.text_encoder, self.transformer, self.vae
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """These know the weights by their content, under the keys of a picture's record."""
+        return {"weights": fingerprint(self.parts)} | (
+            {"control_weights": fingerprint([self.control])} if self.control else {}
+        )
 
     @functools.cached_property
     def vae_encoder(self) -> Part:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from zimage import files
 from zimage.errors import CheckpointError
+from zimage.files import home_expanded
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -108,7 +109,7 @@ class Hub:
 def open_repository(model: str | Path, **hub_options: Any) -> Repository:
     if model == "demo":
         return Folder(files.shipped("models") / "demo")
-    path = Path(model).expanduser()
+    path = home_expanded(model)
     if path.is_dir():
         return Folder(path.absolute())
     if path.exists():

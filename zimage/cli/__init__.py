@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from zimage import notices
-from zimage.cli import bench, convert, generate, info, inspect, ops, serve
+from zimage.cli import bench, convert, generate, info, inspect, ops, serve, stop
 from zimage.errors import ZImageError
 from zimage.notices import tell
 from zimage.request.dialects import Dialect
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(serve.serve)
+app.command()(stop.stop)
 app.command()(bench.bench)
 app.command()(convert.convert)
 app.command()(inspect.inspect)
@@ -44,9 +45,8 @@ def _root(
 
 def main() -> None:
     notices.dialect = Dialect.FLAGS
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # Windows would give a pipe its ANSI code page, which lacks most names.
+    # Windows would give a pipe its ANSI code page, which lacks most names.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="zimage")

@@ -16,9 +16,13 @@ ALWAYS_SHOWN = ("prompt", "negative_prompt", "width", "height", "steps", "seed",
 
 def open_model(spec: ModelSpec) -> "Engine":
     engine = open_engine(spec)
+    introduce(spec)
+    return engine
+
+
+def introduce(spec: ModelSpec) -> None:
     if spec.model == "demo" and spec.diffusion_model is None:
         tell('This is the demo model, not Z-Image. It draws one shape, such as "a blue square in the top left".')
-    return engine
 
 
 def announce(engine: "Engine", request: Resolved, ray: RayOptions | None = None) -> None:
@@ -29,7 +33,8 @@ def announce(engine: "Engine", request: Resolved, ray: RayOptions | None = None)
     parts.append(f"CFG scale {request.guidance + 1:g}")
     for name, value in request.in_effect().items():
         if name not in ALWAYS_SHOWN:
-            parts.append(f"{name.replace('_', ' ')} {value if isinstance(value, str) else f'{value:g}'}")
+            shown = "" if value is True else value if isinstance(value, str) else f"{value:g}"
+            parts.append(f"{name.replace('_', ' ')} {shown}".strip())
     parts += (f"LoRA {lora.loaded.name} at {lora.strength:g}" for lora in request.loras)
     variant, placement = engine.checkpoint.variant, engine.placement
     if ray:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from zimage.bench.protocol import BENCH_STEPS, PICTURE_STEPS, WARM_UP_STEPS, bench_request
+from zimage.bench.protocol import BENCH_STEPS, WARM_UP_STEPS, bench_request
 from zimage.cli import options
 from zimage.cli.announcing import open_model
 from zimage.cli.terminal import print_table
+from zimage.cli.warm import client
 from zimage.errors import InputError
 from zimage.notices import printable, tell
 from zimage.pictures.encoding import Encoding
@@ -28,13 +29,13 @@ PROFILED_KERNELS = 12
 TIMED_STEPS = Integer(WARM_UP_STEPS + 1, MAX_STEPS, f"the protocol has {BENCH_STEPS}")
 
 
-@options.with_flags(Request, only=["width", "height"])
-@options.with_flags(ModelSpec, without=["variant", "control_net"])
+@options.with_flags(Request, only=["width", "height", "progressive", "cache"])
+@options.with_flags(ModelSpec, without=["control_net"])
 @options.with_imitation
 def bench(
     *,
     asked: Request,
-    steps: Annotated[int | None, Option(help=f"[default: {BENCH_STEPS}; with --quality, {PICTURE_STEPS}]")] = None,
+    steps: Annotated[int | None, Option(help=f"[default: {BENCH_STEPS}; with --quality, the model's]")] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="The full-size model, with no file.")] = False,
     as_json: options.AsJson = False,
     profile: Annotated[bool, Option("--profile", help="Show where a picture's time goes, for one size.")] = False,
@@ -48,8 +49,11 @@ def bench(
     named_files = spec.diffusion_model or spec.llm or spec.vae or spec.tokenizer
     if random_weights and (spec.model not in (None, DEFAULT_MODEL) or named_files):
         raise InputError("--random-weights uses no model files; leave out either it or the flags that name them")
+    if (asked.progressive or asked.cache) and not quality:
+        raise InputError("the protocol times whole steps, so --progressive and --cache are only for --quality")
+    client.ask("give way")
     if quality:
-        request = bench_request(asked, PICTURE_STEPS if steps is None else steps)
+        request = replace(asked, steps=steps)
         sheet = choose_destination(output, 1, "zimage-quality.png")
         _compare_quality(open_model(replace(spec, dtype=spec.dtype or "bfloat16")), request, sheet, as_json)
         return
@@ -78,7 +82,7 @@ def _compare_quality(engine: "Engine", request: Request, destination: Destinatio
 
     device = engine.placement.device
     plain = devices.dtype_name(engine.placement.dtype)
-    modes = quality.modes_to_compare(engine)
+    modes = quality.modes_to_compare(engine, request)
     results = []
     for result in quality.compare(engine, request, modes):
         tell(f"drew {len(result.pictures)} pictures in {result.mode or plain}")

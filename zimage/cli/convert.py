@@ -9,6 +9,7 @@ from typer import Option
 from zimage import files
 from zimage.cli import options
 from zimage.errors import InputError
+from zimage.files import home_expanded
 from zimage.notices import printable
 from zimage.request.model import QUANT_MODES, ModelSpec
 
@@ -24,7 +25,7 @@ def convert(
     spec: ModelSpec,
 ) -> None:
     """Write the transformer as a quantised file."""
-    output = output.expanduser()
+    output = home_expanded(output)
     endings = (".safetensors", ".sft") if quant in SAFETENSORS_MODES else (".gguf",)
     if output.suffix.lower() not in endings:
         raise InputError(f"{quant} is written as a {endings[0]} file, but the output is {output}; end it so")

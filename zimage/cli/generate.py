@@ -1,34 +1,33 @@
 """`zimage generate`"""
 
-import contextlib
 import enum
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
-from zimage.batch.folder import BatchFolder
-from zimage.batch.prompt_files import read_prompts, with_seeds
+from zimage.batch.prompt_files import read_prompts
 from zimage.cli import options
-from zimage.cli.announcing import announce, open_model
+from zimage.cli.announcing import open_model
 from zimage.cli.recall import recall
+from zimage.cli.runs import FileRun, OpenEngine, PromptRun
+from zimage.cli.warm import client
 from zimage.errors import InputError
-from zimage.notices import printable, tell
+from zimage.files import home_expanded, refuse_to_replace
+from zimage.notices import printable
 from zimage.pictures.encoding import SUFFIXES, Encoding
+from zimage.pictures.metadata import Record
 from zimage.pictures.reading import decode_images
-from zimage.pictures.saving import choose_destination
+from zimage.pictures.saving import Destination, choose_destination
 from zimage.pictures.sheets import save_grid
-from zimage.request.kinds import Integer
+from zimage.request.kinds import Integer, Number
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
-from zimage.service.cluster import RayOptions
 
-if TYPE_CHECKING:
-    from zimage.batch.drawing import Save
+WARM_MINUTES = Number(0.01, 7 * 24 * 60, "try 10")
 
 
 class Format(enum.StrEnum):
@@ -37,10 +36,13 @@ class Format(enum.StrEnum):
     WEBP = "webp"
 
 
-@options.with_flags(Request)
+@options.with_flags(Request, without=["prompt"])
 @options.with_flags(ModelSpec)
 def generate(
     *,
+    prompt: Annotated[
+        list[str] | None, Option("--prompt", "-p", metavar="TEXT", help="What to draw. It may be given several times.")
+    ] = None,
     request: Request,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="One prompt a line, or .csv or .jsonl with settings. Needs -o FOLDER.")
@@ -56,12 +58,17 @@ def generate(
     batch_count: Annotated[int, Option(help="Pictures to draw of each prompt, with consecutive seeds.")] = 1,
     grid: Annotated[bool, Option("--grid", help="Also save a contact sheet.")] = False,
     no_metadata: options.NoMetadata = False,
+    keep_warm: Annotated[
+        str | None, Option(metavar="MINUTES", help="Leave the model loaded for later commands, until so long idle.")
+    ] = None,
     workers: Annotated[int | None, Option(help="Draw --prompts on so many GPUs, on Ray.")] = None,
     ray_address: options.RayAddress = None,
     spec: ModelSpec,
 ) -> None:
     """Draw pictures, 1024x1024 by default, and print their files' names."""
-    if (request.prompt is None) == (prompts is None) and (prompts or not origin):
+    if prompt:
+        request = replace(request, prompt=prompt[0])
+    if (prompt is None) == (prompts is None) and (prompts or not origin):
         raise InputError("give either --prompt or --prompts, or a picture to draw again with --from")
     if request.steps and request.sigmas:
         raise InputError("--sigmas sets the number of steps too; leave out --steps")
@@ -71,77 +78,44 @@ def generate(
         raise InputError("--control-net and --control-image go together; give both")
     Integer(1, MAX_PICTURES, "leave it out for one picture").check("--batch-count", batch_count)
     ray = options.ray_options("--workers", workers, ray_address)
+    minutes = None if keep_warm is None else WARM_MINUTES.parse("--keep-warm", keep_warm)
+    if minutes and ray:
+        raise InputError("--keep-warm holds one model on this machine, so it cannot take --workers; leave one out")
+    recorded: Record = {}
     if origin:
-        request, spec = recall(origin.expanduser(), request, spec)
+        request, spec, recorded = recall(home_expanded(origin), request, spec)
     request = decode_images(request)
 
+    work: Callable[[OpenEngine], list[Path]]
     if prompts:
         if output is None or Path(output).suffix.lower() in SUFFIXES:
             raise InputError("--prompts draws into a folder; name one with -o, such as -o pictures/")
-        encoding = Encoding(f".{format or 'png'}", not no_metadata)
-        paths = _draw_file(prompts.expanduser(), request, spec, batch_count, Path(output).expanduser(), encoding, ray)
+        file, encoding = home_expanded(prompts), Encoding(f".{format or 'png'}", not no_metadata)
+        work = FileRun(
+            file, read_prompts(file, request), request.seed, batch_count, home_expanded(output), encoding, spec, ray
+        )
     else:
-        paths = _draw_prompt(request, spec, batch_count, output, format, not no_metadata)
+        request.check_combination()
+        texts = prompt or [request.prompt or ""]
+        seeds = consecutive_seeds(request.seed, batch_count * len(texts))
+        destination, encoding = _output(output, len(seeds), format, not no_metadata, request)
+        work = PromptRun([replace(request, prompt=text) for text in texts], seeds, destination, encoding, recorded)
+    if ray:  # This process only checks the rows and writes the files.
+        client.ask("give way")
+        paths = work(lambda: open_model(replace(spec, device="cpu")))
+    else:
+        paths = client.run(work, spec, minutes)
     if grid:
         print(printable(str(save_grid(paths))))
 
 
-def _draw_prompt(
-    request: Request, spec: ModelSpec, count: int, output: str | None, format: Format | None, metadata: bool
-) -> list[Path]:
-    request.check_combination()
-    seeds = consecutive_seeds(request.seed, count)
+def _output(
+    output: str | None, count: int, format: Format | None, metadata: bool, request: Request
+) -> tuple[Destination, Encoding]:
     destination = choose_destination(output, count, f"zimage.{format or 'png'}")
+    if destination.exact:
+        refuse_to_replace(destination.path, [Path(image.name) for image in request.images.values()])
     encoding = Encoding(destination.path.suffix, metadata)
     if format and encoding.container != Encoding(f".{format}").container:
         raise InputError(f"--format {format} is for a folder, and {output} has an ending of its own; leave it out")
-
-    engine = open_model(spec)
-    from zimage.batch.drawing import Task, draw_here
-    from zimage.engine.observers import ProgressBar
-
-    resolved = engine.resolve(replace(request, seed=seeds[0]))
-    encoding.check(engine.record(resolved))
-    announce(engine, resolved)
-    tasks = (Task(request, replace(resolved, seed=seed), destination) for seed in seeds)
-    return _save_and_print(draw_here(engine, tasks, encoding, ProgressBar()))
-
-
-def _draw_file(
-    file: Path, base: Request, spec: ModelSpec, count: int, output: Path, encoding: Encoding, ray: RayOptions | None
-) -> list[Path]:
-    rows = read_prompts(file, base)
-    folder = BatchFolder(output, encoding.suffix)
-    rows = with_seeds(file, rows, folder.first_seed() if base.seed is None else base.seed, count)
-
-    # With workers, this process only checks the rows and writes the files.
-    engine = open_model(replace(spec, device="cpu") if ray else spec)
-    from tqdm import tqdm
-
-    from zimage.batch.drawing import draw_here, draw_on_workers, plan_batch
-    from zimage.engine.observers import Observer
-
-    tasks = plan_batch(engine, file, rows, folder, encoding, check_memory=not ray)
-    pending = [task for task in tasks if not task.done]
-    announce(engine, tasks[0].resolved, ray)
-    tell(f"{len(pending)} of {len(tasks)} pictures are still to be drawn")
-    folder.remove_drafts()
-    saves = draw_on_workers(ray, spec, pending, encoding) if ray else draw_here(engine, pending, encoding, Observer())
-    _save_and_print(tqdm(saves, total=len(pending), unit=" pictures", smoothing=0.05, disable=not pending))
-    return [task.destination.path for task in tasks]
-
-
-def _save_and_print(saves: Iterable["Save"]) -> list[Path]:
-    from zimage.batch.drawing import save_all
-
-    paths = []
-    results = sys.stdout
-
-    def report(path: Path) -> None:
-        paths.append(path)
-        print(printable(str(path)), file=results, flush=True)
-
-    # Whatever a library prints meanwhile, as Ray does when a worker dies, is no result.
-    with contextlib.redirect_stdout(sys.stderr):
-        save_all(saves, report)
-    return paths
+    return destination, encoding

@@ -2,6 +2,7 @@
 
 from zimage import files
 from zimage.cli import options
+from zimage.cli.warm import client
 from zimage.notices import printable
 from zimage.request.model import ModelSpec
 
@@ -25,6 +26,7 @@ def info(*, spec: ModelSpec) -> None:
     print(f"device    {device}: {devices.device_name(device)}, {devices.capacity(device) / devices.GIB:.1f} GiB")
     print(f"dtype     {devices.dtype_name(dtype)}, in which Z-Image's weights take {needed:.1f} GiB")
     print(printable(f"cache     {files.cache_folder()}"))
+    print(printable(f"warm      {client.ask('status') or 'no model'}"))
     if unseen := why_gpu_unseen():
         print(f"GPU       {unseen}")
     reason = why_no_kernels(device)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from zimage.files import reading
+from zimage.files import home_expanded, reading
 from zimage.notices import printable
 from zimage.pictures.metadata import read_metadata
 from zimage.request.model import ModelSpec
@@ -20,10 +20,10 @@ SIZES = ("layers", "dim", "head_dim", "ffn_dim", "widths", "places", "refining")
 
 def inspect(file: Annotated[Path, Argument(help="A picture, or a safetensors or GGUF file.")]) -> None:
     """Say how a picture was made, or what a file of weights is and how much memory it needs."""
-    with reading(file), file.expanduser().open("rb") as stream:
+    with reading(file), home_expanded(file).open("rb") as stream:
         opening = stream.read(12)
     is_picture = opening.startswith((b"\x89PNG", b"\xff\xd8\xff")) or opening[8:] == b"WEBP"
-    (_picture if is_picture else _weights)(file.expanduser())
+    (_picture if is_picture else _weights)(home_expanded(file))
 
 
 def _picture(file: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from zimage.errors import InputError
-from zimage.request.kinds import Choice, Integer
+from zimage.request.kinds import Choice, Integer, Switch
 from zimage.request.settings import Declared, Setting, check_all
 from zimage.service.cluster import RayOptions
 
@@ -51,10 +51,18 @@ def with_flags(
 
 
 def _parameter(setting: Setting) -> inspect.Parameter:
+    if isinstance(setting.kind, Switch):
+        flag = setting.as_flag.name
+        switch = Option(f"{flag}/--no-{flag.removeprefix('--')}", help=setting.help, show_default=False)
+        return _keyword(setting.name, Annotated[bool | None, switch])
     names = filter(None, [setting.as_flag.name, setting.short_flag])
     option = Option(*names, metavar=setting.kind.metavar, help=setting.help, show_default=False)
     annotation = Annotated[list[str] | None, option] if setting.kind.repeats else Annotated[str | None, option]
-    return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    return _keyword(setting.name, annotation)
+
+
+def _keyword(name: str, annotation: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def ray_options(flag: str, count: int | None, address: str | None) -> RayOptions | None:
@@ -79,6 +87,6 @@ def with_imitation(command: Command) -> Command:
             return command(**arguments)
 
     signature = inspect.signature(command)
-    flag = inspect.Parameter("as_sm", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=AsSm)
+    flag = _keyword("as_sm", AsSm)
     imitate_and_run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), flag])  # type: ignore[attr-defined]
     return imitate_and_run

@@ -7,17 +7,28 @@ from typing import Any
 from zimage.errors import InputError
 from zimage.files import file_hash
 from zimage.notices import tell
-from zimage.pictures.metadata import IMAGE_SETTINGS, MODEL_FILES, MODEL_SETTINGS, Record, read_metadata, request_of
+from zimage.pictures.metadata import (
+    IMAGE_SETTINGS,
+    MODEL_FILES,
+    MODEL_SETTINGS,
+    Record,
+    read_metadata,
+    request_of,
+    unknown_keys,
+)
 from zimage.request.inputs import InputLora
+from zimage.request.kinds import shown
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
 from zimage.request.request import Request
 
 
-def recall(path: Path, flags: Request, spec: ModelSpec) -> tuple[Request, ModelSpec]:
-    """Returns the picture's request and model, with any flags in the place of what was recorded."""
+def recall(path: Path, flags: Request, spec: ModelSpec) -> tuple[Request, ModelSpec, Record]:
+    """Returns the picture's request and model, with any flags in the place of what was recorded, and its record."""
     record = read_metadata(path).record
     if record is None:
         raise InputError(f"{path} has no zimage record; it was made elsewhere, with --no-metadata, or saved again")
+    if unknown := unknown_keys(record):
+        raise InputError(f"{path} was made with {shown(unknown[0])}, which this zimage lacks; upgrade zimage")
     if "seed" not in record and flags.seed is None:
         raise InputError(f"{path} was drawn from a generator that no seed repeats; choose one with --seed")
     loras, missing_loras = _recorded_loras(record, flags.loras)
@@ -25,7 +36,12 @@ def recall(path: Path, flags: Request, spec: ModelSpec) -> tuple[Request, ModelS
         raise InputError("\n  ".join([f"{path} was made with these; name each with its flag:", *missing]))
     recorded: dict[str, Any] = {name: record.get(name) for name in MODEL_SETTINGS}
     recorded["model"] = "demo" if record["model"] == "demo" else None
-    return request_of(record).overridden(flags.given() | {"loras": loras}), ModelSpec(**recorded | spec.given())
+    return request_of(record).overridden(flags.given() | {"loras": loras}), ModelSpec(**recorded | spec.given()), record
+
+
+def notice_other_weights(recorded: Record, now: Record) -> None:
+    if any(recorded.get(key, now.get(key)) != now.get(key) for key in ("weights", "control_weights")):
+        tell("these are not the weights that drew the picture, so it will differ")
 
 
 def _missing_model_files(record: Record, spec: ModelSpec) -> list[str]:
@@ -71,4 +87,4 @@ def _hash_of(lora: InputLora) -> str:
 
 
 def _described(file: dict[str, str]) -> str:
-    return f"{file['name'] or 'a picture from Python'} (SHA-256 {file['sha256'][:16]})"
+    return f"{file.get('name') or 'a picture'} (SHA-256 {file['sha256'][:16]})"

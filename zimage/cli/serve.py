@@ -9,7 +9,9 @@ from typer import Option
 
 from zimage.cli import options
 from zimage.cli.announcing import open_model
+from zimage.cli.warm import client
 from zimage.errors import InputError
+from zimage.files import home_expanded
 from zimage.notices import tell
 from zimage.request.kinds import Integer
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
@@ -45,11 +47,12 @@ def serve(
     ray = options.ray_options("--replicas", replicas, ray_address)
     if not api_key and not is_loopback(host):
         raise InputError(f"{host} can be reached from other machines, so it needs --api-key or ZIMAGE_API_KEY")
-    if lora_dir and not (lora_dir := lora_dir.expanduser().absolute()).is_dir():
+    if lora_dir and not (lora_dir := home_expanded(lora_dir).absolute()).is_dir():
         raise InputError(f"--lora-dir {lora_dir} is not a folder")
     listener = app.listen(host, port)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
+    client.ask("give way")
     state = ServerState(
         backend=Replicas(ray, spec) if ray else Worker(functools.partial(open_model, spec)),
         loras=LoraFolder(lora_dir),

@@ -11,7 +11,7 @@ from zimage import files
 from zimage.errors import KernelBuildError
 
 KERNELS = files.shipped("kernels")
-OPTIONS = ["--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"]
+OPTIONS = ["--std=c++17", "-default-device", "--ptxas-options=-v"]
 DIGEST_BYTES = 32
 
 

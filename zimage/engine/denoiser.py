@@ -28,7 +28,7 @@ class Denoiser:
         self.runner, self.grid, self.control = runner, grid, control
         self.dit = runner.networks.transformer
         self.scheduled = sigmas[:-1]
-        self.times = model_times(self.scheduled).to(runner.device)
+        self.times = model_times(self.scheduled).to(runner.device, non_blocking=True)
         self.ready: dict[float, tuple[Any, ...]] = {}
 
     def for_caption(self, caption: Tensor) -> Denoise:

@@ -1,6 +1,7 @@
 """What a request's pictures do to sampling: image to image, inpainting and ControlNet."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from zimage.engine.denoiser import Control
 from zimage.engine.pixels import to_pil, to_tensor
 from zimage.engine.runner import ModelRunner
 from zimage.model.positions import patchify
-from zimage.pictures.fitting import LANCZOS, fitted
+from zimage.pictures.fitting import Box, fitted, resized
+from zimage.pictures.masks import covering
 from zimage.request.inputs import InputImage
 from zimage.request.request import Resolved
 from zimage.sampling.noise import add_noise, draw_noise
@@ -85,8 +87,11 @@ class Edit:
         if drawn.shape[:2] == (photo.height, photo.width):
             return torch.lerp(to_tensor(photo).to(drawn.device), drawn, weight[..., None])
         # A photo may have 50 megapixels, so at its own size the work is done in bytes.
-        alpha = to_pil(weight).resize(photo.size, Image.Resampling.BILINEAR)
-        return Image.composite(to_pil(drawn).resize(photo.size, LANCZOS), photo, alpha)
+        alpha, pasted = to_pil(weight), photo.copy()
+        if box := _changed_box(alpha, photo.size):
+            alpha = resized(alpha, photo.size, Image.Resampling.BILINEAR, box)
+            pasted.paste(resized(to_pil(drawn), photo.size, box=box), box, alpha)
+        return pasted
 
     def _fitted(self, picture: InputImage) -> Image.Image:
         # A masked edit goes back into the whole photo, so nothing may be cropped.
@@ -101,12 +106,15 @@ class Edit:
     @functools.cached_property
     def _mask(self) -> Tensor:
         assert self.request.mask
-        return (to_tensor(self._fitted(self.request.mask)) >= 0.5).float()
+        mask = self.request.mask
+        small = self._fitted(mask) if self.request.mask_fit == "nearest" else covering(mask.image, self.request.size)
+        return (to_tensor(small) >= 0.5).float()
 
     @functools.cached_property
     def _latent_mask(self) -> Tensor:
         zoom = self.runner.autoencoder.zoom
-        return self._mask[::zoom, ::zoom].to(self.runner.device)
+        mask = self._mask.to(self.runner.device)
+        return mask[::zoom, ::zoom] if self.request.mask_fit == "nearest" else F.max_pool2d(mask[None], zoom)[0]
 
     @functools.cached_property
     def _inpainting(self) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -114,6 +122,16 @@ class Edit:
         if not self.request.mask or self._clean is None or self.control_inpaints:
             return None
         return patchify(self._clean), patchify(self.noise.latent), patchify(self._latent_mask.expand_as(self._clean))
+
+
+def _changed_box(alpha: Image.Image, size: tuple[int, int]) -> Box | None:
+    """Returns a box around all that is not black in `alpha`, once that has this size."""
+    if not (box := alpha.getbbox()):
+        return None
+    scales = [new / old for new, old in zip(size, alpha.size, strict=True)]
+    left, top = (max(0, math.floor((edge - 1) * scale) - 1) for edge, scale in zip(box[:2], scales, strict=True))
+    right, bottom = (min(side, math.ceil((box[2 + i] + 1) * scales[i]) + 1) for i, side in enumerate(size))
+    return left, top, right, bottom
 
 
 def _feathered(mask: Tensor) -> Tensor:

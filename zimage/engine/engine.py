@@ -96,9 +96,9 @@ class Engine:
 
     def record(self, request: Resolved) -> Record:
         placement = self.placement
-        names = dict(self.checkpoint.names)
+        names = self.checkpoint.names | self.checkpoint.fingerprints
         if not request.control_image:
-            names.pop("control_net", None)
+            names = {key: value for key, value in names.items() if not key.startswith("control_")}
         dtype = devices.dtype_name(placement.dtype)
         return make_record(
             request,
@@ -185,6 +185,7 @@ class Engine:
 
         with ThreadPoolExecutor(1) as helper:
             tokenizing = helper.submit(self.checkpoint.tokenizer.prepare, prompts)
+            helper.submit(lambda: self.checkpoint.fingerprints)  # The files may be gone by the first picture.
             networks = load_networks(
                 self.checkpoint, plan, placement.device, placement.precision, placement.quant, loras, meanwhile
             )

@@ -9,7 +9,8 @@ from zimage.errors import InputError
 from zimage.pictures.fitting import working_size
 from zimage.pictures.reading import decode_images
 from zimage.request.inputs import InputLora, LoadedLora
-from zimage.request.request import MASKED_STRENGTH, Request, Resolved
+from zimage.request.kinds import MAX_SIZE
+from zimage.request.request import MASKED_STRENGTH, MIN_CACHED_STEPS, Request, Resolved
 from zimage.request.seeds import random_seed
 
 
@@ -39,6 +40,11 @@ def resolve(request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path]
     Request(negative_prompt=values["negative_prompt"], guidance=values["guidance"]).check_combination()
 
     resolved = Resolved(**values)
+    if resolved.cache and resolved.steps_that_run < MIN_CACHED_STEPS:
+        raise InputError(
+            f"`cache` is for schedules of {MIN_CACHED_STEPS} steps or more, such as the base model's, and this one has "
+            f"{resolved.steps_that_run}; try `progressive` instead"
+        )
     for size in (resolved.size, resolved.final_size):
         checkpoint.latent_shape(*size)
     if resolved.images or resolved.hires:
@@ -48,5 +54,7 @@ def resolve(request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path]
 
 def _size(request: Request, default_side: int) -> tuple[int, int]:
     if picture := request.init_image or request.control_image:
-        return working_size(picture.image.size, request.width, request.height, default_side**2)
+        # Enlarging a photo starts from all its pixels.
+        max_pixels = MAX_SIZE**2 if request.init_image and request.hires else default_side**2
+        return working_size(picture.image.size, request.width, request.height, max_pixels)
     return request.width or default_side, request.height or default_side

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from PIL import ExifTags, Image, PngImagePlugin
 
 from zimage.errors import InputError
-from zimage.pictures.reading import open_image
+from zimage.pictures import version_1
+from zimage.pictures.reading import exif_of, open_image
 from zimage.request.inputs import ImageKind
 from zimage.request.kinds import Choice
 from zimage.request.request import Request, Resolved
 
 Record = dict[str, Any]
-VERSION = 1
+VERSION = 2
 RECORD_KEY = "zimage"
 TEXT_KEY = "parameters"
 UNICODE_MARK = b"UNICODE\0"
@@ -21,6 +22,7 @@ MAX_JPEG_EXIF_BYTES = 65_500
 IMAGE_SETTINGS = tuple(name for name, each in Request.settings().items() if isinstance(each.kind, ImageKind))
 MODEL_FILES = ("diffusion_model", "llm", "vae", "control_net")
 MODEL_SETTINGS = ("variant", "dtype", "quant", "attention")
+MODEL_KEYS = (*MODEL_FILES, *MODEL_SETTINGS, "weights", "control_weights")
 
 
 class Metadata(NamedTuple):
@@ -39,7 +41,7 @@ def make_record(request: Resolved, **model: str | None) -> Record:
             for lora in request.loras
         ]
     for name, image in request.images.items():
-        record[name] = {"name": Path(image.name).name, "sha256": image.sha256}
+        record[name] = {"sha256": image.sha256}
     return record
 
 
@@ -66,6 +68,7 @@ def parameters_text(record: Record) -> str:
     for name, each in Request.settings().items():
         if each.label and name in record:
             settings[each.label] = each.kind.titles[record[name]] if isinstance(each.kind, Choice) else record[name]
+    settings["Model hash"] = record.get("weights", "")[:10] or None
     settings["Quantization"] = record.get("quant")
     settings["Attention"] = record.get("attention")
     settings["Lora hashes"] = ", ".join(f"{name}: {lora['sha256'][:12]}" for name, lora in loras.items()) or None
@@ -104,7 +107,7 @@ def save_options(info: dict[Any, Any], container: str) -> dict[str, Any]:
 def read_metadata(path: Path) -> Metadata:
     """A record may come from a stranger, so it is checked."""
     image = open_image(path, path)
-    exif = image.getexif()
+    exif = exif_of(image)
     comment = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment)
     description = exif.get(ExifTags.Base.ImageDescription)
     text, stored = image.info.get(TEXT_KEY), image.info.get(RECORD_KEY)
@@ -119,12 +122,16 @@ def read_metadata(path: Path) -> Metadata:
 
 
 def _checked(record: Record) -> Record:
-    if record["version"] != VERSION:
-        raise ValueError(f"it is of version {record['version']}, and this zimage reads {VERSION}; upgrade zimage")
+    if record["version"] not in (1, VERSION):
+        raise ValueError(f"it is of version {record['version']}, and this zimage reads up to {VERSION}; upgrade zimage")
     request_of(record)
-    files = [*record.get("loras", []), *(record[key] for key in IMAGE_SETTINGS if key in record)]
-    names = [record["model"], *(record.get(key, "") for key in (*MODEL_FILES, *MODEL_SETTINGS))]
-    texts = [*names, *(file[key] for file in files for key in ("name", "sha256"))]
-    if not all(isinstance(text, str) for text in texts):
+    names = [record["model"], *(record.get(key, "") for key in MODEL_KEYS)]
+    names += [lora[key] for lora in record.get("loras", []) for key in ("name", "sha256")]
+    names += [record[key]["sha256"] for key in IMAGE_SETTINGS if key in record]
+    if not all(isinstance(name, str) for name in names):
         raise TypeError("a name is not text")
-    return record
+    return version_1.migrated(record) if record["version"] == 1 else record
+
+
+def unknown_keys(record: Record) -> list[str]:
+    return sorted(record.keys() - {"version", "model", *MODEL_KEYS, *Request.settings()})

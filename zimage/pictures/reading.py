@@ -1,30 +1,46 @@
 """Pictures that users give, as 8-bit RGB the right way up."""
 
+import contextlib
 import hashlib
+import importlib.util
 import io
 import math
+import struct
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from zimage.errors import InputError
 from zimage.request.inputs import InputImage
 from zimage.request.request import Request
 
-CONTAINERS = ("PNG", "JPEG", "WEBP")
+CONTAINERS = ("PNG", "JPEG", "WEBP", "AVIF")
+# What follows the first four bytes of an iPhone's photo.
+HEIC_MARKS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftyphevc")
 MAX_PIXELS = 150_000_000
 # The shapes of a mask and its photo may differ by this ratio, since each may have been rounded.
 SHAPE_TOLERANCE = 0.03
+# Pillow's own `exif_transpose` copies every picture, and fails on EXIF that it cannot write back.
+EXIF_TURNS: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def open_image(file: Path | BinaryIO, name: object, max_pixels: int = MAX_PIXELS) -> Image.Image:
     too_large = InputError(f"{name} has more than {max_pixels / 1e6:g} megapixels; make it smaller")
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(file, formats=CONTAINERS)
+            image = _open_any(file, name)
             if image.width * image.height > max_pixels:
                 raise too_large
             image.load()
@@ -34,9 +50,37 @@ def open_image(file: Path | BinaryIO, name: object, max_pixels: int = MAX_PIXELS
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
-        raise InputError(f"{name} is not a PNG, JPEG or WebP picture; save it as one") from None
-    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"{name} is not a PNG, JPEG, WebP, AVIF or HEIC picture; save it as one") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _open_any(file: Path | BinaryIO, name: object) -> Image.Image:
+    try:
+        return Image.open(file, formats=CONTAINERS)
+    except Image.UnidentifiedImageError:
+        with file.open("rb") if isinstance(file, Path) else contextlib.nullcontext(file) as stream:
+            stream.seek(4)
+            if stream.read(8) not in HEIC_MARKS:
+                raise
+    if not importlib.util.find_spec("pillow_heif"):
+        raise InputError(f"{name} is a HEIC photo; install zimage with the extra [heic], or save it as a JPEG")
+    importlib.import_module("pillow_heif").register_heif_opener()
+    return Image.open(file, formats=["HEIF"])
+
+
+def exif_of(image: Image.Image) -> Image.Exif:
+    """Damaged EXIF counts as none, as it does in any viewer."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return image.getexif()
+    except (OSError, ValueError, SyntaxError, struct.error):
+        return Image.Exif()
+
+
+def upright(image: Image.Image) -> Image.Image:
+    turn = EXIF_TURNS.get(exif_of(image).get(ExifTags.Base.Orientation))
+    return image if turn is None else image.transpose(turn)
 
 
 def decode_images(request: Request) -> Request:
@@ -62,35 +106,44 @@ def from_python(setting: str, source: Any) -> InputImage:
         return decode(setting, InputImage.from_file(source))
     image = source if isinstance(source, Image.Image) else _from_values(source)
     pixels = _converted(setting, image, f"`{setting}`")
-    return InputImage(hashlib.sha256(pixels.tobytes()).hexdigest(), pixels=pixels)
+    helper = ThreadPoolExecutor(1)
+    digest = helper.submit(lambda: hashlib.sha256(pixels.tobytes()).hexdigest())
+    helper.shutdown(wait=False)
+    return InputImage(digest, pixels=pixels)
 
 
 def _converted(setting: str, image: Image.Image, name: str) -> Image.Image:
     if setting != "mask":
         return as_rgb(image)
-    # White is repainted, and strokes on a transparent layer count as on black.
-    grey = as_rgb(image, "black").convert("L")
-    if not any(grey.histogram()[128:]):
-        raise InputError(f"{name} has no white, so it would change nothing; paint the part to redraw white")
+    from zimage.pictures.masks import has_white, marked_part  # NumPy is slow to import.
+
+    grey = marked_part(_in_eight_bits(upright(image)))
+    if not has_white(grey):
+        raise InputError(f"{name} has no white and no hole, so it would change nothing; paint the part to redraw white")
     return grey
 
 
-def as_rgb(image: Image.Image, background: str = "white") -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
     """An RGB picture keeps its values and its colour profile. Nothing else of the file's metadata goes on."""
-    with warnings.catch_warnings(action="ignore"):  # Pillow warns of damaged EXIF, and does without it.
-        image = ImageOps.exif_transpose(image)
+    image = upright(image)
     profile = image.info.get("icc_profile")
     if image.mode == "CMYK" and profile:
         image = _cmyk_to_srgb(image, profile)
         profile = None
-    if image.mode.startswith("I"):  # This is sixteen bits of grey, which `convert` would clip.
-        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+    image = _in_eight_bits(image)
     keeps_profile = profile and image.mode in ("RGB", "RGBA", "P")
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
     image.info = {"icc_profile": profile} if keeps_profile else {}
     return image
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    if not image.mode.startswith("I"):
+        return image
+    # This is sixteen bits of grey, which `convert` would clip.
+    return image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
 
 
 def _cmyk_to_srgb(image: Image.Image, profile: bytes) -> Image.Image:

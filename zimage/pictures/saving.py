@@ -9,12 +9,13 @@ from PIL import Image
 
 from zimage import files
 from zimage.errors import InputError
+from zimage.files import home_expanded
 from zimage.pictures.encoding import SUFFIXES, Encoding
 
 
 def save_picture(picture: Image.Image, path: str | Path, metadata: bool = True) -> Path:
     """Saves as `picture.save(path)` does, but whole or not at all, and with the record of how it was made."""
-    if Path(path).expanduser().is_dir():
+    if home_expanded(path).is_dir():
         raise InputError(f"{path} is a folder; name a file in it")
     destination = choose_destination(str(path), 1)
     return destination.write(Encoding(destination.path.suffix, metadata).encode(picture))
@@ -49,7 +50,7 @@ class Destination:
 
 def choose_destination(output: str | None, count: int, name: str = "zimage.png") -> Destination:
     """`output` is a file, a folder, or None for the current folder. It is tried now, before any picture is at stake."""
-    path = Path(output or ".").expanduser()
+    path = home_expanded(output or ".")
     with files.writing(path):
         in_folder = path.is_dir() or (output or "").endswith(("/", os.sep))
     destination = Destination(path / name, exact=False) if in_folder else Destination(path, exact=count == 1)

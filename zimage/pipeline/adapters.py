@@ -11,6 +11,7 @@ from zimage.checkpoint.lora.reading import Lora, from_tensors, read_lora
 from zimage.checkpoint.part import Part
 from zimage.checkpoint.sources import open_repository
 from zimage.errors import CheckpointError, InputError
+from zimage.files import home_expanded
 from zimage.request.dialects import Dialect
 from zimage.request.inputs import LORA_STRENGTH, InputLora
 
@@ -80,7 +81,7 @@ class Adapters:
 
 
 def _find(source: str | Path, weight_name: str | None, hub_options: dict[str, Any]) -> Path:
-    path = Path(source).expanduser()
+    path = home_expanded(source)
     if not path.is_dir() and (path.exists() or isinstance(source, Path) or path.suffix in (".safetensors", ".sft")):
         return path
     place = open_repository(path if path.is_dir() else source, **hub_options)

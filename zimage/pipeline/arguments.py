@@ -13,7 +13,7 @@ from zimage.engine.generate import Overrides
 from zimage.errors import InputError
 from zimage.pictures.metadata import IMAGE_SETTINGS
 from zimage.pictures.reading import from_python
-from zimage.request.request import Request, Resolved
+from zimage.request.request import Request, Resolved, in_whole_steps
 from zimage.request.seeds import NO_SEED
 from zimage.sampling.noise import draw_noise, seed_of
 
@@ -76,9 +76,16 @@ def pictures_of(engine: Engine, pairs: list[tuple[Text, Text]], settings: dict[s
         if pictures:
             own["width"], own["height"] = pictures[0].request.size
         request = Request(**own)
-        pictures.append(Call(engine.resolve(request), Overrides(**embeds)))
+        pictures.append(Call(_rounded_as_by_diffusers(engine.resolve(request)), Overrides(**embeds)))
         engine.checkpoint.check_prompts(request)
     return pictures
+
+
+def _rounded_as_by_diffusers(request: Resolved) -> Resolved:
+    strength, hires_strength = (
+        in_whole_steps(each, request.steps) for each in (request.strength, request.hires_strength)
+    )
+    return replace(request, strength=strength, hires_strength=hires_strength)
 
 
 def _checked_embeds(engine: Engine, embeds: Tensor) -> Tensor:

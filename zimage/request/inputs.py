@@ -4,11 +4,13 @@ import base64
 import hashlib
 import io
 import os
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from zimage.errors import InputError
+from zimage.files import home_expanded
 from zimage.request.kinds import Kind, Number
 
 if TYPE_CHECKING:
@@ -18,15 +20,15 @@ MAX_IMAGE_BYTES = 1 << 30
 LORA_STRENGTH = Number(-100, 100, "try 1")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class InputImage:
     """A photo, a mask or a control image. In a queue it is only its file's bytes, which are far smaller."""
 
-    sha256: str
-    """The hash of the file or, with none, of the pixels."""
+    digest: str | Future[str]
+    """The hash of the file or, with none, of the pixels, which is made while the picture is drawn."""
     name: str = ""
-    data: bytes | None = field(default=None, compare=False, repr=False)
-    pixels: "Image.Image | None" = field(default=None, compare=False, repr=False)
+    data: bytes | None = field(default=None, repr=False)
+    pixels: "Image.Image | None" = field(default=None, repr=False)
 
     @staticmethod
     def from_bytes(data: bytes, name: str = "") -> "InputImage":
@@ -34,13 +36,23 @@ class InputImage:
 
     @staticmethod
     def from_file(path: str | Path) -> "InputImage":
-        path = Path(path).expanduser()
+        path = home_expanded(path)
         try:
             if path.stat().st_size > MAX_IMAGE_BYTES:
                 raise InputError(f"{path} is larger than {MAX_IMAGE_BYTES >> 30} GiB; give a smaller picture")
             return InputImage.from_bytes(path.read_bytes(), str(path))
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+    @property
+    def sha256(self) -> str:
+        return self.digest if isinstance(self.digest, str) else self.digest.result()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InputImage) and self.sha256 == other.sha256
+
+    def __hash__(self) -> int:
+        return hash(self.sha256)
 
     @property
     def image(self) -> "Image.Image":
@@ -114,8 +126,8 @@ class LorasKind(Kind):
 def _parse_lora(text: str) -> InputLora:
     """What follows the last colon is a strength only if the whole is no file, so drive letters are safe."""
     name, _, ending = text.rpartition(":")
-    whole = Path(text).expanduser()
-    named = Path(name).expanduser()
+    whole = home_expanded(text)
+    named = home_expanded(name)
     if os.path.exists(whole):  # noqa: PTH110 (Path.exists raises for some names)
         return InputLora(whole)
     if not name or not os.path.exists(named):  # noqa: PTH110

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from zimage.errors import InputError
+from zimage.files import home_expanded
 
 SIZE_MULTIPLE = 16
 MAX_SIZE = 8192  # The published model's positions end here.
@@ -21,6 +22,7 @@ MAX_PROMPT_CHARACTERS = 100_000  # This is far past the model's tokens, and only
 # Spreadsheets write whole numbers with a decimal part, and in many regions with a decimal comma.
 WHOLE_NUMBER = re.compile(r"([+-]?\d{1,30})(?:[.,]00?)?")
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def shown(value: object) -> str:
@@ -92,6 +94,18 @@ class Choice(Kind):
         by_title = {title.lower(): value for value, title in self.titles.items()}
         text = str(typed).strip().lower()
         return self.check(name, by_title.get(text, text))
+
+
+class Switch(Kind):
+    """Its flag takes no value, and has a twin that starts with --no-."""
+
+    def check(self, name: str, value: Any) -> bool:
+        if not isinstance(value, bool):
+            raise InputError(f"{name} {shown(value)} is neither true nor false")
+        return value
+
+    def parse(self, name: str, typed: Any) -> bool:
+        return self.check(name, TRUTHS.get(str(typed).strip().lower(), typed))
 
 
 @dataclass(frozen=True)
@@ -178,7 +192,7 @@ class File(Kind):
     is_plain = False
 
     def check(self, name: str, value: Any) -> Path:
-        return Path(value).expanduser()
+        return home_expanded(value)
 
     def to_json(self, value: Path) -> str:
         return str(value.absolute())

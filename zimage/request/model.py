@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from zimage.files import home_expanded
 from zimage.request.kinds import Choice, File, Kind, Number, Text
 from zimage.request.settings import Declared, setting
 
@@ -30,7 +31,7 @@ class ModelName(Kind):
     is_plain = False
 
     def to_json(self, value: str | Path) -> str:
-        folder = Path(value).expanduser()
+        folder = home_expanded(value)
         return str(folder.absolute() if value != "demo" and folder.is_dir() else value)
 
 

@@ -7,13 +7,19 @@ from typing import Any, Generic, Never, TypeVar
 
 from zimage.errors import InputError
 from zimage.request.inputs import ImageKind, InputImage, InputLora, LorasKind
-from zimage.request.kinds import MAX_STEPS, SIZE_MULTIPLE, Choice, Integer, Number, Sigmas, Size, Text
+from zimage.request.kinds import MAX_STEPS, SIZE_MULTIPLE, Choice, Integer, Number, Sigmas, Size, Switch, Text
 from zimage.request.seeds import NO_SEED, SEED
 from zimage.request.settings import Declared, setting
 
 Unset = TypeVar("Unset")
 # diffusers repaints a masked part wholly by default.
 MASKED_STRENGTH = 1.0
+MIN_CACHED_STEPS = 12
+
+
+def in_whole_steps(strength: float, steps: int) -> float:
+    """Returns the strength at which diffusers really starts, since it rounds up to a whole step."""
+    return (steps - int(steps - steps * strength)) / steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,12 +64,33 @@ class PictureSettings(Declared, Generic[Unset]):
         off=True,
         label="Sampler",
     )
+    progressive: bool | Unset = setting(
+        Switch(),
+        "Draw the early steps at half size: faster, but another picture.",
+        default=False,
+        off=True,
+        label="Progressive",
+    )
+    cache: bool | Unset = setting(
+        Switch(),
+        "Skip over half the forwards of a long schedule: faster, but less exact.",
+        default=False,
+        off=True,
+        label="Step cache",
+    )
     strength: float | Unset = setting(
         Number(0, 1),
         "How much of the photo changes. [default: 0.6; with a mask, 1]",
         default=0.6,
         needs="init_image",
         label="Denoising strength",
+    )
+    mask_fit: str | Unset = setting(
+        Choice.of(("cover", "nearest")),
+        "nearest samples the mask as diffusers does, and can miss thin strokes. [default: cover]",
+        default="cover",
+        off=True,
+        needs="mask",
     )
     control_strength: float | Unset = setting(
         Number(0, 10),
@@ -90,7 +117,10 @@ class PictureSettings(Declared, Generic[Unset]):
         ImageKind(), "A photo to start from.", short_flag="-i", field="image", argument="image"
     )
     mask: InputImage | None = setting(
-        ImageKind(), "White where the photo is to be repainted.", needs="init_image", argument="mask_image"
+        ImageKind(),
+        "What to repaint: white on black, an erased hole, or strokes on a clear layer.",
+        needs="init_image",
+        argument="mask_image",
     )
     control_image: InputImage | None = setting(ImageKind(), "Edges, depth or a pose to follow.")
 
@@ -122,6 +152,8 @@ class Request(PictureSettings[None]):
             raise InputError("a negative prompt is used only with `guidance>0`; set that, or leave the prompt out")
         if self.hires and self.mask:
             raise InputError("a masked edit keeps the photo's size, so it cannot take `hires`; leave one of them out")
+        if self.progressive and self.images:
+            raise InputError(f"`progressive` starts from noise alone, so it cannot take `{next(iter(self.images))}`")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,8 +174,8 @@ class Resolved(PictureSettings[Never]):
 
     @property
     def steps_that_run(self) -> int:
-        """From a photo, the first steps are skipped."""
-        return self.steps - int(self.steps - self.steps * self.strength) if self.init_image else self.steps
+        """From a photo, the first steps are skipped, and the next may be a short one."""
+        return math.ceil(round(self.steps * self.strength, 9)) if self.init_image else self.steps
 
     @property
     def final_size(self) -> tuple[int, int]:
@@ -151,10 +183,21 @@ class Resolved(PictureSettings[Never]):
         width, height = (round(side * (self.hires or 1) / SIZE_MULTIPLE) * SIZE_MULTIPLE for side in self.size)
         return width, height
 
+    @property
+    def output_size(self) -> tuple[int, int]:
+        """A masked edit goes back into its photo."""
+        return self.init_image.image.size if self.init_image and self.mask else self.final_size
+
     def hires_pass(self, first: InputImage) -> "Resolved":
         """Returns the request for the hires pass, which starts from the first picture."""
         width, height = self.final_size
-        return replace(self, width=width, height=height, init_image=first, strength=self.hires_strength, hires=0)
+        changes: dict[str, Any] = {
+            "init_image": first,
+            "strength": self.hires_strength,
+            "hires": 0,
+            "progressive": False,
+        }
+        return replace(self, width=width, height=height, **changes)
 
     def in_effect(self) -> dict[str, Any]:
         """Returns the words and numbers that play a part in the picture."""

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from zimage.errors import InputError
 from zimage.request.dialects import FIELDS
 from zimage.request.inputs import LORA_STRENGTH
-from zimage.request.kinds import Choice, Integer, Kind, Number, Size, Text, shown
+from zimage.request.kinds import Choice, Integer, Kind, Number, Size, Switch, Text, shown
 from zimage.request.settings import Spelling
 from zimage.serve.errors import ApiError
 
@@ -127,6 +127,8 @@ def _field(spelling: Spelling) -> Any:
         schema = {"minimum": kind.min, "maximum": kind.max}
     elif isinstance(kind, Text | Choice):
         written_as = Literal[tuple(kind.titles)] if isinstance(kind, Choice) else str
+    elif isinstance(kind, Switch):
+        written_as = bool
     validator = BeforeValidator(spelling.parse, json_schema_input_type=written_as)
     return Annotated[Any, validator], Field(None, description=setting.help, json_schema_extra=dict(schema))
 

@@ -6,14 +6,15 @@ import json
 from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
-from PIL import Image, ImageOps
+import numpy as np
+from PIL import Image
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from zimage.errors import InputError
 from zimage.pictures.encoding import Encoding
-from zimage.pictures.reading import open_image
+from zimage.pictures.masks import holes
+from zimage.pictures.reading import decode, open_image, upright
 from zimage.request.inputs import InputImage
 from zimage.serve.errors import ApiError
 
@@ -21,6 +22,8 @@ UPLOAD_SECONDS = 120
 MAX_JSON_BYTES = 1 << 20
 MAX_FORM_BYTES = 32 << 20
 MAX_UPLOADED_PIXELS = 50_000_000
+# Fewer clear pixels than this are left by an editor, and mark nothing.
+MIN_HOLE_SHARE = 0.001
 
 
 class Upload(NamedTuple):
@@ -29,18 +32,17 @@ class Upload(NamedTuple):
     mask: bytes | None = None
 
     def images(self) -> dict[str, Any]:
-        """Returns the request's pictures, checked but not kept decoded. In this API alpha 0 marks what to repaint."""
+        """Returns the request's pictures, checked but not kept decoded. With no mask, any hole in the photo is one."""
         if self.image is None:
             return {}
-        marked = _opened(self.image, "image")
-        if self.mask is not None:
-            marked = _opened(self.mask, "mask")
+        photo = _opened(self.image, "image")
         images = {"init_image": InputImage.from_bytes(self.image)}
-        holes = ImageOps.invert(ImageOps.exif_transpose(marked).convert("RGBA").getchannel("A"))
-        if any(holes.histogram()[128:]):
-            images["mask"] = InputImage.from_bytes(Encoding().encode(holes))
-        elif self.mask is not None:
-            raise InputError("the mask has no transparent pixel, so it would change nothing; erase the part to redraw")
+        if self.mask is not None:
+            _opened(self.mask, "mask")
+            images["mask"] = InputImage.from_bytes(self.mask, "the mask")
+            decode("mask", images["mask"])
+        elif photo.has_transparency_data and np.mean(np.asarray(hole := holes(upright(photo))) >= 128) > MIN_HOLE_SHARE:
+            images["mask"] = InputImage.from_bytes(Encoding().encode(hole))
         return images
 
 
@@ -67,7 +69,7 @@ async def _from_json(request: Request) -> Upload:
 async def _from_form(request: Request) -> Upload:
     if not request.headers.get("content-type", "").startswith("multipart/form-data"):
         raise ApiError("an edit is sent as multipart/form-data, with the picture as a file in `image`")
-    parser = MultiPartParser(request.headers, _limited(request, MAX_FORM_BYTES), max_files=4, max_fields=64)
+    parser = MultiPartParser(request.headers, _limited(request, MAX_FORM_BYTES), max_files=17, max_fields=64)
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
@@ -76,8 +78,9 @@ async def _from_form(request: Request) -> Upload:
         images = form.getlist("image") + form.getlist("image[]")
         masks = form.getlist("mask")
         files = [file for file in images + masks if isinstance(file, UploadFile)]
-        if len(images) != 1 or len(masks) > 1 or len(files) != len(images + masks):
+        if not images or len(masks) > 1 or len(files) != len(images + masks):
             raise ApiError("an edit takes one uploaded file in `image`, and at most one in `mask`", "image")
+        files = files[len(images) - 1 :]  # A chat sends its recent pictures, and means the newest.
         fields = {name: value for name, value in form.items() if name not in ("image", "image[]", "mask")}
         return Upload(fields, *[await file.read() for file in files])
     finally:

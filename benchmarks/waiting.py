@@ -1,0 +1,46 @@
+"""What a person waits for beyond a plain picture: a warm command, a large photo, and a long guided schedule."""
+
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from engine import ROUNDS, full_size, protocol, seconds
+from PIL import Image
+from startup import run
+
+from zimage import ZImagePipeline
+from zimage.bench import timing
+
+PHOTO_SIZE = 4032, 3024
+
+
+def _warm_command(folder: Path) -> float:
+    """Returns the time from start to exit, for a prompt that the warm process has not seen."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = ["-m", "zimage", "generate", "--model", folder.absolute() / "hub", "-o", Path(scratch, "a.png")]
+        try:
+            times = [run(*command, "-p", f"a lovely cat {count}", "--keep-warm", 1) for count in range(7)]
+        finally:
+            run("-m", "zimage", "stop")
+    return statistics.median(times[2:])
+
+
+def measure(folder: Path | None) -> dict:
+    result = {"warm_command": _warm_command(folder)} if folder else {}
+    engine = full_size()
+    pipe = ZImagePipeline(engine)
+    pipe.set_progress_bar_config(disable=True)
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)).resize(PHOTO_SIZE)
+    mask = Image.new("L", PHOTO_SIZE)
+    mask.paste(255, (1000, 800, 2600, 2200))
+    rivals = {
+        "picture": partial(timing.image_seconds, engine, protocol(engine, 1024, 8)),
+        "masked_edit": partial(pipe, "a lovely cat", image=photo, mask_image=mask),
+        "edit": partial(pipe, "a lovely cat", image=photo, strength=1),
+    }
+    rounds = [{name: seconds(rival) for name, rival in rivals.items()} for _ in range(2 + ROUNDS)][2:]
+    result |= {name: statistics.median(one[name] for one in rounds) for name in rivals}
+    guided = partial(pipe, "a lovely cat", num_inference_steps=50, guidance_scale=4)
+    return result | {"guided": seconds(guided), "guided_cache": seconds(partial(guided, cache=True))}

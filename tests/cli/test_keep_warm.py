@@ -1,0 +1,116 @@
+"""Real commands, and the real process that they leave."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client
+from pathlib import Path
+
+import psutil
+import pytest
+from tiny import ROOT
+
+from zimage.cli.warm import client, contact
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
+DRAW = ["generate", "--model", "demo", "--device", "cpu", "-p", "a red circle", "-W", 32, "-H", 32, "--seed", 1]
+
+
+@pytest.fixture(autouse=True)
+def own_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    yield
+    client.ask("stop")
+
+
+def start(*arguments, python=()):
+    command = [sys.executable, *python, "-m", "zimage", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def warm_pid():
+    status = client.ask("status")
+    return status and int(re.search(r"in process (\d+)", status)[1])
+
+
+def wait_for_the_end(pid):
+    for _ in range(400):
+        if not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+            return
+        time.sleep(0.05)
+    pytest.fail(f"process {pid} is still there")
+
+
+def test_later_commands_use_it_as_if_it_were_not_there(zimage, monkeypatch):
+    cold = zimage(*DRAW, "-o", "cold.png")
+    assert not contact.folder().exists()
+    rivals = [start(*DRAW, "-o", f"{name}.png", "--keep-warm", 5) for name in "ab"]
+    assert [rival.communicate()[0] for rival in rivals] == ["a.png\n", "b.png\n"]
+    pid = warm_pid()
+    hosts = [p for p in psutil.process_iter(["cmdline"]) if "zimage.cli.warm.host" in (p.info["cmdline"] or [])]
+    assert [p.pid for p in hosts if p.environ().get("XDG_CACHE_HOME") == os.environ["XDG_CACHE_HOME"]] == [pid]
+    assert f"demo in process {pid}, for " in zimage("info").out
+
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    out, err = start(*DRAW, "-o", "warm.png", python=["-X", "importtime"]).communicate()
+    assert (out, "torch" in err, "8/8" in err) == ("warm.png\n", False, True)
+    assert cold.err.splitlines()[1] in err
+    assert Path("warm.png").read_bytes() == Path("../cold.png").read_bytes() == Path("../a.png").read_bytes()
+
+    refused = zimage(*DRAW, "--negative-prompt", "blurry")
+    assert (refused.code, "--cfg-scale above 1" in refused.err) == (1, True)
+    Path("prompts.txt").write_text("a red circle\na blue square\n")
+    assert len(zimage(*DRAW[:5], "--prompts", "prompts.txt", "--steps", 1, "-o", "out").out.split()) == 2
+
+    long = start(*DRAW, "--batch-count", 10_000, "-o", "many.png")
+    first = long.stdout.readline()
+    long.send_signal(signal.SIGINT)
+    named = [first.strip(), *long.stdout.read().split()]
+    assert long.wait() == 130
+    assert sorted(named) == sorted(path.name for path in Path().glob("many*"))
+
+    address = json.loads((contact.folder() / "contact.json").read_text())["address"]
+    assert contact.folder().stat().st_mode & 0o077 == Path(address).parent.stat().st_mode & 0o077 == 0
+    with pytest.raises(AuthenticationError):
+        Client(address, authkey=b"a guess")
+    assert warm_pid() == pid
+    assert f"stopped demo in process {pid}" in zimage("stop").err
+    wait_for_the_end(pid)
+    assert "no model" in zimage("stop").err
+
+
+def test_it_gives_way_survives_a_kill_and_ends_when_idle(zimage, tmp_path):
+    model = shutil.copytree(ROOT / "models/demo", tmp_path / "model")
+    draw = [*DRAW, "--model", model, "--steps", 1]
+    assert zimage(*draw, "--keep-warm", 5).code == 0
+    first = warm_pid()
+    os.kill(first, signal.SIGKILL)
+    wait_for_the_end(first)
+    assert zimage(*draw, "--keep-warm", 5).code == 0
+    second = warm_pid()
+    assert second != first
+
+    os.utime(next(model.glob("transformer/*.safetensors")))
+    assert zimage(*draw, "--keep-warm", 5).code == 0
+    wait_for_the_end(second)
+    third = warm_pid()
+    assert zimage(*draw, "--quant", "int8").code == 0
+    wait_for_the_end(third)
+    assert warm_pid() is None
+
+    assert zimage(*draw, "--keep-warm", 0.03).code == 0
+    wait_for_the_end(warm_pid())
+    assert not (contact.folder() / "contact.json").exists()
+
+
+def test_a_model_that_cannot_be_opened_leaves_nothing_running(zimage):
+    run = zimage("generate", "-p", "a cat", "--model", "demo", "--vae", "absent.sft", "--keep-warm", 5)
+    assert (run.code, "absent.sft" in run.err, warm_pid()) == (1, True, None)

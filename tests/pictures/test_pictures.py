@@ -1,0 +1,115 @@
+"""Masks, resizing and encoding, with no model."""
+
+import io
+import random
+
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import Image, ImageDraw, PngImagePlugin
+from tiny import box_mask, photo, psnr
+
+from zimage import save_picture
+from zimage.errors import InputError
+from zimage.pictures import fitting
+from zimage.pictures.encoding import Encoding
+from zimage.pictures.masks import covering
+from zimage.pictures.reading import from_python
+
+SIZE = 120, 90
+
+
+def erased(picture, mask):
+    picture = picture.convert("RGBA")
+    picture.putalpha(mask.point(lambda value: 255 - value))
+    return picture
+
+
+def painted(colour, mask):
+    layer = Image.new("RGBA", SIZE)
+    layer.paste(colour, mask=mask)
+    return layer
+
+
+@pytest.mark.parametrize("box", [(30, 20, 70, 60), (0, 0, 30, 40), (5, 40, 115, 42)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda mask: mask.convert("RGBA"),
+        lambda mask: mask.convert("1"),
+        lambda mask: erased(mask, box_mask(SIZE, (119, 89, 120, 90))),
+        lambda mask: erased(photo(*SIZE), mask),
+        lambda mask: erased(Image.new("L", SIZE, 255), mask),
+        lambda mask: erased(Image.new("L", SIZE), mask).convert("LA"),
+        lambda mask: painted("black", mask),
+        lambda mask: painted("white", mask),
+        lambda mask: painted((255, 0, 0, 100), mask),
+        lambda mask: painted("blue", mask).quantize(),
+    ],
+)
+def test_every_way_to_paint_a_mask_means_the_same(make, box):
+    mask = box_mask(SIZE, box)
+    assert np.array_equal(from_python("mask", make(mask)).image, mask)
+
+
+@pytest.mark.parametrize("picture", [photo(*SIZE), Image.new("L", SIZE, 255)])
+def test_a_large_hole_is_still_a_hole(picture):
+    mask = box_mask(SIZE, (4, 4, 116, 86))
+    assert np.array_equal(from_python("mask", erased(picture, mask)).image, mask)
+
+
+def test_a_photo_without_its_background_asks_for_a_new_one():
+    background = box_mask(SIZE, (40, 30, 80, 60)).point(lambda value: 255 - value)
+    assert np.array_equal(from_python("mask", erased(photo(*SIZE), background)).image, background)
+
+
+def test_no_masked_pixel_is_lost_at_any_size():
+    rng = random.Random(0)
+    for _ in range(200):
+        size, smaller = ((rng.randint(1, most), rng.randint(1, most)) for most in (400, 60))
+        point = [rng.randrange(side) for side in size]
+        ImageDraw.Draw(mask := Image.new("L", size)).point(point, 255)
+        result = covering(mask, smaller)
+        assert result.getpixel([int((at + 0.5) * new / old) for at, new, old in zip(point, smaller, size, strict=True)])
+        left, top, right, bottom = result.getbbox()
+        assert right - left <= smaller[0] / size[0] + 2
+        assert bottom - top <= smaller[1] / size[1] + 2
+
+
+def test_resizing_on_threads_gives_pillows_bytes(monkeypatch):
+    monkeypatch.setattr(fitting, "MIN_SHARED_PIXELS", 0)
+    rng = random.Random(0)
+    for _ in range(50):
+        picture, scale = photo(rng.randint(40, 200), rng.randint(40, 200)), rng.uniform(0.25, 3)
+        size = round(scale * picture.width), round(scale * picture.height)
+        box = rng.randint(0, 4), rng.randint(0, 4), rng.randint(5, size[0]), rng.randint(5, size[1])
+        assert np.array_equal(fitting.resized(picture, size, box=box), picture.resize(size, fitting.LANCZOS).crop(box))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 500), (700, 300), (90_000, 2)])
+def test_pillow_reads_our_png(size):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
+    picture.info = {"icc_profile": b"profile", "zimage": "{}", "parameters": "猫"}
+    data = Encoding().encode(picture)
+    Image.open(io.BytesIO(data)).verify()
+    assert np.array_equal(read := Image.open(io.BytesIO(data)), picture)
+    assert read.info == picture.info
+
+
+def test_avif_heic_and_damaged_exif_open(tmp_path, monkeypatch):
+    picture = photo(64, 48)
+    picture.save(tmp_path / "a.avif", quality=95)
+    pillow_heif.from_pillow(picture).save(tmp_path / "a.heic", quality=95)
+    (chunks := PngImagePlugin.PngInfo()).add(b"eXIf", b"not TIFF at all")
+    picture.save(tmp_path / "a.png", pnginfo=chunks)
+    for path in tmp_path.iterdir():
+        assert psnr(from_python("init_image", path).image, picture, 255) > 25
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    with pytest.raises(InputError, match=r"extra \[heic\]"):
+        from_python("init_image", tmp_path / "a.heic")
+
+
+def test_a_replaced_picture_keeps_its_mode(tmp_path):
+    path = save_picture(photo(16, 16), tmp_path / "a.png")
+    path.chmod(0o600)
+    assert save_picture(photo(16, 16), path).stat().st_mode & 0o777 == 0o600

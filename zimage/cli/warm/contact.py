@@ -1,0 +1,76 @@
+"""How a command finds the warm process, and what the two say to each other.
+
+They talk over a Unix socket or a Windows pipe. Each first proves that it has the key, which is in a file that only its
+owner can read, so nothing is unpickled from anyone else.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from typing import Any
+
+from zimage import files
+from zimage.request.model import DEFAULT_MODEL, ModelSpec
+from zimage.version import __version__
+
+# These choose the GPU and the model's files.
+VARIABLES = ("CUDA_", "HF_", "PYTORCH_")
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """What the warm process must know to act as the command would."""
+
+    folder: str
+    umask: int
+    columns: int
+    is_terminal: bool
+    encoding: str
+
+
+@dataclass(frozen=True)
+class Command:
+    work: Callable[..., Any]
+    """It takes a function that returns the engine."""
+    spec: ModelSpec
+    minutes: float | None
+    terminal: Terminal
+
+
+def folder() -> Path:
+    return files.cache_folder() / "warm"
+
+
+def identity(spec: ModelSpec) -> str:
+    """Returns what must be equal for a warm process to serve a command."""
+    model = spec.to_json()
+    for name, default in (("quant", "none"), ("attention", "exact"), ("model", DEFAULT_MODEL)):
+        model.setdefault(name, default)
+    variables = {name: value for name, value in os.environ.items() if name.startswith(VARIABLES)}
+    return json.dumps([__version__, sys.executable, __file__, model, variables], sort_keys=True)
+
+
+def publish(address: str, key: bytes) -> None:
+    folder().chmod(0o700)
+    files.write_atomically(folder() / "contact.json", json.dumps({"address": address, "key": key.hex()}).encode())
+
+
+def withdraw() -> None:
+    (folder() / "contact.json").unlink(missing_ok=True)
+
+
+def connect() -> Connection | None:
+    """Returns None if no process is there, as after a kill."""
+    try:
+        with (folder() / "contact.json").open("rb") as file:
+            if hasattr(os, "getuid") and os.fstat(file.fileno()).st_uid != os.getuid():
+                return None
+            contact = json.load(file)
+        return Client(contact["address"], authkey=bytes.fromhex(contact["key"]))
+    except (OSError, EOFError, ValueError, KeyError, AuthenticationError):
+        return None
