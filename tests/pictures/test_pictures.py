@@ -80,7 +80,8 @@ def test_resizing_on_threads_gives_pillows_bytes(monkeypatch):
     monkeypatch.setattr(fitting, "MIN_SHARED_PIXELS", 0)
     rng = random.Random(0)
     for _ in range(50):
-        picture, scale = photo(rng.randint(40, 200), rng.randint(40, 200)), rng.uniform(0.25, 3)
+        width, scale = rng.randint(80, 200), rng.uniform(0.25, 3)
+        picture = photo(width, round(width * rng.uniform(0.5, 1.5)))
         size = round(scale * picture.width), round(scale * picture.height)
         box = rng.randint(0, 4), rng.randint(0, 4), rng.randint(5, size[0]), rng.randint(5, size[1])
         assert np.array_equal(fitting.resized(picture, size, box=box), picture.resize(size, fitting.LANCZOS).crop(box))

@@ -35,8 +35,8 @@ def resized(
 ) -> Image.Image:
     """Returns `image.resize(size, method).crop(box)`, made on several threads.
 
-    Rows do not meet in the pass across, nor columns in the pass down. Where the shape is kept, Pillow takes the passes
-    in this order too, so the bytes are the same.
+    Rows do not meet in the pass across, nor columns in the pass down. Pillow takes the passes in this order too, but for
+    some tall pictures, whose rounding then differs.
     """
     left, top, right, bottom = box or (0, 0, *size)
     if max(math.prod(size), math.prod(image.size)) < MIN_SHARED_PIXELS:
