@@ -1,16 +1,17 @@
 // Attention in eight bits on mma.sync, for SM75 and later. See int8.cuh.
 //
 // q: [tokens, heads * 128] with 16-byte aligned rows; out is dense. A block takes one item, with four warps for each
-// unit of 64 queries. SM75 gets only short items, since its smaller instructions need more registers.
+// unit of 64 queries. SM75, and cards from FIRST_SHORT_SM on, need more registers and get only short items.
 //
-// All warps both copy and multiply. They meet once a tile, the second unit's before its softmax and the others' after,
+// All warps both copy and multiply. They meet once a tile, the second unit's after its softmax and the others' before,
 // so that some use the tensor cores while the rest use the other units.
 //
 // Shared memory: STAGES windows, and the queries' codes. SM75 has room for one, and holds the next in registers.
 #include "attention/int8.cuh"
 #include "primitives/mma.cuh"
 
-constexpr int STAGES = HAS_ASYNC_COPIES ? 2 : 1, MAX_THREADS = (HAS_ASYNC_COPIES ? 3 : 2) * UNIT_THREADS;
+constexpr int STAGES = HAS_ASYNC_COPIES ? 2 : 1;
+constexpr int MAX_THREADS = (HAS_ASYNC_COPIES && __CUDA_ARCH__ < 10 * FIRST_SHORT_SM ? 3 : 2) * UNIT_THREADS;
 static_assert(STAGES * TILE_BYTES + MAX_THREADS / 2 * HEAD_DIM <= (HAS_ASYNC_COPIES ? SHARED_BYTES : SM75_SHARED_BYTES),
               "the windows and the queries must fit");
 
@@ -75,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
 attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, Work work) {
     const Item item(work);
     if (threadIdx.x >= item.units * UNIT_THREADS) return;
-    const bool meets_early = threadIdx.x / UNIT_THREADS == 1;
+    const bool meets_early = threadIdx.x / UNIT_THREADS != 1;
     u8* queries = shared_memory + STAGES * TILE_BYTES;
     Windows windows = {tiles + item.head * item.tiles, item.tiles, item.units * UNIT_THREADS};
     await_previous_kernel();

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from tiny import paint
 
 from zimage import ZImagePipeline
+from zimage.errors import CheckpointError
 
 
 @pytest.fixture
@@ -21,19 +22,22 @@ def hub(folder, reference, tmp_path, monkeypatch):
     reference.text_encoder.save_pretrained(served / "text_encoder", max_shard_size="100KB")
     (served / "README.md").write_text("not needed")
     requests = []
+    state = SimpleNamespace(commit="a" * 40, failures={}, is_mirror=False)
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            revision, _, name = self.path.partition("/resolve/")[2].partition("/")
             requests.append((self.command, name))
-            found = (served / name).is_file()
+            failure = (state.failures.get((self.command, name)) or [None]).pop()
+            found = (served / name).is_file() and not failure
             data = (served / name).read_bytes() if found else b""
-            self.send_response(200 if found else 404)
-            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_response(failure or (200 if found else 404))
+            self.send_header("X-Repo-Commit", state.commit if revision == "main" else revision)
             self.send_header("Content-Length", str(len(data)))
-            self.send_header(
-                *("ETag", hashlib.sha256(data).hexdigest()) if found else ("X-Error-Code", "EntryNotFound")
-            )
+            if found:
+                self.send_header("ETag", hashlib.sha256(data).hexdigest())
+            elif not (failure or state.is_mirror):
+                self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             return data
 
@@ -58,7 +62,11 @@ def hub(folder, reference, tmp_path, monkeypatch):
         server.server_close()
 
     yield SimpleNamespace(
-        served=served, requests=requests, stop=stop, fetched=lambda: {name for verb, name in requests if verb == "GET"}
+        state=state,
+        served=served,
+        requests=requests,
+        stop=stop,
+        fetched=lambda: {name for verb, name in requests if verb == "GET"},
     )
     stop()
 
@@ -102,3 +110,18 @@ def test_a_repository_of_something_else(hub, zimage):
     result = zimage("generate", "-p", "a cat", "--model", "some/thing")
     assert "some/thing has no transformer/config.json" in result.err
     assert not any(name.endswith(".safetensors") for name in hub.fetched())
+
+
+def test_a_download_resumes_on_its_commit_after_the_branch_has_moved(hub):
+    name = "vae/diffusion_pytorch_model.safetensors"
+    hub.state.failures["GET", name] = [403]
+    with pytest.raises(CheckpointError, match=f"cannot get {name}"):
+        ZImagePipeline.from_pretrained()
+    hub.state.commit = "b" * 40
+    assert all("a" * 40 in part.origin for part in ZImagePipeline.from_pretrained().engine.checkpoint.parts)
+
+
+def test_a_rate_limit_and_a_mirror_are_survived(hub):
+    hub.state.is_mirror = True
+    hub.state.failures["HEAD", "vae/config.json"] = [429]
+    assert ZImagePipeline.from_pretrained().engine.checkpoint.variant == "turbo"

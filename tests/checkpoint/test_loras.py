@@ -2,6 +2,7 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,20 @@ import torch
 from safetensors.torch import save_file
 from tiny import DEVICES, make_lora, paint, placed, psnr, spelled, squeezed
 
-from zimage import ZImagePipeline
+from zimage import ZImagePipeline, ops
 from zimage.checkpoint import reader
 from zimage.checkpoint.lora.deltas import Delta
+from zimage.checkpoint.reader import Reader
 from zimage.errors import CheckpointError, InputError
+from zimage.loading.streaming import Home
+from zimage.request.request import Request
+
+EXTRACTED_JUNK = {
+    "diffusion_model.norm_final.diff": torch.ones(384),
+    "text_encoders.qwen3_4b.transformer.model.norm.diff": torch.zeros(64),
+    "text_encoders.qwen3_4b.transformer.model.layers.0.mlp.up_proj.lora_up.weight": torch.zeros(96, 4),
+    "text_encoders.qwen3_4b.transformer.model.layers.0.mlp.up_proj.lora_down.weight": torch.ones(4, 64),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +82,10 @@ def joined_qkv(factors):
         pytest.param(
             lambda f: spelled(joined_qkv(f), "lora_unet_{}.lora_{}.weight", ("down", "up"), underscored), 1, id="joined"
         ),
+        pytest.param(
+            lambda f: spelled(f, "lora_unet__{}.lora_{}.weight", ("down", "up"), underscored, 4.0), 1, id="VideoX-Fun"
+        ),
+        pytest.param(lambda f: spelled(f) | EXTRACTED_JUNK, 1, id="extracted"),
         pytest.param(lambda f: spelled(joined_qkv(f) | f), 1, id="joined and split"),
     ],
 )
@@ -100,6 +115,98 @@ def test_files_that_diffusers_and_peft_write(own, tmp_path):
         own.load_lora_weights(tmp_path / name)
         assert psnr(paint(own), paint(theirs)) > 80 > 50 > psnr(plain, paint(theirs))
         own.unload_lora_weights()
+
+
+@pytest.mark.parametrize("quant", [None, "q8_0"])
+@pytest.mark.parametrize("kind", ["DoRA", "LoHa", "LoKr", "LoKr of whole sides"])
+def test_pefts_other_kinds(folder, tmp_path, kind, quant):
+    peft = pytest.importorskip("peft")
+    shared = {"r": 100 if "whole" in kind else 8, "target_modules": ["to_k", "w2", "w3"]}
+    if kind == "DoRA":
+        config = peft.LoraConfig(lora_alpha=16, use_dora=True, **shared)
+    else:
+        config = (peft.LoHaConfig if kind == "LoHa" else peft.LoKrConfig)(alpha=2 * shared["r"], **shared)
+    theirs, generator = tiny.make_reference(), torch.Generator().manual_seed(0)
+    plain, wrapped = paint(theirs), peft.get_peft_model(theirs.transformer, config)
+    for name, weight in wrapped.named_parameters():
+        if weight.requires_grad:
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.data = (
+                1 + 0.2 * noise if "magnitude" in name else noise * ({"DoRA": 0.04, "LoHa": 0.2}.get(kind, 0.1))
+            )
+    wrapped.save_pretrained(tmp_path)
+    own = ZImagePipeline.from_pretrained(folder, quant=quant).to("cpu")
+    own.load_lora_weights(tmp_path)
+    assert psnr(paint(own), paint(theirs)) > (50 if quant else 80) > 45 > psnr(plain, paint(theirs))
+
+
+def test_lycoris_loha_and_a_dora_by_columns(own):
+    from lycoris.modules.locon import LoConModule
+    from lycoris.modules.loha import LohaModule
+
+    theirs, tensors = tiny.make_reference(), {}
+    block = theirs.transformer.layers[0]
+    torch.manual_seed(0)
+    for name, module in {
+        "attention_to_v": LohaModule("a", block.attention.to_v, lora_dim=4, alpha=2),
+        "feed_forward_w3": LoConModule(
+            "b", block.feed_forward.w3, lora_dim=4, alpha=2, weight_decompose=True, wd_on_out=False
+        ),
+    }.items():
+        for weight in module.parameters():
+            weight.data += 0.15 * torch.randn_like(weight)
+        tensors |= {f"lycoris_layers_0_{name}.{key}": value for key, value in module.state_dict().items()}
+        module.apply_to()
+    plain = paint(own)
+    own.load_lora_weights(tensors)
+    assert psnr(paint(own), paint(theirs)) > 80 > 50 > psnr(plain, paint(theirs))
+
+
+@pytest.mark.parametrize("key", ["alpha", "lora_alpha", "transformer.lora_alpha"])
+def test_an_alpha_in_the_header(own, factors, tmp_path, key):
+    save_file(spelled(factors), tmp_path / "a.safetensors", {key: "2"})
+    own.load_lora_weights(tmp_path / "a.safetensors")
+    assert psnr(paint(own), paint(merged(products(factors, 0.5)))) > 80
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [1e-4, 5e-4, 2e-3, 1e-2])
+@pytest.mark.parametrize("quant", [None, "q4_0"])
+def test_a_faint_lora_is_not_rounded_away(files, tensors, reference, tmp_path, device, size, quant):
+    stored = {name: tensor.bfloat16() for name, tensor in tensors["diffusion_model"].items()}
+    named = files | {"diffusion_model": tiny.save(tmp_path / "turbo", stored)}
+    pipe = ZImagePipeline.from_files(**named, dtype="bfloat16", quant=quant).to(device)
+    down, up = make_lora(reference, size=size)[module := "layers.0.feed_forward.w2"]
+
+    def weight():
+        matrix = (
+            pipe.engine.load(pipe.engine.resolve(Request(loras=pipe.loras, width=16, height=16)))
+            .networks.transformer.layers[0]
+            ._layer.down
+        )
+        return matrix.operands(torch.empty(0, device=device))[1].float().cpu().clone()
+
+    before, delta = weight(), up @ down
+    pipe.load_lora_weights(spelled({module: (down, up)}))
+    assert ((weight() - before) * delta).sum() / delta.square().sum() == pytest.approx(1, abs=0.03)
+
+
+def test_threads_that_change_the_loras_get_whole_pictures(own, reference):
+    for name, seed in (("a", 1), ("b", 2)):
+        own.load_lora_weights(spelled(make_lora(reference, seed)), name)
+
+    def draw(name):
+        own.set_adapters(name)
+        return paint(own, num_inference_steps=2).tobytes()
+
+    expected = {draw("a"), draw("b")}
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(draw, "ab" * 4)) <= expected
+
+
+def test_a_tag_is_never_drawn_as_words(own):
+    with pytest.raises(InputError, match=r"<lora:film:0\.8>.* would be drawn as words"):
+        paint(own, "a cat <lora:film:0.8>")
 
 
 def test_several_adapters_as_in_diffusers(own, reference, tmp_path):
@@ -134,7 +241,7 @@ def test_lokr_and_whole_differences(own, reference):
         {
             **{
                 f"diffusion_model.layers.0.attention.qkv.{k}": t
-                for k, t in [("lokr_w1", w1), ("lokr_w2", w2), ("alpha", torch.tensor(1e10))]
+                for k, t in [("lokr_w1", w1), ("lokr_w2", w2), ("alpha", torch.tensor(torch.inf).half())]
             },
             **{
                 f"lycoris_layers_1_feed_forward_w3.{k}": t
@@ -165,19 +272,30 @@ def pipelines(folder, files, device, zimage):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_kind_of_weight_takes_the_full_effect_and_gives_it_back(folder, files, reference, device, zimage):
-    """The deltas are about a fifth of an INT8 step, so rounding to nearest would lose them."""
-    factors = {name: pair for name, pair in make_lora(reference, size=0.005).items() if "adaLN" not in name}
+    """The deltas are about a fifth of an INT8 step, so rounding to nearest would lose them.
 
-    def latents(pipe):
-        return paint(pipe, width=256, height=256, num_inference_steps=1, output_type="latent").cpu().flatten()
+    Rounding also adds noise that is larger than they are, so the effect is measured in the weights themselves.
+    """
+    factors = make_lora(reference, size=0.005)
+    down, up = factors["layers.1.feed_forward.w2"]
+    delta = up @ down
 
-    effect = latents(merged(products(factors))) - latents(reference)
+    def weight_and_latents(pipe):
+        latents = paint(pipe, num_inference_steps=1, output_type="latent")
+        block = pipe.engine.runner.networks.blocks[-1]
+        with Reader(pipe.device) as own_reader:
+            matrix = (block._layer if block.home == Home.DEVICE else block._read(block.builder, own_reader)).down
+        identity = torch.eye(len(down.T), dtype=pipe.dtype, device=device)
+        return ops.linear(*matrix.operands(identity)).T.float().cpu(), latents
+
     for pipe in pipelines(folder, files, device, zimage):
-        before = latents(pipe)
+        weight, latents = weight_and_latents(pipe)
         pipe.load_lora_weights(spelled(factors))
-        assert (latents(pipe) - before) @ effect / (effect @ effect) == pytest.approx(1, abs=0.3)
+        changed_weight, changed_latents = weight_and_latents(pipe)
+        assert ((changed_weight - weight) * delta).sum() / delta.square().sum() == pytest.approx(1, abs=0.03)
+        assert not torch.equal(changed_latents, latents)
         pipe.unload_lora_weights()
-        assert torch.equal(latents(pipe), before)
+        assert torch.equal(weight_and_latents(pipe)[1], latents)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -216,7 +334,9 @@ def test_a_change_that_is_cut_short_is_mended(own, factors, pipe, monkeypatch):
         ({"lora_unet_double_blocks_0_img_attn_qkv.lora_down.weight": torch.ones(4, 8)}, "no place for .*double_blocks"),
         ({"diffusion_model.layers.7.attention.to_q.lora_A.weight": torch.ones(4, 384)}, "no place for .*layers.7"),
         ({"lora_te_layers_0_self_attn_q_proj.lora_down.weight": torch.ones(4, 64)}, "no place for .*lora_te"),
-        ({"diffusion_model.layers.0.attention.to_q.dora_scale": torch.ones(384, 1)}, "no place for .*dora_scale"),
+        ({"diffusion_model.layers.0.attention.to_q.dora_scale": torch.ones(7, 1)}, r"magnitude \[7, 1\]"),
+        ({"diffusion_model.layers.0.attention.to_q.alpha": torch.ones(2)}, r"alpha \[2\]"),
+        ({"diffusion_model.layers.0.attention.to_q.alpha": torch.tensor(torch.inf)}, "an alpha of inf"),
         ({"transformer.layers.0.attention.to_q.lora_A.weight": torch.ones(4, 384)}, "no place for .*to_q.lora_A"),
         ({"diffusion_model.layers.0.attention.to_q.lora_A.weight": torch.ones(4, 3072)}, r"to_q has .*\[4, 3072\]"),
         ({"diffusion_model.layers.0.attention.to_q.lora_A.weight": None}, "to_q has up .* incomplete"),

@@ -200,7 +200,11 @@ def nvfp4(weight):
     scale = weight.abs().max() / 2688
     codes, blocks = kitchen().quantize_nvfp4(weight, scale)
     dense = kitchen().dequantize_nvfp4(codes, scale, blocks, torch.float32)
-    return {"weight": codes, "weight_scale": blocks, "weight_scale_2": scale}, dense, "nvfp4"
+    return (
+        {"weight": codes, "weight_scale": blocks, "weight_scale_2": scale},
+        dense,
+        {"format": "nvfp4", "group_size": 16},
+    )
 
 
 def smoothed_nvfp4(weight):
@@ -218,6 +222,31 @@ def int8(weight, convrot=False):
     codes, params = layout.quantize(weight, is_weight=True, per_channel=True, convrot=convrot)
     settings = {"format": "int8_tensorwise", "convrot": convrot}
     return {"weight": codes, "weight_scale": params.scale}, layout.dequantize(codes, params), settings
+
+
+def mxfp8(weight):
+    codes, scales = kitchen().quantize_mxfp8(weight)
+    dense = kitchen().dequantize_mxfp8(codes, scales, torch.float32)
+    return {"weight": codes, "weight_scale": scales.view(torch.uint8)}, dense, "mxfp8"
+
+
+def w4a4(weight):
+    eager = pytest.importorskip("comfy_kitchen.backends.eager.convrot_w4a4")
+    codes, scales = eager.quantize_convrot_w4a4_weight(weight)
+    settings = {"format": "convrot_w4a4", "convrot_groupsize": 256, "linear_dtype": "int4"}
+    return {"weight": codes, "weight_scale": scales}, eager.dequantize_convrot_w4a4_weight(codes, scales), settings
+
+
+def grouped(bits, **options):
+    def quantize(weight):
+        eager = pytest.importorskip("comfy_kitchen.backends.eager.w4a8_int8")
+        codes, groups, rows, _, codebook = eager.quantize_w4a8_int8_weight(weight, bits=bits, **options)
+        stored = {"weight": codes, "weight_s_rel": groups, "weight_s_channel": rows}
+        stored |= {} if codebook is None else {"weight_codebook": codebook.clone()}
+        dense = eager.dequantize_w4a8_int8_weight(codes, groups, rows, codebook, output_dtype=torch.float32)
+        return stored, dense, {"format": "w6a8_int8" if bits == 6 else "asym_w4a8_int8", "group_size": 16}
+
+    return quantize
 
 
 def write_comfy(path, tensors, ways, marker, prefix=""):
@@ -246,6 +275,7 @@ def write_comfy(path, tensors, ways, marker, prefix=""):
         ("diffusion_model", [fp8], None, ""),
         ("diffusion_model", [nvfp4], "header", ""),
         ("diffusion_model", [smoothed_nvfp4, int8, fp8], "tensors", ""),
+        ("diffusion_model", [mxfp8], "tensors", ""),
         ("llm", [nvfp4, fp8], "tensors", ""),
     ],
 )
@@ -274,6 +304,27 @@ def test_comfys_rotated_int8_takes_eight_bit_products_as_stored(wide, tmp_path):
     assert psnr(picture, paint(load(wide, diffusion_model=tiny.save(tmp_path / "dense", dense)))) > 45
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_comfys_low_bits_stay_compressed_and_multiply_in_int8(wide, tmp_path, device):
+    ways = [w4a4, grouped(4), grouped(6), grouped(4, codebook=False, scale_dtype=torch.float32), grouped(3), grouped(5)]
+    dense = write_comfy(path := tmp_path / "low", wide[2]["diffusion_model"], ways, "tensors")
+    pipe, plain = load(wide, device, diffusion_model=path), load(wide, diffusion_model=tiny.save(tmp_path / "a", dense))
+    with ops.trace() as calls:
+        picture = paint(pipe)
+    assert {"unpack_low_bits", "rms_affine_8bit"} <= {name for name, _ in calls}
+    assert pipe.plan.transformer.largest_layer < 0.75 * load(wide, quant="int8").plan.transformer.largest_layer
+    assert psnr(picture, paint(plain)) > 45 > psnr(picture, paint(load(wide)))
+    for each in (pipe, plain):
+        each.load_lora_weights(tiny.spelled(tiny.make_lora(wide[0])))
+    assert psnr(paint(pipe), paint(plain)) > 80
+
+
+def test_what_comfy_saves_beside_a_model_is_ignored(files, tensors, pipe, tmp_path):
+    strays = {"diffusion_model": "model_sampling.sigmas", "llm": "logit_scale"}
+    paths = {slot: tiny.save(tmp_path / slot, tensors[slot] | {name: torch.ones(3)}) for slot, name in strays.items()}
+    assert np.array_equal(paint(ZImagePipeline.from_files(**files | paths).to("cpu")), paint(pipe))
+
+
 def test_a_layer_that_asks_for_full_precision_gets_it(wide, tmp_path):
     def exact(weight):
         stored, dense, settings = int8(weight, convrot=True)
@@ -286,7 +337,8 @@ def test_a_layer_that_asks_for_full_precision_gets_it(wide, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"comfy_quant": as_bytes({"format": "mxfp8"})}, "format mxfp8"),
+        ({"comfy_quant": as_bytes({"format": "awq_w4a16"})}, "format awq_w4a16"),
+        ({"qweight": torch.ones(2), "wscales": torch.ones(2)}, "for Nunchaku"),
         ({"comfy_quant": as_bytes({"format": "float8_e4m3fn", "block": 128})}, "setting block"),
         ({"comfy_quant": as_bytes({"format": "int8_tensorwise"})}, "stored as F8_E4M3"),
         ({"comfy_quant": as_bytes({"format": "float8_e4m3fn", "convrot": True, "convrot_groupsize": 128})}, "128"),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from tiny import ROOT
 
 from zimage import devices, files
@@ -145,3 +145,20 @@ def test_a_picture_imports_no_slow_library(folder, tmp_path):
     modules = imported_by("generate", "-p", "a cat", "--model", folder, "-W", 16, "-H", 16, "-o", tmp_path / "a.png")
     assert (tmp_path / "a.png").exists()
     assert modules.isdisjoint({"transformers", "diffusers", "huggingface_hub", "torch._dynamo", "sympy"})
+
+
+def test_inspect_says_what_else_a_picture_carries(zimage):
+    (exif := Image.Exif())[0x8825] = {1: "N"}
+    Image.new("RGB", (8, 8)).save("a.jpg", exif=exif)
+    (chunks := PngImagePlugin.PngInfo()).add_text("prompt", "{}")
+    Image.new("RGB", (8, 8)).save("a.png", pnginfo=chunks)
+    assert zimage("inspect", "a.jpg").out.endswith("also has  a GPS position\n")
+    assert zimage("inspect", "a.png").out.endswith("also has  a ComfyUI workflow\n")
+
+
+def test_a_gpu_that_torch_cannot_use_is_reported_before_the_model_is_looked_for(zimage, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("zimage.engine.advice.driver_cuda_version", lambda: (12, 4))
+    monkeypatch.setattr("zimage.notices._told", set())
+    first, second = zimage("generate", "-p", "a cat", "--model", "absent").err.splitlines()
+    assert ("runs CUDA up to 12.4" in first, second.startswith("error")) == (True, True)

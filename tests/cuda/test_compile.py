@@ -16,8 +16,9 @@ from zimage.cuda import card, compiler
 from zimage.cuda.compiler import Target
 from zimage.errors import KernelError
 from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
+from zimage.ops.attention_work import choose_work
 from zimage.ops.core.variants import Variant
-from zimage.ops.matmul.tiles import band_rows, choose_tile
+from zimage.ops.matmul.tiles import band_rows, choose_tile, choose_tiling
 
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 SOURCES = list(dict.fromkeys(s for op in ops.OPS.values() for sources in op.sources.values() for s in sources))
@@ -116,3 +117,25 @@ def test_tiles_waste_little_at_any_multiple_of_32():
             pairs = -(-tokens // (2 * tile.tokens))
             assert -(-pairs * rows // 256 // 66) * tile.tokens * 132 <= 1.15 * tokens * rows // 256
             assert 1 <= band_rows(tokens, 3840, 2 * tile.tokens) <= pairs
+
+
+@needs_nvrtc
+def test_a_card_newer_than_nvrtc_gets_ptx():
+    target = compiler.target_for(990)
+    assert (target.ptx, compiler.target_for(89)) == (True, Target(89))
+    assert f".target sm_{target.sm}".encode() in compiler.compile_source(SMALL, target)[0]
+
+
+@pytest.mark.parametrize("multiprocessors", [28, 40, 82, 128, 170])
+def test_mma_sync_tilings_keep_any_card_busy(multiprocessors):
+    for tokens in (1056, 2336, 4128, 5216):
+        for rows, depth in ((11_520, 3840), (3840, 3840), (20_480, 3840), (3840, 10_240)):
+            tiling = choose_tiling(tokens, rows, depth, multiprocessors)
+            assert tiling.tiles == -(-tokens // tiling.height) * rows // 256
+            assert tiling.blocks >= 0.7 * multiprocessors
+
+
+def test_attentions_items_cover_every_query_and_little_more():
+    for tokens in range(1, 9000, 61):
+        work = choose_work(tokens, 30, 64, 128)
+        assert tokens <= 64 * (3 * work.tall_items + 2 * work.short_items) < tokens + 192

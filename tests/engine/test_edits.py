@@ -1,5 +1,6 @@
 """Guidance, photos, masks and ControlNets, against diffusers."""
 
+import contextlib
 import io
 import shutil
 
@@ -59,6 +60,19 @@ def test_the_base_model_gets_its_own_settings(folder, files, tmp_path, zimage):
     ]:
         request = pipe.engine.resolve(Request(prompt="a cat"))
         assert (request.steps, request.guidance, request.shift) == expected
+    for name, variant in [
+        ("z_image_bf16.safetensors", "base"),
+        ("z-image-Q4_K_M.gguf", "base"),
+        ("z_image_cats.sft", None),
+    ]:
+        path = shutil.copy(files["diffusion_model"], tmp_path / name)
+        checkpoint = ZImagePipeline.from_files(**files | {"diffusion_model": path}).engine.checkpoint
+        assert (checkpoint.variant, checkpoint.variant_is_assumed) == (variant or "turbo", not variant)
+    zimage("convert", "--model", base, "--quant", "int8", "-o", "mine.safetensors")
+    for path in ("mine.safetensors", base / "transformer"):
+        assert ZImagePipeline.from_files(**files | {"diffusion_model": path}).engine.checkpoint.defaults == (50, 4, 6)
+    part = next(base.glob("vae/*.safetensors"))
+    assert "holds a model's VAE" in zimage("convert", "--model", base, "--quant", "int8", "-o", part).err
     generate = ["generate", "--model", base, "-p", "a cat", "-W", 16, "-H", 16, "--steps", 1, "--device", "cpu"]
     assert "CFG scale 5, shift 6, base in" in zimage(*generate, "--negative-prompt", "blurry").err
     assert "--cfg-scale above 1" in zimage(*generate, "--negative-prompt", "blurry", "--cfg-scale", 1).err
@@ -256,6 +270,28 @@ def test_a_vae_with_no_encoder_draws_but_cannot_edit(files, tensors, tmp_path):
         paint(ZImagePipeline.from_files(**files | {"vae": path}), image=photo(80, 48))
 
 
+@contextlib.contextmanager
+def as_its_authors(net, transformer, scale):
+    """diffusers adds the refiners' hints only to the ControlNet's own copy of the picture. These hooks mend that."""
+    hints, in_main = [], []
+
+    def keep(block, inputs, output):
+        if not hints:
+            hints.extend(output[:-1])
+
+    def add(index):
+        return lambda block, inputs, output: output + scale * hints[index] if in_main and hints else None
+
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(net.register_forward_pre_hook(lambda *_: hints.clear() or in_main.clear()))
+        hooks.enter_context(net.register_forward_hook(lambda *_: in_main.append(True)))
+        if net.add_control_noise_refiner:
+            hooks.enter_context(getattr(net, net.add_control_noise_refiner)[-1].register_forward_hook(keep))
+        for index, block in enumerate(transformer.noise_refiner):
+            hooks.enter_context(block.register_forward_hook(add(index)))
+        yield
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("version", CONTROL_NETS)
 def test_control_nets(deep, tmp_path, version, device):
@@ -264,7 +300,9 @@ def test_control_nets(deep, tmp_path, version, device):
     theirs = as_kind("ZImageControlNetPipeline", deep[0], controlnet=net)
     for settings in ({}, {"controlnet_conditioning_scale": 0.4, "guidance_scale": 2.0}):
         settings["control_image"] = photo(80, 48)
-        assert psnr(paint(pipe, **settings), paint(theirs, **settings)) > 80
+        with as_its_authors(net, deep[0].transformer, settings.get("controlnet_conditioning_scale", 0.75)):
+            assert psnr(paint(pipe, **settings), paint(theirs, **settings)) > 80
+    assert (psnr(paint(pipe, **settings), paint(theirs, **settings)) > 80) == (version == "1")
     assert psnr(paint(pipe), paint(deep[0])) > 80 > 40 > psnr(paint(pipe, control_image=photo(80, 48)), paint(pipe))
 
 
@@ -276,7 +314,8 @@ def test_a_control_net_that_inpaints(deep, tmp_path):
         "control_image": photo(160, 128, 1),
     }
     ours = paint(ZImagePipeline.from_pretrained(deep[1], controlnet=path).to("cpu"), mask_fit="nearest", **settings)[0]
-    theirs = paint(as_kind("ZImageControlNetInpaintPipeline", deep[0], controlnet=net), **settings)[0]
+    with as_its_authors(net, deep[0].transformer, 0.75):
+        theirs = paint(as_kind("ZImageControlNetInpaintPipeline", deep[0], controlnet=net), **settings)[0]
     assert psnr(ours[5:70, 3:90], theirs[5:70, 3:90]) > 80
 
 

@@ -1,9 +1,13 @@
 """The API, through the official client."""
 
+import base64
+import contextlib
 import gc
 import io
 import json
+import os
 import random
+import shutil
 import signal
 import socket
 import sys
@@ -298,3 +302,57 @@ def test_a_model_that_cannot_load_ends_the_server(tmp_path):
         assert server.process.wait(60) == 1
     assert "error: " in (log := (tmp_path / "log").read_text())
     assert "Traceback" not in log
+
+
+def test_loras_in_subfolders_tags_and_forms_and_a_model_whose_files_change(folder, reference, tmp_path):
+    model, loras = shutil.copytree(folder, tmp_path / "model"), tmp_path / "loras"
+    (loras / "styles").mkdir(parents=True)
+    tiny.save(loras / "styles/ink.safetensors", tiny.spelled(tiny.make_lora(reference)))
+    (loras / "gone.safetensors").symlink_to("nowhere")
+    (loras / os.fsdecode(b"\xff.safetensors")).touch()
+    ink = [{"name": "styles/ink", "strength": 0.5}]
+    with in_process(lambda: ZImagePipeline.from_pretrained(model).to("cpu"), lora_dir=loras) as server:
+
+        def draw(prompt="a cat", **more):
+            return server.http.post(GENERATIONS, json=QUICK | {"prompt": prompt, "seed": 1} | more)
+
+        assert server.http.get("/v1/loras").json()["data"] == [{"id": "styles/ink"}]
+        plain = draw().json()["data"][0]["b64_json"]
+        for path in model.glob("transformer/*.safetensors"):
+            os.utime(path)
+        assert (
+            draw(loras=ink).json()["data"][0]["b64_json"]
+            == draw("a cat <lora:styles/ink:0.5>").json()["data"][0]["b64_json"]
+            != plain
+        )
+        photos = [("a.png", png(tiny.photo(size, size))) for size in (48, 32)]
+        edit = server.images.edit(image=photos, prompt="a cat", extra_body={"loras": ink, "steps": 2})
+        picture = Image.open(io.BytesIO(data_of(edit.data[0])))
+        assert (picture.size, "<lora:ink:0.5>" in picture.info["parameters"]) == ((32, 32), True)
+
+        (model / "transformer").rename(model / "away")
+        assert (draw().status_code, server.http.get("/health").status_code) == (503, 503)
+        (model / "away").rename(model / "transformer")
+        assert (draw().json()["data"][0]["b64_json"], server.http.get("/health").status_code) == (plain, 200)
+
+
+def test_stalled_bodies_take_no_place_and_output_is_limited():
+    with in_process(demo, capacity=1) as server, contextlib.ExitStack() as stalled:
+        for _ in range(3):
+            connection = stalled.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
+            connection.sendall(
+                f"POST {GENERATIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{{".encode()
+            )
+        until(lambda: len(server.state.arriving) == 3)
+        assert server.http.post(GENERATIONS, json=QUICK).is_success
+        white = png(Image.new("1", (4000, 3000), 1))
+        refused = server.http.post("/v1/images/edits", data=QUICK | {"n": 10}, files={"image": white, "mask": white})
+        assert "pixels in all" in refused.json()["error"]["message"]
+
+
+def test_a_stray_clear_pixel_is_no_mask(server):
+    (photo := tiny.photo(64, 64).convert("RGBA")).putpixel((0, 0), (0, 0, 0, 0))
+    reply = server.http.post("/v1/images/edits", data=QUICK, files={"image": png(photo)}).json()
+    assert "mask" not in json.loads(
+        Image.open(io.BytesIO(base64.b64decode(reply["data"][0]["b64_json"]))).info["zimage"]
+    )

@@ -7,26 +7,17 @@ from pathlib import Path
 from zimage.checkpoint.fingerprint import fingerprint
 from zimage.checkpoint.kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
 from zimage.checkpoint.part import Part, checked, list_folder, list_named
-from zimage.checkpoint.sources import Folder, Repository, open_repository, read_json
+from zimage.checkpoint.sources import Folder, open_repository, read_json
 from zimage.checkpoint.tokenizer.gguf_vocabulary import has_tokenizer
 from zimage.checkpoint.tokenizer.tokenizer import Tokenizer, WordTokenizer, find_tokenizer
+from zimage.checkpoint.variants import find_variant
 from zimage.errors import CheckpointError, InputError
 from zimage.model.dit import DiTConfig
 from zimage.model.positions import PATCH
 from zimage.model.qwen import QwenConfig
 from zimage.model.vae import VaeConfig
-from zimage.request.model import BASE_MODEL, DEFAULT_MODEL, DEFAULT_SIZE, VARIANTS, Defaults, ModelSpec
+from zimage.request.model import DEFAULT_MODEL, DEFAULT_SIZE, VARIANTS, Defaults, ModelSpec
 from zimage.request.request import Request
-
-OTHER_SCHEDULES = (
-    "use_dynamic_shifting",
-    "use_karras_sigmas",
-    "use_exponential_sigmas",
-    "use_beta_sigmas",
-    "invert_sigmas",
-    "shift_terminal",
-    "stochastic_sampling",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +29,7 @@ class Checkpoint:
     vae: Part
     variant: str = "turbo"
     defaults: Defaults = VARIANTS["turbo"]
+    variant_is_assumed: bool = False
     default_size: int = DEFAULT_SIZE
     control: Part | None = None
     names: dict[str, str] = field(default_factory=lambda: {"model": "random weights"})
@@ -118,7 +110,9 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
     tokenizer = _local_tokenizer(spec.tokenizer, parts.get(TEXT_ENCODER))
     listings = [list_folder(kind, source, kind.folder) for kind in kinds if kind not in parts]
     tokenizer = tokenizer or Tokenizer(find_tokenizer(source, "tokenizer"))
-    variant, defaults = _variant(spec, source)
+    found, shift = find_variant(spec, source, parts.get(TRANSFORMER))
+    variant = spec.variant or found or "turbo"
+    defaults = VARIANTS[variant]._replace(shift=float(shift)) if shift and variant == found else VARIANTS[variant]
     source.all([name for listing in listings for name in listing.files])
     parts |= {listing.kind: listing.open() for listing in listings}
     if control:
@@ -133,6 +127,7 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
         vae=parts[VAE],
         variant=variant,
         defaults=defaults,
+        variant_is_assumed=not (spec.variant or found),
         default_size=index.get("_default_size", DEFAULT_SIZE),
         control=control.open() if control else None,
         names=names | {kind.setting: path.absolute().name for kind, path in named.items()},
@@ -143,6 +138,11 @@ def open_transformer(spec: ModelSpec) -> Part:
     if spec.diffusion_model:
         return list_named(TRANSFORMER, spec.diffusion_model).open()
     return list_folder(TRANSFORMER, open_repository(spec.model or DEFAULT_MODEL), TRANSFORMER.folder).open()
+
+
+def variant_of(spec: ModelSpec, transformer: Part) -> str | None:
+    source = open_repository(spec.model or DEFAULT_MODEL)
+    return spec.variant or find_variant(spec, source, transformer if spec.diffusion_model else None)[0]
 
 
 def random_checkpoint() -> Checkpoint:
@@ -159,25 +159,3 @@ def _local_tokenizer(named: Path | None, text_encoder: Part | None) -> Tokenizer
     if text_encoder and has_tokenizer(text_encoder.metadata):
         return Tokenizer(Path(text_encoder.origin), text_encoder.metadata)
     return None
-
-
-def _variant(spec: ModelSpec, source: Repository) -> tuple[str, Defaults]:
-    model = str(spec.model or DEFAULT_MODEL)
-    shift = None if spec.diffusion_model and model == DEFAULT_MODEL else _shift(source)
-    # The base model's folder differs from Turbo's only in its weights and its shift.
-    found = "base" if model.lower() == BASE_MODEL.lower() or shift == VARIANTS["base"].shift else "turbo"
-    variant = spec.variant or found
-    if shift and variant == found:
-        return variant, VARIANTS[variant]._replace(shift=float(shift))
-    return variant, VARIANTS[variant]
-
-
-def _shift(source: Repository) -> float | None:
-    path = source.first("scheduler/scheduler_config.json")
-    settings = read_json(path)
-    for key in filter(settings.get, OTHER_SCHEDULES):
-        raise CheckpointError(f"{path} sets {key}, but only a fixed shift is supported; use the model's own scheduler")
-    shift = settings.get("shift")
-    if shift is not None and (not isinstance(shift, int | float) or not shift > 0):
-        raise CheckpointError(f"{path} has a shift of {shift!r}, but it must be a number above 0; Turbo's is 3")
-    return shift

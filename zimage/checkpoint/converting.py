@@ -14,6 +14,7 @@ from zimage.checkpoint.containers import gguf_file
 from zimage.checkpoint.containers.stored import BYTE_TYPES, FLOAT_TYPES, Stored, swizzled, swizzled_shape
 from zimage.checkpoint.part import SETTINGS_KEY, Part
 from zimage.checkpoint.reader import Reader
+from zimage.checkpoint.variants import VARIANT_KEY
 from zimage.errors import CheckpointError, InputError
 from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.rotation import group_for
@@ -34,13 +35,17 @@ class _Item:
     encode: Callable[[Tensor], list[Tensor]]
 
 
-def converted(part: Part, mode: str, device: torch.device, on_tensor: Callable[[int], None]) -> Iterator[bytes]:
+def converted(
+    part: Part, variant: str | None, mode: str, device: torch.device, on_tensor: Callable[[int], None]
+) -> Iterator[bytes]:
     """Yields the file's bytes. Block formats go into GGUF, and the others into ComfyUI's safetensors."""
     items = list(_items(part, mode))
     config = part.config
     entries = {name: entry for item in items for name, entry in item.entries.items()}
     settings = {"axes_dims": config.rope_axes, "axes_lens": config.rope_lengths, "rope_theta": config.rope_theta}
     metadata = {SETTINGS_KEY: json.dumps(settings | {"t_scale": config.time_scale, "norm_eps": config.eps})}
+    if variant:
+        metadata[VARIANT_KEY] = variant
     if mode in BLOCK_FORMATS:
         yield gguf_file.header_bytes(
             entries, {"general.architecture": "lumina2", "general.quantization_version": 2, **metadata}

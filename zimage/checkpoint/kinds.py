@@ -16,6 +16,8 @@ from zimage.model.vae import Decoder, Encoder, VaeConfig
 from zimage.model.weights import Weights
 
 Settings = dict[str, Any]
+# ComfyUI saves these with any model.
+STRAYS = r"(.*\.)?(model_sampling\.\w+|logit_scale)"
 
 
 class Tensors(dict[str, Stored]):
@@ -155,7 +157,7 @@ class Kind:
         return next((prefix for prefix in self.prefixes if any(prefix + name in stored for name in self.markers)), None)
 
     def is_unused(self, name: str, layers: int = -1) -> bool:
-        return bool(re.fullmatch(self.unused.format(layers=layers), name))
+        return bool(re.fullmatch(f"{STRAYS}|{self.unused.format(layers=layers)}", name))
 
 
 TEXT_ENCODER = Kind(

@@ -21,6 +21,20 @@ from zimage.model.weights import Provider, Weights
 
 # Where a converted file keeps the keys of config.json that its shapes cannot tell.
 SETTINGS_KEY = "zimage.config"
+# The endings of tensors' names that give away a format which we do not read.
+OTHER_ENGINES = {
+    "wscales": "Nunchaku (SVDQuant)",
+    "smooth_factor": "Nunchaku (SVDQuant)",
+    "qweight": "GPTQ or AWQ",
+    "absmax": "bitsandbytes",
+    "SCB": "bitsandbytes",
+    "svd_up": "SDNQ",
+    "zero_point": "SDNQ",
+    "encoded_exponent": "DFloat11",
+    "biases": "MLX",
+    "_data": "Quanto",
+    "_weight_qdata": "torchao",
+}
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,7 @@ class Listing:
         header = replace(headers[0], tensors={name: each for one in headers for name, each in one.tensors.items()})
         try:
             stored, settings = contents(header)
+            _refuse_other_engines(stored)
             prefix, mine = _select(self.kind, stored)
             tensors = Tensors(comfy.resolved(header, mine, prefix) if header.container == "safetensors" else mine)
             config = self.kind.config(tensors, settings | self.settings)
@@ -134,6 +149,15 @@ def list_folder(kind: Kind, source: Repository, folder: str) -> Listing:
         raise CheckpointError(f"{index} is not an index of shards ({error!r}); download it again") from error
 
 
+def _refuse_other_engines(stored: dict[str, Stored]) -> None:
+    endings = {name.rpartition(".")[2] for name in stored}
+    for ending, engine in OTHER_ENGINES.items():
+        if ending in endings:
+            raise CheckpointError(
+                f"it is quantised for {engine}, which zimage does not read; use BF16, ComfyUI's or GGUF"
+            )
+
+
 def _select(kind: Kind, stored: dict[str, Stored]) -> tuple[str, dict[str, Stored]]:
     prefixes = {other: prefix for other in KINDS if (prefix := other.prefix_in(stored)) is not None}
     if kind not in prefixes:
@@ -141,7 +165,7 @@ def _select(kind: Kind, stored: dict[str, Stored]) -> tuple[str, dict[str, Store
             raise CheckpointError(
                 f"this is a {other.title}, but `{kind.setting}` takes a {kind.title}; give it to `{other.setting}`"
             )
-        if any(re.search(r"\.(lora_(A|down)|lokr_w1)", name) for name in stored):
+        if any(re.search(r"\.(lora_(A|down)|lokr_w1|hada_w1)", name) for name in stored):
             raise CheckpointError(f"this is a LoRA, but `{kind.setting}` takes a {kind.title}; give it to `loras`")
         raise CheckpointError(
             f"this is not Z-Image's {kind.title}: it has no tensor {kind.markers[0]}; check `{kind.setting}`"

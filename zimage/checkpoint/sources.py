@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 from zimage import files
 from zimage.errors import CheckpointError
 from zimage.files import home_expanded
+from zimage.notices import tell
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -38,9 +38,12 @@ class Folder:
         return str(self.path)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hub:
-    """What is in the cache is used as it is: the network is touched only for a file that is not."""
+    """What is in the cache is used as it is: the network is touched only for a file that is not.
+
+    The first file that is found fixes the commit, so a branch that moves never mixes two versions.
+    """
 
     repository: str
     revision: str | None = None
@@ -49,42 +52,65 @@ class Hub:
     local_files_only: bool = False
 
     def first(self, *names: str) -> Path | None:
-        from huggingface_hub.errors import RemoteEntryNotFoundError
-
         cached = {name: self._cached(name) for name in names}
         for path in cached.values():
-            if isinstance(path, str):
-                return Path(path)
+            if isinstance(path, Path):
+                return path
         # Anything else but None is the cache's note that the hub has no such file.
         for name in (name for name, path in cached.items() if path is None):
-            with self._explained(name), contextlib.suppress(RemoteEntryNotFoundError):
-                return self._fetch([name])[0]
+            with self._explained(name):
+                try:
+                    self._announce([name])
+                    return self._download(name)
+                except Exception as error:
+                    if not _is_absent(error):
+                        raise
         return None
 
     def all(self, names: list[str]) -> list[Path]:
-        if missing := [name for name in names if not isinstance(self._cached(name), str)]:
+        paths = {name: self._cached(name) for name in names}
+        if missing := [name for name, path in paths.items() if not isinstance(path, Path)]:
             with self._explained(missing[0]):
-                self._fetch(missing)
-        return [Path(self._cached(name)) for name in names]
+                self._announce(missing)
+        for name in missing:
+            with self._explained(name):
+                paths[name] = self._download(name)
+        return [paths[name] for name in names]
 
     def _cached(self, name: str) -> Any:
         from huggingface_hub import try_to_load_from_cache
 
-        return try_to_load_from_cache(self.repository, name, self.cache_dir, self.revision)
+        found = try_to_load_from_cache(self.repository, name, self.cache_dir, self.revision)
+        return self._pinned(Path(found), name) if isinstance(found, str) else found
 
-    def _fetch(self, names: list[str]) -> list[Path]:
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    def _download(self, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        options: dict[str, Any] = {"revision": self.revision, "cache_dir": self.cache_dir, "token": self.token}
+        return self._pinned(Path(hf_hub_download(self.repository, name, **options)), name)
+
+    def _pinned(self, path: Path, name: str) -> Path:
+        self.revision = path.parents[name.count("/")].name
+        return path
+
+    def _announce(self, names: list[str]) -> None:
+        """Tells the size, if the hub gives it at once. Any failure but a lack of network is left to the download."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
         if self.local_files_only or constants.HF_HUB_OFFLINE:
             raise ConnectionError("downloads are turned off")
-        # Unlike a download, this fails at once when there is no network.
-        urls = [hf_hub_url(self.repository, name, revision=self.revision) for name in names]
-        size = sum(get_hf_file_metadata(url, token=self.token, timeout=10).size or 0 for url in urls)
+        size = 0
+        try:
+            for name in names:
+                url = hf_hub_url(self.repository, name, revision=self.revision)
+                size += get_hf_file_metadata(url, self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
+        except Exception as error:
+            if type(error).__name__ == "ConnectError":
+                raise
+            return
         if size >= 1e5:
             amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-            print(f"Downloading {amount} from {self.repository}: {', '.join(names)}", file=sys.stderr)
-        options: dict[str, Any] = {"revision": self.revision, "cache_dir": self.cache_dir, "token": self.token}
-        return [Path(hf_hub_download(self.repository, name, **options)) for name in names]
+            tell(f"Downloading {amount} from {self.repository}: {', '.join(names)}")
 
     @contextlib.contextmanager
     def _explained(self, name: str) -> Iterator[None]:
@@ -106,6 +132,15 @@ class Hub:
         return self.repository
 
 
+def _is_absent(error: BaseException | None) -> bool:
+    """A mirror says 404 for a file without the hub's header that tells what is missing."""
+    from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+
+    if error is None or isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):
+        return False
+    return getattr(getattr(error, "response", None), "status_code", None) == 404 or _is_absent(error.__cause__)
+
+
 def open_repository(model: str | Path, **hub_options: Any) -> Repository:
     if model == "demo":
         return Folder(files.shipped("models") / "demo")
@@ -125,7 +160,7 @@ def read_json(path: Path | None) -> dict[str, Any]:
     """Returns a JSON object; an empty one for no file."""
     try:
         settings = json.loads(path.read_bytes()) if path else {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot read {path} as JSON ({error}); download it again") from error
     if not isinstance(settings, dict):
         raise CheckpointError(f"{path} holds no JSON object; download it again")

@@ -8,7 +8,7 @@ from typer import Option
 
 from zimage import files
 from zimage.cli import options
-from zimage.errors import InputError
+from zimage.errors import CheckpointError, InputError
 from zimage.files import home_expanded
 from zimage.notices import printable
 from zimage.request.model import QUANT_MODES, ModelSpec
@@ -17,7 +17,7 @@ SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")
 Format = enum.StrEnum("Format", list(dict.fromkeys(SAFETENSORS_MODES + QUANT_MODES)))  # type: ignore[misc]
 
 
-@options.with_flags(ModelSpec, only=["model", "diffusion_model", "device"])
+@options.with_flags(ModelSpec, only=["model", "variant", "diffusion_model", "device"])
 def convert(
     *,
     quant: Annotated[Format, Option(help="int8, fp8 and nvfp4 make ComfyUI's safetensors, and the others GGUF.")],
@@ -35,18 +35,36 @@ def convert(
     from tqdm import tqdm
 
     from zimage import devices
-    from zimage.checkpoint.checkpoint import open_transformer
+    from zimage.checkpoint.checkpoint import open_transformer, variant_of
     from zimage.checkpoint.converting import converted
 
     where = devices.choose_device(spec.device)
     part = open_transformer(spec)
     if output.exists() and any(output.samefile(tensor.file.path) for tensor in part.tensors.values()):
         raise InputError(f"the output {output} is the file that is read, which would be lost; name another with -o")
+    if output.exists() and (other := _other_weights(output)):
+        raise InputError(f"the output {output} holds {other}, which would be lost; name another with -o")
 
     def count(total: int) -> None:
         bar.total = total
         bar.update()
 
     with tqdm(unit=" tensors") as bar, devices.working(where, "converting", "try --device cpu"), files.writing(output):
-        files.write_atomically(output.resolve(), converted(part, str(quant), where, count))
+        files.write_atomically(output.resolve(), converted(part, variant_of(spec, part), str(quant), where, count))
     print(printable(str(output)))
+
+
+def _other_weights(path: Path) -> str | None:
+    """Only a transformer by itself, such as the result of an earlier conversion, may be replaced."""
+    from zimage.checkpoint.containers.headers import read_header
+    from zimage.checkpoint.kinds import KINDS, TRANSFORMER
+    from zimage.checkpoint.part import contents
+
+    try:
+        tensors, _ = contents(read_header(path))
+    except (CheckpointError, ValueError):
+        return None
+    kinds = [kind for kind in KINDS if kind.prefix_in(tensors) is not None]
+    if kinds == [TRANSFORMER] and not path.with_name("config.json").exists():
+        return None
+    return f"a model's {kinds[0].title}" if kinds else "other weights"

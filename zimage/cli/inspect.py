@@ -9,7 +9,7 @@ from typer import Argument
 
 from zimage.files import home_expanded, reading
 from zimage.notices import printable
-from zimage.pictures.metadata import read_metadata
+from zimage.pictures.metadata import other_metadata, read_metadata
 from zimage.request.model import ModelSpec
 
 if TYPE_CHECKING:
@@ -22,14 +22,17 @@ def inspect(file: Annotated[Path, Argument(help="A picture, or a safetensors or 
     """Say how a picture was made, or what a file of weights is and how much memory it needs."""
     with reading(file), home_expanded(file).open("rb") as stream:
         opening = stream.read(12)
-    is_picture = opening.startswith((b"\x89PNG", b"\xff\xd8\xff")) or opening[8:] == b"WEBP"
+    is_picture = opening.startswith((b"\x89PNG", b"\xff\xd8\xff")) or opening[8:] == b"WEBP" or opening[4:8] == b"ftyp"
     (_picture if is_picture else _weights)(home_expanded(file))
 
 
 def _picture(file: Path) -> None:
     image, text, record = read_metadata(file)
     print(printable(f"file      {file}: {image.format}, {image.width}x{image.height}"))
-    print(printable(f"\n{text}" if text else "It has no metadata."))
+    if others := other_metadata(image):
+        print(printable(f"also has  {', '.join(others)}"))
+    if text or not others:
+        print(printable(f"\n{text}" if text else "It has no metadata."))
     if record:
         print(printable(f"\n{json.dumps(record, indent=1, ensure_ascii=False)}"))
 
@@ -69,7 +72,9 @@ def _type(tensor: "Stored") -> str:
     if packing is None:
         return tensor.dtype
     words = [tensor.dtype if packing.mode == "fp8" else packing.mode.upper()]
-    if packing.mode == "fp8" and packing.scale:
+    if packing.low_bits or packing.block:
+        words = [f"{packing.low_bits.bits}-bit" if packing.low_bits else "MXFP8"]
+    elif packing.mode == "fp8" and packing.scale:
         words.append("scaled")
     if packing.group > 1:
         words.append("rotated")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zimage.formats.low_bits import PLANES
 from zimage.formats.tensor import LARGEST_CODES, QuantizedTensor
 from zimage.ops.core.operands import Operand
 
@@ -142,7 +143,17 @@ def cpy(source: Operand, destination: Operand) -> Operand:
 
 
 # Each op that is judged by its bits has one.
+def _unpack_low_bits(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> Tensor:
+    bits = len(levels).bit_length() - 1
+    planes = np.split(np.unpackbits(data.numpy(), 1, bitorder="little"), [out.shape[1] * PLANES[bits][0]], 1)
+    digits = np.concatenate([plane.reshape(*out.shape, plane.size // out.numel()) for plane in planes], 2)
+    scales = group_scales.float().numpy().repeat(out.shape[1] // group_scales.shape[1], 1)
+    values = levels.numpy()[digits @ (1 << np.arange(bits))] * scales
+    return torch.from_numpy(np.rint(values).clip(-127, 127).astype(np.int8))
+
+
 ORACLES: dict[str, Callable[..., Any]] = {
+    "unpack_low_bits": _unpack_low_bits,
     "quantize": encode,
     "dequantize": decode,
     "get_rows": get_rows,

@@ -55,6 +55,6 @@ class Denoiser:
         control_net = self.runner.networks.control
         if not (self.control and control_net):
             return arguments
-        hints = functools.partial(control_net.hints, self.dit, patchify(self.control.latent), self.control.scale)
+        hints = functools.partial(control_net.start, self.dit, patchify(self.control.latent), self.control.scale)
         each_step = zip(arguments, control_net.modulation(embedded), strict=True)
         return [(*own, functools.partial(hints, affines)) for own, affines in each_step]

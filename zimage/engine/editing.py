@@ -1,7 +1,10 @@
 """What a request's pictures do to sampling: image to image, inpainting and ControlNet."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -83,15 +86,39 @@ class Edit:
         if not (self.request.init_image and self.request.mask):
             return drawn
         photo = self.request.init_image.image
-        weight = _feathered(self._mask.to(drawn.device))
-        if drawn.shape[:2] == (photo.height, photo.width):
-            return torch.lerp(to_tensor(photo).to(drawn.device), drawn, weight[..., None])
+        if self.request.size == photo.size:
+            return torch.lerp(to_tensor(photo).to(drawn.device), drawn, self._weight.to(drawn.device)[..., None])
         # A photo may have 50 megapixels, so at its own size the work is done in bytes.
-        alpha, pasted = to_pil(weight), photo.copy()
-        if box := _changed_box(alpha, photo.size):
-            alpha = resized(alpha, photo.size, Image.Resampling.BILINEAR, box)
-            pasted.paste(resized(to_pil(drawn), photo.size, box=box), box, alpha)
+        pasted, box, alpha = self._canvas
+        pasted.paste(resized(to_pil(drawn), photo.size, box=box), box, alpha)
         return pasted
+
+    @contextlib.contextmanager
+    def preparing_the_end(self) -> Iterator[None]:
+        """While the device is busy with the steps, a thread readies all that does not depend on them."""
+
+        def prepare() -> None:
+            if self.request.init_image and self.request.mask:
+                _ = self._weight if self.request.size == self.request.init_image.image.size else self._canvas
+            for image in self.request.images.values():
+                _ = image.sha256
+
+        with ThreadPoolExecutor(1) as helper:
+            if self.request.images:
+                helper.submit(prepare)
+            yield
+
+    @functools.cached_property
+    def _weight(self) -> Tensor:
+        return _feathered(self._mask)
+
+    @functools.cached_property
+    def _canvas(self) -> tuple[Image.Image, Box, Image.Image]:
+        """A copy of the photo, the part of it that changes, and how much each pixel there does."""
+        assert self.request.init_image
+        photo, alpha = self.request.init_image.image, to_pil(self._weight)
+        box = _changed_box(alpha, photo.size)
+        return photo.copy(), box, resized(alpha, photo.size, Image.Resampling.BILINEAR, box)
 
     def _fitted(self, picture: InputImage) -> Image.Image:
         # A masked edit goes back into the whole photo, so nothing may be cropped.
@@ -124,10 +151,9 @@ class Edit:
         return patchify(self._clean), patchify(self.noise.latent), patchify(self._latent_mask.expand_as(self._clean))
 
 
-def _changed_box(alpha: Image.Image, size: tuple[int, int]) -> Box | None:
+def _changed_box(alpha: Image.Image, size: tuple[int, int]) -> Box:
     """Returns a box around all that is not black in `alpha`, once that has this size."""
-    if not (box := alpha.getbbox()):
-        return None
+    box = alpha.getbbox() or (0, 0, 1, 1)
     scales = [new / old for new, old in zip(size, alpha.size, strict=True)]
     left, top = (max(0, math.floor((edge - 1) * scale) - 1) for edge, scale in zip(box[:2], scales, strict=True))
     right, bottom = (min(side, math.ceil((box[2 + i] + 1) * scales[i]) + 1) for i, side in enumerate(size))

@@ -71,7 +71,12 @@ class Engine:
             tell_once(unseen)
         if slow := why_slow(devices.choose_device(spec.device)):
             tell_once(slow)
-        return cls(open_checkpoint(spec), spec)
+        checkpoint = open_checkpoint(spec)
+        if checkpoint.variant_is_assumed:
+            tell(
+                f"Nothing says which model {checkpoint.name} is, so it is taken for Turbo. If not, give `variant=base`."
+            )
+        return cls(checkpoint, spec)
 
     def resolve(self, request: Request, check_memory: bool = True) -> Resolved:
         """Refuses what the model or the device cannot do. Nothing is loaded or unloaded."""

@@ -52,7 +52,7 @@ def generate(runner: ModelRunner, request: Resolved, observer: Observer, overrid
         picture = edit.paste(runner.autoencoder.decode(latent))
     if not request.hires:
         return picture
-    larger = request.hires_pass(InputImage("", pixels=resized(to_pil(picture), request.final_size)))
+    larger = request.hires_pass(InputImage(None, pixels=resized(to_pil(picture), request.final_size)))
     noise = draw_start_noise(runner, larger, generator)
     return generate(runner, larger, observer, replace(overrides, noise=noise, generator=generator))
 
@@ -66,7 +66,7 @@ def sample(runner: ModelRunner, request: Resolved, edit: Edit, observer: Observe
         captions.append(runner.prompts.caption(request.negative_prompt, overrides.negative_prompt_embeds))
     sampling = Sampling(runner, request, edit, observer, captions, edit.control())
     small = progressive.count_small_steps(sigmas, *latent.shape[1:]) if request.progressive else 0
-    with observer.sampling(runner.device, len(sigmas) - 1):
+    with edit.preparing_the_end(), observer.sampling(runner.device, len(sigmas) - 1):
         if small:
             half_size = sampling.run(progressive.shrink_noise(latent, PATCH), sigmas[: small + 1], 0)
             latent, sigmas[small] = progressive.grow(half_size, sigmas[small], latent)

@@ -10,6 +10,7 @@ from zimage.pictures.fitting import working_size
 from zimage.pictures.reading import decode_images
 from zimage.request.inputs import InputLora, LoadedLora
 from zimage.request.kinds import MAX_SIZE
+from zimage.request.lora_tags import refuse_tags
 from zimage.request.request import MASKED_STRENGTH, MIN_CACHED_STEPS, Request, Resolved
 from zimage.request.seeds import random_seed
 
@@ -17,6 +18,7 @@ from zimage.request.seeds import random_seed
 def resolve(request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path], LoadedLora]) -> Resolved:
     """Fills in every default, and refuses what this model cannot draw."""
     request.check_combination()
+    refuse_tags(request)
     if request.control_image and not checkpoint.control:
         raise InputError("a control image needs a ControlNet; give one with `control_net`")
     request = decode_images(request)

@@ -16,11 +16,14 @@ from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.table import StoredTable
 from zimage.errors import InputError
 from zimage.formats.blocks import BLOCK_FORMATS
+from zimage.formats.dither import dither, rounded_sum
+from zimage.formats.low_bits import LowBits
+from zimage.formats.numbers import E4M3_MAX
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.memory import Memory
 from zimage.loading.merging import Merger, Refills
-from zimage.model.matrices import Compressed, Dense, EightBit, Matrix, PackedRows
+from zimage.model.matrices import Compressed, Dense, EightBit, LowBit, Matrix, PackedRows
 from zimage.model.precision import Precision
 from zimage.model.weights import Provider, Table, Weights
 from zimage.quant import quantize_tensor
@@ -67,12 +70,18 @@ class Builder:
         parts = [] if self.part.stored is None else self.part.stored[name]
         depth = shape[1]
         stored_as = _eight_bits_as_stored(parts, self.quant)
+        amend = functools.partial(self.merger.add_to_expanded, name)
+        if stored_as and all(part.packing and part.packing.low_bits for part in parts):
+            scales = self.memory.take((shape[0], 1), torch.float32)
+            own_scales = scales.split([part.shape[0] for part in parts])
+            pieces = tuple(self._low_bits(part, own) for part, own in zip(parts, own_scales, strict=True))
+            is_amended = functools.partial(self.merger.changes, name)
+            return LowBit(pieces, scales, depth, stored_as[1], precision, amend, is_amended)
         if stored_as or self.quant in CODE_TYPES:
             mode, group = stored_as or (str(self.quant), group_for(str(self.quant), depth))
             matrix = EightBit(self._layout(mode, shape, precision.inner, CODE_TYPES[mode]), group)
             self._keep_filled(name, Builder._fill_eight_bits, matrix, bool(stored_as), dtype)
             return matrix
-        amend = functools.partial(self.merger.add_to_expanded, name)
         if (mode := self.quant or "") in BLOCK_FORMATS:
             if depth % BLOCK_FORMATS[mode].values:
                 raise InputError(f"{name} has rows of {depth}, which are no whole blocks of {mode}; try int8")
@@ -121,11 +130,9 @@ class Builder:
     def _merged(
         self, name: str, first: int, run: PackedRows | Tensor, shape: tuple[int, ...], dtype: torch.dtype
     ) -> Tensor:
-        deltas = self.merger.deltas.get(name, ())
-        rows = dense_rows(run, shape, torch.float32 if deltas else dtype)
-        for delta in deltas:
-            delta.add_to(rows, first)
-        return rows.to(dtype)
+        if name not in self.merger.deltas:
+            return dense_rows(run, shape, dtype)
+        return self.merger.merged(name, dense_rows(run, shape, torch.float32), first, dtype)
 
     def _write_eight_bits(
         self, name: str, matrix: EightBit, as_stored: bool, dtype: torch.dtype, first: int, run: PackedRows | Tensor
@@ -136,18 +143,22 @@ class Builder:
             q = matrix.quantized(self._merged(name, first, run, shape, dtype))
         elif name not in self.merger.deltas:
             q = run.rows
-        elif run.rows.mode == "fp8":  # Each row's new scale moves it off the stored grid.
-            q = matrix.quantized(self._merged(name, first, run, shape, torch.float32))
+        elif run.rows.mode == "fp8":
+            rows = rotate(self._merged(name, first, run, shape, torch.float32), matrix.group)
+            q = _near_stored_fp8(rows, run.rows, first)
         else:
             # Stored codes would round back to themselves, and lose a small delta. Dither keeps it, on average.
             rows = rotate(self._merged(name, first, run, shape, torch.float32), matrix.group)
-            generator = torch.Generator(rows.device).manual_seed(zlib.crc32(name.encode()) + first)
-            dither = torch.empty_like(rows).uniform_(-0.5, 0.5, generator=generator)
-            q = quantize_tensor(rows.addcmul_(dither, run.rows.tensors["scale"]), "int8")
+            q = quantize_tensor(rows.addcmul_(dither(rows, first), run.rows.tensors["scale"]), "int8")
         _write(matrix.weight, first, q)
 
     def _layout(
-        self, mode: str, shape: tuple[int, ...], dtype: torch.dtype, codes: torch.dtype = torch.uint8
+        self,
+        mode: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        codes: torch.dtype = torch.uint8,
+        block: int | None = None,
     ) -> QuantizedTensor:
         take, (rows, depth) = self.memory.take, shape
         if mode in BLOCK_FORMATS:
@@ -156,7 +167,7 @@ class Builder:
             scales = take((rows, depth // NVFP4_BLOCK), torch.float8_e4m3fn), take((), torch.float32)
             tensors = [take((rows, depth // 2), codes), *scales]
         else:
-            tensors = [take(shape, codes), take((rows, 1), torch.float32)]
+            tensors = [take(shape, codes), take((rows, depth // block, 1) if block else (rows, 1), torch.float32)]
         return QuantizedTensor(mode, torch.Size(shape), dtype, *tensors)
 
     def _piece(self, part: Stored, depth: int, dtype: torch.dtype) -> PackedRows | Tensor:
@@ -165,13 +176,33 @@ class Builder:
         if not packing or not _stays_packed(part):
             dense = self.memory.take(shape, dtype)
             return self.reader.read([part], dense) if self.reader else dense
-        q = self._layout(packing.mode, shape, dtype, BYTE_TYPES.get(part.dtype, torch.uint8))
+        q = self._layout(packing.mode, shape, dtype, BYTE_TYPES.get(part.dtype, torch.uint8), packing.block)
         columns = self.memory.take((depth,), torch.float32) if packing.column_scale else None
         if self.reader:
             self.reader.each_run(part, depth, lambda rows, run: _write(q, rows.start, cast(PackedRows, run).rows))
             if columns is not None and packing.column_scale:
                 self.reader.read([packing.column_scale], columns)
         return PackedRows(q, packing.group, columns)
+
+    def _low_bits(self, part: Stored, row_scales: Tensor) -> LowBits:
+        assert part.packing
+        assert part.packing.low_bits
+        (rows, depth), layout, take = part.shape, part.packing.low_bits, self.memory.take
+        whole = LowBits(
+            take((rows, depth * layout.bits // 8), torch.uint8),
+            take((1 << layout.bits,), torch.float32),
+            take((rows, layout.groups), layout.scale_type),
+        )
+
+        def write(some: slice, run: PackedRows | Tensor) -> None:
+            assert isinstance(run, PackedRows)
+            assert run.low_bits
+            whole.data[some], whole.levels[:], whole.group_scales[some] = run.low_bits
+            row_scales[some] = run.rows.tensors["scale"]
+
+        if self.reader:
+            self.reader.each_run(part, depth, write)
+        return whole
 
     def into(self, memory: Memory, reader: Reader | None) -> "Builder":
         return replace(self, memory=memory, reader=reader)
@@ -186,7 +217,9 @@ def _eight_bits_as_stored(parts: list[Stored], quant: str | None) -> tuple[str, 
     """Rotated INT8 is made for eight-bit products. FP8 takes them when they are asked for."""
     kinds = {
         (part.dtype, part.packing.mode, part.packing.group)
-        if part.packing and not part.packing.column_scale and (quant or not part.packing.weights_only)
+        if part.packing
+        and not (part.packing.column_scale or part.packing.block)
+        and (quant or not part.packing.weights_only)
         else ("", "", 0)
         for part in parts
     }
@@ -195,6 +228,14 @@ def _eight_bits_as_stored(parts: list[Stored], quant: str | None) -> tuple[str, 
     dtype, mode, group = kinds.pop()
     suits = group in GROUPS[:-1] and quant in (None, "int8") if dtype == "I8" else (dtype, quant) == ("F8_E4M3", "fp8")
     return (mode, group) if suits and group in GROUPS else None
+
+
+def _near_stored_fp8(rows: Tensor, stored: QuantizedTensor, first: int) -> QuantizedTensor:
+    """A row keeps its scale where it can, since another would round every value anew."""
+    old_scale = stored.tensors["scale"]
+    scale = torch.maximum(old_scale, rows.abs().amax(1, keepdim=True) / E4M3_MAX).clamp_min(torch.finfo().tiny)
+    codes = rounded_sum(stored.data.float() * (old_scale / scale), rows / scale, stored.data.dtype, first)
+    return replace(stored, data=codes, scale=scale)
 
 
 def _height(run: PackedRows | Tensor, width: int) -> int:

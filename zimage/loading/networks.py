@@ -40,7 +40,7 @@ class Networks:
         reader: Reader,
     ) -> None:
         self.plan, self.device, self.precision = plan, reader.device, precision
-        self.merger = Merger(loras)
+        self.merger = Merger(checkpoint.transformer, self.device, loras)
         self.refills: Refills = {}
         """These refill the transformer's weights that lie outside its blocks."""
         self.text_layers: list[MovableLayer] = []
@@ -91,7 +91,7 @@ class Networks:
         if self.prefetcher:
             self.prefetcher.forget()
         in_blocks = {name: refill for block in self.blocks for name, refill in block.refills.items()}
-        self.merger.change(loras, self.refills | in_blocks, self.device)
+        self.merger.change(loras, self.refills | in_blocks)
 
     def _moves(self, plan: Plan) -> dict[MovableLayer, Home]:
         block_home = Home.HOST if plan.pinned else Home.FILE

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zimage import ops
-from zimage.model.dit import Block, DiT, DiTConfig, Modulation, Stream, dense, embed, project
+from zimage.model.dit import Block, DiT, DiTConfig, Hints, Modulation, Stream, dense, embed, project
 from zimage.model.positions import PATCH
 from zimage.model.weights import Weights
 
@@ -55,33 +55,29 @@ class ControlNet:
         self.refiner = blocks("control_noise_refiner", config.refiners, config.refining != "plain")
         self.layers = blocks("control_layers", len(config.places))
 
-    def hints(
-        self, dit: DiT, patches: Tensor, scale: float, affines: Tensor, image: Tensor, refined: Stream, *step: Tensor
-    ) -> Iterator[Tensor | None]:
-        """Yields the hint for each of the transformer's layers in turn, so that one is held at a time.
-
-        `image` is the embedded picture and `refined` the same after the refiners. `step` is the transformer's caption,
-        rope and affines.
-        """
-        (caption, rope, main_affines), eps = step, self.config.dit.eps
+    def start(self, dit: DiT, patches: Tensor, scale: float, affines: Tensor, image: Tensor, rope: Tensor) -> Hints:
+        """Refines the control picture. `image` is the transformer's embedded picture, and `rope` covers all tokens."""
+        eps = self.config.dit.eps
         refiner_affines, layer_affines = affines[: len(self.refiner)], affines[len(self.refiner) :]
         control = embed(patches, *self.image_in, dit.image_pad, image.dtype)
-        image_rope = rope[: len(image)]
+        refiner_hints: list[Tensor | None] = []
         if self.config.refining == "plain":
             for block, affine in zip(self.refiner, refiner_affines, strict=True):
-                control = block(Stream(control), image_rope, affine).total(eps)
+                control = block(Stream(control), rope[: len(image)], affine).total(eps)
+                refiner_hints.append(None)
         else:
-            # As in diffusers, these hints reach only the control stream's own copy of the refined picture.
-            refined = Stream(image)
             run = (self.refiner, refiner_affines) if self.refiner else (self.layers, layer_affines)
-            for index, (block, affine) in enumerate(zip(*run, strict=True)):
-                control, hint = block(control, image, image_rope, affine)
-                if index < len(dit.noise_refiner):
-                    refined = dit.noise_refiner[index](refined, image_rope, main_affines[index])
-                    refined = Stream(refined.total(eps), ops.scale(hint, scale))
-        control, main = torch.cat([control, caption]), torch.cat([refined.total(eps), caption])
-        blocks = dict(zip(self.config.places, zip(self.layers, layer_affines, strict=True), strict=True))
-        for place in range(len(dit.layers)):
-            if place in blocks:
-                control, hint = blocks[place][0](control, main, rope, blocks[place][1])
-            yield ops.scale(hint, scale) if place in blocks else None
+            for block, affine in zip(*run, strict=True):
+                control, hint = block(control, image, rope[: len(image)], affine)
+                if len(refiner_hints) < len(dit.noise_refiner):
+                    refiner_hints.append(ops.scale(hint, scale))
+
+        def for_layers(refined: Stream, caption: Tensor) -> Iterator[Tensor | None]:
+            stream, main = torch.cat([control, caption]), torch.cat([refined.total(eps), caption])
+            blocks = dict(zip(self.config.places, zip(self.layers, layer_affines, strict=True), strict=True))
+            for place in range(len(dit.layers)):
+                if place in blocks:
+                    stream, hint = blocks[place][0](stream, main, rope, blocks[place][1])
+                yield ops.scale(hint, scale) if place in blocks else None
+
+        return Hints(refiner_hints, for_layers)

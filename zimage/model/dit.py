@@ -67,6 +67,9 @@ class Stream(NamedTuple):
             return ops.rms_affine(self.x, self.gate, eps, self.branch, self.gate)[0]
         return self.x if self.branch is None else ops.add(self.x, self.branch)
 
+    def plus(self, hint: Tensor | None, eps: float) -> "Stream":
+        return self if hint is None else Stream(self.total(eps), hint)
+
     def norm_for(self, reader: Matrix, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
         return reader.norm(self.x, scale, eps, self.branch, self.gate, dtype)
 
@@ -84,6 +87,14 @@ class Joined(NamedTuple):
         self.image.norm_into(x[:split], y[:split], scale, eps)
         self.caption.norm_into(x[split:], y[split:], scale, eps)
         return x, y
+
+
+class Hints(NamedTuple):
+    """What a ControlNet adds after each block."""
+
+    for_refiners: list[Tensor | None]
+    for_layers: Callable[[Stream, Tensor], Iterable[Tensor | None]]
+    """It takes the refined picture and the caption. It yields each hint in its turn, so that one is held at a time."""
 
 
 BlockCall = Callable[[Stream | Joined, Tensor, Tensor], Stream]
@@ -210,7 +221,7 @@ class DiT:
         rope: Tensor,
         affines: Tensor,
         final_scale: Tensor,
-        control: Callable[..., Iterable[Tensor | None]] | None = None,
+        control: Callable[[Tensor, Tensor], Hints] | None = None,
     ) -> Tensor:
         """Returns the direction from noise to picture, in the shape of the patches: [tokens, 4 * latent_channels]."""
         tokens = len(patches)
@@ -218,12 +229,12 @@ class DiT:
         eps = self.config.eps
         embedded = embed(patches, *self.image_in, self.image_pad, self.stream_dtype)
         stream = Stream(embedded)
-        for block, affine in zip(self.noise_refiner, affines[:refiners], strict=True):
-            stream = block(stream, rope[: len(embedded)], affine)
-        hints = control(embedded, stream, caption, rope, affines) if control else [None] * len(self.layers)
+        hints = control(embedded, rope) if control else Hints([None] * refiners, lambda *_: [None] * len(self.layers))
         del embedded
-        for index, (block, affine, hint) in enumerate(zip(self.layers, affines[refiners:], hints, strict=True)):
-            stream = block(stream if index else Joined(stream, Stream(caption)), rope, affine)
-            stream = stream if hint is None else Stream(stream.total(eps), hint)
+        for block, affine, hint in zip(self.noise_refiner, affines[:refiners], hints.for_refiners, strict=True):
+            stream = block(stream, rope[: len(stream.x)], affine).plus(hint, eps)
+        layers = zip(self.layers, affines[refiners:], hints.for_layers(stream, caption), strict=True)
+        for index, (block, affine, hint) in enumerate(layers):
+            stream = block(stream if index else Joined(stream, Stream(caption)), rope, affine).plus(hint, eps)
         _, y = ops.rms_affine(stream.x, final_scale, eps, stream.branch, stream.gate, centred_eps=FINAL_EPS)
         return project(y[:tokens], *self.image_out)

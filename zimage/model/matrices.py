@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from zimage import ops
+from zimage.formats.low_bits import LowBits
 from zimage.formats.rotation import rotate
 from zimage.formats.tensor import QuantizedTensor
+from zimage.model.precision import Precision
 from zimage.ops.core.operands import Operand
 
 
@@ -31,6 +33,20 @@ class Dense(Matrix):
         return x, self.weight
 
 
+def _eight_bit_norm(
+    x: Tensor,
+    scale: Tensor,
+    eps: float,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    mode: str,
+    group: int,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Operand]:
+    x, *y = ops.rms_affine_8bit(x, scale, eps, branch, gate, mode, group, dtype)
+    return x, QuantizedTensor(mode, x.shape, dtype, *y)
+
+
 @dataclass(frozen=True)
 class EightBit(Matrix):
     """Its input takes eight bits too. The weight's rows have been rotated, so the input's are: the two cancel."""
@@ -48,8 +64,7 @@ class EightBit(Matrix):
     def norm(
         self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None, gate: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Operand]:
-        x, *y = ops.rms_affine_8bit(x, scale, eps, branch, gate, self.weight.mode, self.group, dtype)
-        return x, QuantizedTensor(self.weight.mode, x.shape, dtype, *y)
+        return _eight_bit_norm(x, scale, eps, branch, gate, self.weight.mode, self.group, dtype)
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,8 @@ class PackedRows:
     rows: QuantizedTensor
     group: int = 1
     column_scale: Tensor | None = None
+    low_bits: LowBits | None = None
+    """The fewer bits that INT8 rows were unpacked from."""
 
     def expand(self, out: Tensor) -> Tensor:
         if self.group == 1 and self.column_scale is None:
@@ -87,3 +104,32 @@ class Compressed(Matrix):
             ops.cpy(piece, rows) if isinstance(piece, Tensor) else piece.expand(rows)
         self.amend(weight)
         return x, weight
+
+
+@dataclass(frozen=True)
+class LowBit(Matrix):
+    """Rotated values of three to six bits, unpacked to INT8 for each product. With a LoRA it expands to floats."""
+
+    pieces: tuple[LowBits, ...]
+    row_scales: Tensor
+    depth: int
+    group: int
+    precision: Precision
+    amend: Callable[[Tensor], None]
+    is_amended: Callable[[], bool]
+
+    def operands(self, x: Operand) -> tuple[Operand, Operand]:
+        codes = self.row_scales.new_empty((len(self.row_scales), self.depth), dtype=torch.int8)
+        for piece, rows in zip(self.pieces, codes.split([len(piece.data) for piece in self.pieces]), strict=True):
+            ops.unpack_low_bits(*piece, rows)
+        weight = QuantizedTensor("int8", codes.shape, self.precision.inner, codes, self.row_scales)
+        if self.is_amended():
+            return Compressed((PackedRows(weight, self.group),), self.precision.weights, self.amend).operands(x)
+        return EightBit(weight, self.group).operands(x)
+
+    def norm(
+        self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None, gate: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Operand]:
+        if self.is_amended():
+            return super().norm(x, scale, eps, branch, gate, dtype)
+        return _eight_bit_norm(x, scale, eps, branch, gate, "int8", self.group, dtype)

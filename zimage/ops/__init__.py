@@ -3,6 +3,7 @@
 from zimage.ops.attention import attention
 from zimage.ops.attention_int8 import attention_int8
 from zimage.ops.conv import conv
+from zimage.ops.convert.low_bits import unpack_low_bits
 from zimage.ops.convert.quantizers import dequantize, quantize
 from zimage.ops.convert.rows import cpy, get_rows, set_rows
 from zimage.ops.core.policy import current_policy, policy, trace
@@ -94,5 +95,6 @@ __all__ = [
     "tanh",
     "trace",
     "trunc",
+    "unpack_low_bits",
     "xielu",
 ]

@@ -27,6 +27,7 @@ SIGNS = (0x5A3C96E1, 0xC7183B6D, 0x2E94F1A8, 0x9B6750D3)
 TILE_BYTES = 33 * 1024
 TILE_THREADS = 256
 UNIT_QUERIES = 64
+FIRST_SHORT_SM = 100
 SHARED_BYTES = 90 * 1024
 SM90_SHARED_BYTES = 190 * 1024
 MAX_SCORES = 1 << 26
@@ -72,7 +73,7 @@ def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 @functools.cache
 def _sources(dtype: torch.dtype) -> tuple[Source, Source, Source]:
     macros: dict[str, Any] = {"ELEMENT": TYPE_NAMES[dtype], "KEYS": KEYS, "TILE_BYTES": TILE_BYTES}
-    macros |= {"UNIT_QUERIES": UNIT_QUERIES}
+    macros |= {"UNIT_QUERIES": UNIT_QUERIES, "FIRST_SHORT_SM": FIRST_SHORT_SM}
     macros |= {f"SIGNS_{index}": hex(word) for index, word in enumerate(SIGNS)}
     tiles = Source.of("attention/int8_tiles.cu", THREADS=TILE_THREADS, MEAN_SAMPLES=MEAN_SAMPLES, **macros)
     return (
@@ -95,14 +96,14 @@ def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     kernel(quantizer, "attention_tiles", q.device)(
         (2 * count, heads), TILE_THREADS, k, k.stride(0), v, v.stride(0), tiles, tokens
     )
-    work = choose_work(tokens, heads, UNIT_QUERIES, card(q.device).multiprocessors)
+    own = card(q.device)
+    source, shared_bytes = mma_sync, SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES
     if on_hopper(q.device):
-        source, shared_bytes, units = wgmma, SM90_SHARED_BYTES, 3
-    elif card(q.device).sm >= 80:
-        source, shared_bytes, units = mma_sync, SHARED_BYTES, 3
+        source, shared_bytes = wgmma, SM90_SHARED_BYTES
+    if 80 <= own.target.sm < FIRST_SHORT_SM:
+        units, work = 3, choose_work(tokens, heads, UNIT_QUERIES, own.multiprocessors)
     else:
-        source, shared_bytes, units = mma_sync, SM75_SHARED_BYTES, 2
-        work = Work(tokens, heads, 0, ceil_div(tokens, units * UNIT_QUERIES))
+        units, work = 2, Work(tokens, heads, 0, ceil_div(tokens, 2 * UNIT_QUERIES))
     out = q.new_empty((tokens, heads * dim))
     kernel(source, "attention_int8", q.device, shared_bytes)(
         work.count, 2 * UNIT_QUERIES * units, q, q.stride(0), tiles, out, work

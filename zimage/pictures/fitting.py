@@ -35,17 +35,17 @@ def resized(
 ) -> Image.Image:
     """Returns `image.resize(size, method).crop(box)`, made on several threads.
 
-    Rows do not meet in the pass across, nor columns in the pass down. Pillow takes the passes in this order too, but for
-    some tall pictures, whose rounding then differs.
+    Rows do not meet in the pass across, nor columns in the pass down. Pillow takes the passes in this order too, but
+    for some tall pictures, whose rounding then differs.
     """
     left, top, right, bottom = box or (0, 0, *size)
     if max(math.prod(size), math.prod(image.size)) < MIN_SHARED_PIXELS:
         return image.resize(size, method).crop((left, top, right, bottom))
-    across = Image.new(image.mode, (right - left, image.height))
-    result = Image.new(image.mode, (right - left, bottom - top))
+    across = Image.new(image.mode, (right - left, image.height), None)
+    result = Image.new(image.mode, (right - left, bottom - top), None)
 
     def resize_rows(rows: range) -> None:
-        strip = image.crop((0, rows.start, image.width, rows.stop)).resize((size[0], len(rows)), method)
+        strip = image.resize((size[0], len(rows)), method, (0, rows.start, image.width, rows.stop))
         across.paste(strip, (-left, rows.start))
 
     def resize_columns(columns: range) -> None:

@@ -37,7 +37,7 @@ def holes(image: Image.Image) -> Image.Image:
 
 
 def has_white(mask: Image.Image) -> bool:
-    return bool(np.asarray(mask).max() >= 128)
+    return any(mask.histogram()[128:])
 
 
 def covering(mask: Image.Image, size: tuple[int, int]) -> Image.Image:

@@ -21,6 +21,7 @@ UNICODE_MARK = b"UNICODE\0"
 MAX_JPEG_EXIF_BYTES = 65_500
 IMAGE_SETTINGS = tuple(name for name, each in Request.settings().items() if isinstance(each.kind, ImageKind))
 MODEL_FILES = ("diffusion_model", "llm", "vae", "control_net")
+OTHER_INFO = {"xmp": "XMP", "photoshop": "IPTC", "comment": "a comment", "icc_profile": "a colour profile"}
 MODEL_SETTINGS = ("variant", "dtype", "quant", "attention")
 MODEL_KEYS = (*MODEL_FILES, *MODEL_SETTINGS, "weights", "control_weights")
 
@@ -119,6 +120,23 @@ def read_metadata(path: Path) -> Metadata:
         return Metadata(image, text, None if stored is None else _checked(json.loads(stored)))
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"the zimage record of {path} cannot be used: {error}") from error
+
+
+def other_metadata(image: Image.Image) -> list[str]:
+    """Names what a picture carries beside our record and AUTOMATIC1111's text."""
+    exif = exif_of(image)
+    found = ["a GPS position"] if ExifTags.IFD.GPSInfo in exif else []
+    tags = {*exif, *exif.get_ifd(ExifTags.IFD.Exif)} - {
+        ExifTags.IFD.GPSInfo,
+        ExifTags.IFD.Exif,
+        ExifTags.Base.UserComment,
+    }
+    if str(exif.get(ExifTags.Base.ImageDescription)).startswith(f"{RECORD_KEY}:"):
+        tags.remove(ExifTags.Base.ImageDescription)
+    found += [f"EXIF {ExifTags.TAGS.get(tag, tag)}" for tag in sorted(tags)]
+    chunks = getattr(image, "text", {}).keys() - {RECORD_KEY, TEXT_KEY}
+    found += sorted({"a ComfyUI workflow" if key in ("prompt", "workflow") else f"the text {key!r}" for key in chunks})
+    return found + [title for key, title in OTHER_INFO.items() if image.info.get(key)]
 
 
 def _checked(record: Record) -> Record:

@@ -1,13 +1,11 @@
 """Pictures that users give, as 8-bit RGB the right way up."""
 
 import contextlib
-import hashlib
 import importlib.util
 import io
 import math
 import struct
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -105,11 +103,7 @@ def from_python(setting: str, source: Any) -> InputImage:
     if isinstance(source, str | Path):
         return decode(setting, InputImage.from_file(source))
     image = source if isinstance(source, Image.Image) else _from_values(source)
-    pixels = _converted(setting, image, f"`{setting}`")
-    helper = ThreadPoolExecutor(1)
-    digest = helper.submit(lambda: hashlib.sha256(pixels.tobytes()).hexdigest())
-    helper.shutdown(wait=False)
-    return InputImage(digest, pixels=pixels)
+    return InputImage(None, pixels=_converted(setting, image, f"`{setting}`"))
 
 
 def _converted(setting: str, image: Image.Image, name: str) -> Image.Image:

@@ -1,6 +1,7 @@
 """A pipeline's LoRAs, under diffusers' names. A change takes effect with the next picture."""
 
 import itertools
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,12 @@ class Adapters:
         self._transformer = transformer
         self._loras: dict[str, Lora] = {}
         self._strengths: dict[str, float] = {}
+        self._changing = threading.RLock()
 
     @property
     def loras(self) -> tuple[InputLora, ...]:
-        return tuple(InputLora(self._loras[name], strength) for name, strength in self._strengths.items())
+        with self._changing:
+            return tuple(InputLora(self._loras[name], strength) for name, strength in self._strengths.items())
 
     @Dialect.PYTHON.errors()
     def load_lora_weights(
@@ -45,9 +48,10 @@ class Adapters:
             lora = from_tensors(source, transformer)
         else:
             lora = read_lora(_find(source, weight_name, hub_options), transformer)
-        name = adapter_name or next(n for i in itertools.count() if (n := f"default_{i}") not in self._loras)
-        self._loras[name] = lora
-        self._strengths[name] = 1.0
+        with self._changing:
+            name = adapter_name or next(n for i in itertools.count() if (n := f"default_{i}") not in self._loras)
+            self._loras[name] = lora
+            self._strengths[name] = 1.0
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] | None = None
@@ -58,19 +62,22 @@ class Adapters:
         strengths = list(given) if isinstance(given, Sequence) else [given] * len(names)
         if len(strengths) != len(names):
             raise InputError(f"there are {len(strengths)} weights for {len(names)} adapters; give one for each")
-        checked = (LORA_STRENGTH.check("the LoRA strength", each) for each in strengths)
-        self._strengths = dict(zip(names, checked, strict=True))
+        checked = [LORA_STRENGTH.check("the LoRA strength", each) for each in strengths]
+        with self._changing:
+            self._strengths = dict(zip(self._known(names), checked, strict=True))
 
     def get_active_adapters(self) -> list[str]:
         return list(self._strengths)
 
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
-        for name in self._known(adapter_names):
-            self._loras.pop(name, None)
-            self._strengths.pop(name, None)
+        with self._changing:
+            for name in self._known(adapter_names):
+                self._loras.pop(name, None)
+                self._strengths.pop(name, None)
 
     def unload_lora_weights(self) -> None:
-        self.delete_adapters(list(self._loras))
+        with self._changing:
+            self.delete_adapters(list(self._loras))
 
     def _known(self, adapter_names: str | Sequence[str]) -> list[str]:
         names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)

@@ -1,10 +1,10 @@
 """The pictures and LoRAs that a request carries."""
 
 import base64
+import functools
 import hashlib
 import io
 import os
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -24,8 +24,8 @@ LORA_STRENGTH = Number(-100, 100, "try 1")
 class InputImage:
     """A photo, a mask or a control image. In a queue it is only its file's bytes, which are far smaller."""
 
-    digest: str | Future[str]
-    """The hash of the file or, with none, of the pixels, which is made while the picture is drawn."""
+    digest: str | None
+    """The hash of the file, if there is one."""
     name: str = ""
     data: bytes | None = field(default=None, repr=False)
     pixels: "Image.Image | None" = field(default=None, repr=False)
@@ -44,9 +44,9 @@ class InputImage:
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
 
-    @property
+    @functools.cached_property
     def sha256(self) -> str:
-        return self.digest if isinstance(self.digest, str) else self.digest.result()
+        return self.digest or hashlib.sha256(self.image.tobytes()).hexdigest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, InputImage) and self.sha256 == other.sha256

@@ -22,18 +22,19 @@ from zimage.serve.images import ImagesResponse
 from zimage.serve.state import ServerState
 
 PAGE = Path(__file__).with_name("page")
+STOP_SECONDS = 20
 POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
 
 
 def make_app(state: ServerState, model: str, api_key: str | None) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    loading = state.backend.loading
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "zimage"}
     app.add_middleware(Guard, api_key=api_key)
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may call it plain text, which browsers refuse.
     app.mount("/page", StaticFiles(directory=PAGE))
 
     def is_ready() -> bool:
+        loading = state.backend.loading
         return loading.done() and not loading.exception()
 
     state.metrics.ready.set_function(is_ready)
@@ -77,8 +78,8 @@ def make_app(state: ServerState, model: str, api_key: str | None) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         if is_ready():
-            return JSONResponse({"status": "ready", "default_size": loading.result()})
-        return JSONResponse({"status": "loading"}, 503)
+            return JSONResponse({"status": "ready", "default_size": state.backend.loading.result()})
+        return JSONResponse({"status": "failed" if state.backend.loading.done() else "loading"}, 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -99,8 +100,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def run(app: FastAPI, state: ServerState, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Serves until SIGTERM or Ctrl-C, and then finishes what was accepted. A failure to load is raised."""
-    server = uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="warning", ws="none"))
+    """Serves until SIGTERM or Ctrl-C, and for up to STOP_SECONDS more. A failure to load is raised."""
+    server = uvicorn.Server(
+        uvicorn.Config(app, access_log=False, log_level="warning", ws="none", timeout_graceful_shutdown=STOP_SECONDS)
+    )
     loading = state.backend.loading
 
     def stop(*_: object) -> None:

@@ -15,6 +15,8 @@ from zimage.request.settings import Spelling
 from zimage.serve.errors import ApiError
 
 MAX_PIXELS = 2048 * 2048
+# A masked edit has its photo's size, and an answer is held whole.
+MAX_OUTPUT_PIXELS = 64_000_000
 MAX_SIDE = 4096
 MAX_LORAS = 8
 # Where a server that others share allows less than the command does.

@@ -13,10 +13,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from zimage.pictures.encoding import Encoding
+from zimage.request.lora_tags import with_tagged_loras
 from zimage.request.request import Request
 from zimage.request.seeds import consecutive_seeds
 from zimage.serve import replies, uploads
-from zimage.serve.bodies import MAX_PIXELS, ImagesBody, OpenAiFields
+from zimage.serve.bodies import MAX_LORAS, MAX_OUTPUT_PIXELS, MAX_PIXELS, ImagesBody, OpenAiFields
 from zimage.serve.errors import ApiError
 from zimage.serve.state import ServerState
 from zimage.service.jobs import Job
@@ -37,13 +38,12 @@ class ImagesResponse(Response):
         http = HttpRequest(scope, receive)
         start = time.perf_counter()
         status = 200
-        state.queued += 1
         try:
-            if state.queued > state.capacity:
-                raise ApiError(f"the queue is full, with {state.capacity} requests; try again", status=429)
-            upload = await uploads.receive(http, self.edit)
-            body = ImagesBody.read(upload.fields)
-            await _while_connected(http, self._answer(http, send, body, await self._job(body, upload)))
+            state.require_room()
+            upload = await uploads.receive(http, self.edit, state.arriving)
+            with state.place():
+                body = ImagesBody.read(upload.fields)
+                await _while_connected(http, self._answer(http, send, body, await self._job(body, upload)))
             state.metrics.answering.observe(time.perf_counter() - start)
         except ClientDisconnect:
             status = CLIENT_LEFT
@@ -56,7 +56,6 @@ class ImagesResponse(Response):
             else:
                 await failure.response(scope, receive, send)
         finally:
-            state.queued -= 1
             state.metrics.requests.labels(status).inc()
 
     async def _job(self, body: OpenAiFields, upload: uploads.Upload) -> Job:
@@ -66,7 +65,9 @@ class ImagesResponse(Response):
         if self.edit:
             async with self.state.decoding:
                 settings |= await asyncio.to_thread(upload.images)
-        request = Request(**settings)
+        request = with_tagged_loras(Request(**settings), self.state.loras.file)
+        if len(request.loras or ()) > MAX_LORAS:
+            raise ApiError(f"there are more than {MAX_LORAS} LoRAs; leave some out", "loras")
         request.check_combination()
         return Job(
             request=request,
@@ -74,6 +75,7 @@ class ImagesResponse(Response):
             encoding=Encoding(f".{body.output_format}", self.state.metadata, body.output_compression),
             previews=body.partial_images if body.stream else 0,
             max_pixels=MAX_PIXELS,
+            max_output_pixels=MAX_OUTPUT_PIXELS,
         )
 
     async def _answer(self, http: HttpRequest, send: Send, body: OpenAiFields, job: Job) -> None:

@@ -14,16 +14,21 @@ class LoraFolder:
     path: Path | None = None
 
     def listing(self) -> dict[str, Path]:
-        return {file.stem: file for file in sorted(self.path.glob("*.safetensors"))} if self.path else {}
+        if not self.path:
+            return {}
+        files = {
+            file.relative_to(self.path).with_suffix("").as_posix(): file for file in self.path.rglob("*.safetensors")
+        }
+        # A name that is not UTF-8 is not printable, and could not be sent.
+        return {name: file for name, file in sorted(files.items()) if name.isprintable() and os.path.isfile(file)}  # noqa: PTH113
+
+    def file(self, name: str) -> Path:
+        if (file := self.listing().get(name)) is None:
+            raise InputError(f"`loras` names {name[:80]!r}, but there is no LoRA of that name; /v1/loras lists them")
+        return file
 
     def find(self, strengths: Mapping[str, float]) -> tuple[InputLora, ...]:
-        known = self.listing() if strengths else {}
-        for name in strengths:
-            if name not in known:
-                raise InputError(
-                    f"`loras` names {name[:80]!r}, but there is no LoRA of that name; /v1/loras lists them"
-                )
-        return tuple(InputLora(known[name], strength) for name, strength in strengths.items())
+        return tuple(InputLora(self.file(name), strength) for name, strength in strengths.items())
 
     def hide_path(self, message: str) -> str:
         return message.replace(f"{self.path}{os.sep}", "") if self.path else message

@@ -1,14 +1,17 @@
 """What all of a server's requests share."""
 
 import asyncio
+import contextlib
 import secrets
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from zimage.serve.errors import ApiError
 from zimage.serve.lora_folder import LoraFolder
+from zimage.serve.uploads import Arriving
 from zimage.service.jobs import Backend
 
 KEPT_BYTES = 256 << 20
@@ -61,4 +64,19 @@ class ServerState:
     queued: int = 0
     metrics: Metrics = field(default_factory=Metrics)
     store: PictureStore = field(default_factory=PictureStore)
+    arriving: Arriving = field(default_factory=Arriving)
     decoding: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(UPLOADS_DECODED_AT_ONCE))
+
+    def require_room(self) -> None:
+        if self.queued >= self.capacity:
+            raise ApiError(f"the queue is full, with {self.capacity} requests; try again", status=429)
+
+    @contextlib.contextmanager
+    def place(self) -> Iterator[None]:
+        """Holds a place in the queue, which a request takes once its body has arrived."""
+        self.require_room()
+        self.queued += 1
+        try:
+            yield
+        finally:
+            self.queued -= 1

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import re
 from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from zimage.serve.errors import ApiError
 UPLOAD_SECONDS = 120
 MAX_JSON_BYTES = 1 << 20
 MAX_FORM_BYTES = 32 << 20
+MAX_ARRIVING_BYTES = 512 << 20
 MAX_UPLOADED_PIXELS = 50_000_000
 # Fewer clear pixels than this are left by an editor, and mark nothing.
 MIN_HOLE_SHARE = 0.001
@@ -50,26 +52,41 @@ def _opened(data: bytes, name: str) -> Image.Image:
     return open_image(io.BytesIO(data), f"the {name}", MAX_UPLOADED_PIXELS)
 
 
-async def receive(request: Request, edit: bool) -> Upload:
+class Arriving(dict[object, int]):
+    """The bytes so far of each body that is on its way. A stalled one holds only those."""
+
+
+async def receive(request: Request, edit: bool, arriving: Arriving) -> Upload:
+    key = object()
+
+    async def chunks(max_bytes: int) -> AsyncGenerator[bytes, None]:
+        async for chunk in _limited(request, max_bytes):
+            arriving[key] = arriving.get(key, 0) + len(chunk)
+            if sum(arriving.values()) > MAX_ARRIVING_BYTES:
+                raise ApiError("too many uploads are under way; try again", status=429)
+            yield chunk
+
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            return await (_from_form(request) if edit else _from_json(request))
+            return await (_from_form(request, chunks(MAX_FORM_BYTES)) if edit else _from_json(chunks(MAX_JSON_BYTES)))
     except TimeoutError:
         raise ApiError(f"the body did not arrive in {UPLOAD_SECONDS} s", status=408) from None
+    finally:
+        arriving.pop(key, None)
 
 
-async def _from_json(request: Request) -> Upload:
-    body = b"".join([chunk async for chunk in _limited(request, MAX_JSON_BYTES)])
+async def _from_json(chunks: AsyncGenerator[bytes, None]) -> Upload:
+    body = b"".join([chunk async for chunk in chunks])
     try:
         return Upload(json.loads(body))
     except (ValueError, RecursionError) as error:
         raise ApiError(f"the body is not JSON ({error})") from None
 
 
-async def _from_form(request: Request) -> Upload:
+async def _from_form(request: Request, chunks: AsyncGenerator[bytes, None]) -> Upload:
     if not request.headers.get("content-type", "").startswith("multipart/form-data"):
         raise ApiError("an edit is sent as multipart/form-data, with the picture as a file in `image`")
-    parser = MultiPartParser(request.headers, _limited(request, MAX_FORM_BYTES), max_files=17, max_fields=64)
+    parser = MultiPartParser(request.headers, chunks, max_files=17, max_fields=64)
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
@@ -81,10 +98,26 @@ async def _from_form(request: Request) -> Upload:
         if not images or len(masks) > 1 or len(files) != len(images + masks):
             raise ApiError("an edit takes one uploaded file in `image`, and at most one in `mask`", "image")
         files = files[len(images) - 1 :]  # A chat sends its recent pictures, and means the newest.
-        fields = {name: value for name, value in form.items() if name not in ("image", "image[]", "mask")}
+        fields = _nested([item for item in form.multi_items() if item[0] not in ("image", "image[]", "mask")])
         return Upload(fields, *[await file.read() for file in files])
     finally:
         await form.close()
+
+
+def _nested(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """OpenAI's client spells a list as `name[]`, and a list of objects as `name[][key]`."""
+    fields: dict[str, Any] = {}
+    lists: dict[str, list[Any]] = {}
+    for name, value in items:
+        if not (match := re.fullmatch(r"(\w+)\[\](?:\[(\w+)\])?", name)):
+            fields[name] = value
+            continue
+        entries, key = lists.setdefault(match[1], []), match[2]
+        if key and entries and isinstance(entries[-1], dict) and key not in entries[-1]:
+            entries[-1][key] = value
+        else:
+            entries.append({key: value} if key else value)
+    return fields | lists
 
 
 async def _limited(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:

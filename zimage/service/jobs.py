@@ -25,6 +25,8 @@ class Job:
     """The number of previews that come before each picture."""
     max_pixels: int | None = None
     """The most that the model may be asked to draw at once."""
+    max_output_pixels: int | None = None
+    """The most that all the pictures may have together."""
 
 
 @dataclass(frozen=True, kw_only=True)

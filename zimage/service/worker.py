@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from zimage.errors import InputError, ZImageError
+from zimage.errors import CheckpointError, InputError, ZImageError
 from zimage.request.request import Resolved
 from zimage.request.seeds import consecutive_seeds
 from zimage.service.background import Background
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from zimage.engine.engine import Engine
 
 ENCODING_THREADS = 4
+log = logging.getLogger("zimage")
 Arrival = Future[EncodedPicture] | None
 
 
@@ -45,10 +47,11 @@ class Worker:
         self._drawing = ThreadPoolExecutor(1, "zimage-drawing")
         self._encoding = Background(ENCODING_THREADS)
         self._waiting: list[_Ticket] = []
-        self.loading = self._drawing.submit(self._load, open_engine)
+        self._open_engine = open_engine
+        self.loading = self._drawing.submit(self._load)
 
-    def _load(self, open_engine: Callable[[], "Engine"]) -> int:
-        self.engine = open_engine()
+    def _load(self) -> int:
+        self.engine = self._open_engine()
         self.engine.load()
         return self.engine.checkpoint.default_size
 
@@ -75,23 +78,45 @@ class Worker:
             work.cancel()
 
     def _work(self, ticket: _Ticket) -> None:
-        if self.loading.exception():
-            raise Unavailable("the model could not be loaded; see the server's log")
         try:
             with contextlib.suppress(_Cancelled):
-                job = ticket.check()
-                request = self.engine.resolve(job.request)
-                if job.max_pixels and math.prod(request.final_size) > job.max_pixels:
-                    size = "{}x{}".format(*request.final_size)
-                    raise InputError(
-                        f"{size} is past the limit of {job.max_pixels:,} pixels; ask for a smaller picture"
-                    )
-                for seed in consecutive_seeds(request.seed, job.count):
-                    self._draw(ticket, replace(request, seed=seed))
+                if self.loading.exception():
+                    self._reload()
+                self._run(ticket)
             return
         except ZImageError as error:
             failure = type(error)(str(error))
         raise failure  # From out here it holds no frame, and so no tensor.
+
+    def _run(self, ticket: _Ticket) -> None:
+        job = ticket.check()
+        request = self.engine.resolve(job.request)
+        if job.max_pixels and math.prod(request.final_size) > job.max_pixels:
+            size = "{}x{}".format(*request.final_size)
+            raise InputError(f"{size} is past the limit of {job.max_pixels:,} pixels; ask for a smaller picture")
+        if job.max_output_pixels and job.count * math.prod(request.output_size) > job.max_output_pixels:
+            raise InputError(f"the pictures would pass {job.max_output_pixels:,} pixels in all; ask for fewer")
+        for seed in consecutive_seeds(request.seed, job.count):
+            try:
+                self._draw(ticket, replace(request, seed=seed))
+                continue
+            except (CheckpointError, RuntimeError):
+                log.exception("the model's files or the GPU failed, so the model is loaded again")
+            self._reload()
+            request = self.engine.resolve(job.request)
+            self._draw(ticket, replace(request, seed=seed))
+
+    def _reload(self) -> None:
+        """Until it succeeds, `loading` shows that nothing can be drawn. Each later job tries again."""
+        self.loading = Future()
+        try:
+            if hasattr(self, "engine"):
+                self.engine.unload()
+            self.loading.set_result(self._load())
+        except Exception as error:
+            log.error("the model could not be loaded: %s", error)
+            self.loading.set_exception(Unavailable(str(error)))
+            raise Unavailable("the model could not be loaded; see the server's log") from None
 
     def _draw(self, ticket: _Ticket, request: Resolved) -> None:
         from zimage.service.previews import Previewer  # It imports torch, which a server first listens without.

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from zimage.checkpoint.containers.headers import Header
-from zimage.checkpoint.containers.stored import FLOAT_TYPES, OpenFile, Packing, Stored, swizzled_shape
+from zimage.checkpoint.containers.stored import FLOAT_TYPES, LowBitLayout, OpenFile, Packing, Stored, swizzled_shape
 from zimage.errors import CheckpointError
+from zimage.formats.low_bits import PLANES
 from zimage.formats.tensor import NVFP4_BLOCK
 
 # Each format's mode, and the type of its stored weight.
@@ -15,8 +16,14 @@ LAYER_FORMATS = {
     "float8_e5m2": ("fp8", "F8_E5M2"),
     "int8_tensorwise": ("int8", "I8"),
     "nvfp4": ("nvfp4", "U8"),
+    "mxfp8": ("fp8", "F8_E4M3"),
+    "convrot_w4a4": ("int8", "I8"),
+    "asym_w4a8_int8": ("int8", "I8"),
+    "w6a8_int8": ("int8", "I8"),
 }
-PLAIN_FP8 = {dtype: name for name, (mode, dtype) in LAYER_FORMATS.items() if mode == "fp8"}
+GROUPED_FORMATS = ("asym_w4a8_int8", "w6a8_int8")
+MXFP8_BLOCK = 32
+PLAIN_FP8 = {dtype: name for name, (_, dtype) in LAYER_FORMATS.items() if name.startswith("float8")}
 SETTINGS = {
     "format",
     "full_precision_matrix_mult",
@@ -25,6 +32,9 @@ SETTINGS = {
     "per_row",
     "orig_dtype",
     "orig_shape",
+    "group_size",
+    "quant_group_size",
+    "linear_dtype",
 }
 # These serve only a fixed scale for activations, and ours are worked out for each row.
 ACTIVATION_SCALES = ("input_scale", "scale_input")
@@ -69,7 +79,7 @@ def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[
     """Takes the scales that it uses out of `tensors`. Any that is left is refused by name later."""
 
     def refuse(fault: str) -> CheckpointError:
-        return CheckpointError(f"the layer {layer} {fault}; use a file in BF16, FP8, INT8, NVFP4 or GGUF")
+        return CheckpointError(f"the layer {layer} {fault}; use a file in BF16, FP8, INT8, NVFP4, W4A8 or GGUF")
 
     def take(ending: str, *counts: int) -> Stored | None:
         scale = tensors.pop(f"{layer}.{ending}", None)
@@ -93,24 +103,50 @@ def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[
     for ending in ACTIVATION_SCALES:
         tensors.pop(f"{layer}.{ending}", None)
 
-    shape = weight.shape
-    tensor_scale = None
-    if mode == "nvfp4":
-        shape = (shape[0], 2 * shape[1])
-        scale = tensors.pop(f"{layer}.weight_scale", None)
-        tensor_scale = take("weight_scale_2", 1)
-        blocks = shape[1] // NVFP4_BLOCK
-        tiled = swizzled_shape(shape[0], blocks)
-        if scale and (scale.shape != tiled or scale.dtype not in ("F8_E4M3", "U8") or shape[1] % NVFP4_BLOCK):
-            raise refuse(f"has a weight_scale of {list(scale.shape)} {scale.dtype}, not {list(tiled)} F8_E4M3")
+    def take_swizzled(block: int, dtypes: tuple[str, ...]) -> Stored | None:
+        scale, tiled = tensors.pop(f"{layer}.weight_scale", None), swizzled_shape(shape[0], shape[1] // block)
+        if scale and (scale.shape != tiled or scale.dtype not in dtypes or shape[1] % block):
+            raise refuse(f"has a weight_scale of {list(scale.shape)} {scale.dtype}, not {list(tiled)} {dtypes[0]}")
+        return scale
+
+    name, shape = settings["format"], weight.shape
+    rows = shape[0] if len(shape) == 2 else 1
+    tensor_scale = low_bits = None
+    block = {"nvfp4": NVFP4_BLOCK, "mxfp8": MXFP8_BLOCK}.get(name)
+    if block and settings.get("group_size", block) != block:
+        raise refuse(f"has a group_size of {settings['group_size']!r}, but that of {name} is {block}")
+    if name == "nvfp4":
+        shape = rows, 2 * shape[1]
+        scale, tensor_scale = take_swizzled(NVFP4_BLOCK, ("F8_E4M3", "U8")), take("weight_scale_2", 1)
+    elif name == "mxfp8":
+        scale = take_swizzled(MXFP8_BLOCK, ("F8_E8M0", "U8"))
+    elif name in GROUPED_FORMATS:
+        groups = tensors.pop(f"{layer}.weight_s_rel", None)
+        if not groups or groups.shape[:-1] != (rows,) or groups.dtype not in (*FLOAT_TYPES, "F8_E4M3", "U8"):
+            raise refuse(f"is {name}, but lacks a weight_s_rel for each of its rows")
+        width = groups.shape[1] * int(settings.get("group_size", 16))
+        bits = 8 * shape[1] / width
+        if bits not in PLANES or width % 8 or f"{layer}.weight_correction" in tensors:
+            raise refuse(f"is {name} of {bits:g} bits or with zero points, which zimage does not read")
+        shape, scale = (rows, width), take("weight_s_channel", rows)
+        low_bits = LowBitLayout(int(bits), groups, take("weight_codebook", 1 << int(bits)))
     else:
-        rows = shape[0] if len(shape) == 2 else 1
         scale = take("weight_scale", 1, rows) or take("scale_weight", 1, rows)
+        if name == "convrot_w4a4":
+            shape, low_bits = (rows, 2 * shape[1]), LowBitLayout(4)
     if needs_scale and not (scale and (tensor_scale or mode != "nvfp4")):
-        raise refuse(f"is {settings['format']}, but lacks its weight_scale{'_2' if scale else ''}")
-    group = settings.get("convrot_groupsize", 256) if settings.get("convrot") else 1
+        raise refuse(f"is {name}, but lacks its weight_scale{'_2' if scale else ''}")
+    group = settings.get("convrot_groupsize", 256) if settings.get("convrot") or low_bits else 1
     if group not in [4**power for power in range(7)] or (group > 1 and shape[1] % group):
         raise refuse(f"has a convrot_groupsize of {group!r}, which is no power of 4 that divides its rows")
-    columns = take("pre_quant_scale", shape[1]) if len(shape) == 2 else None
-    packing = Packing(mode, scale, tensor_scale, columns, int(group), bool(settings.get("full_precision_matrix_mult")))
+    packing = Packing(
+        mode,
+        scale,
+        tensor_scale,
+        column_scale=take("pre_quant_scale", shape[1]) if len(shape) == 2 else None,
+        group=int(group),
+        weights_only=bool(settings.get("full_precision_matrix_mult")),
+        block=block if name == "mxfp8" else None,
+        low_bits=low_bits,
+    )
     return replace(weight, dtype=dtype, shape=shape, packing=packing)

@@ -48,7 +48,7 @@ def read_header(path: Path) -> Header:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}; check the path") from error
     except EOFError:
         raise CheckpointError(f"{path} is cut short, or has a damaged header; download it again") from None
-    except (SafetensorError, ValueError, KeyError, TypeError) as error:
+    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"{path} has a damaged header ({error}); download it again") from error
 
 

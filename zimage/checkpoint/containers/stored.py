@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zimage import ops
 from zimage.errors import CheckpointError
 from zimage.files import reading
 from zimage.formats.blocks import BLOCK_FORMATS
+from zimage.formats.low_bits import LowBits
 from zimage.formats.tensor import NVFP4_BLOCK, QuantizedTensor, from_blocks
 from zimage.model.matrices import PackedRows
 
@@ -32,6 +34,24 @@ def version_of(status: os.stat_result) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
+class LowBitLayout:
+    """With no group scales, values are signed nibbles. With no codebook, the levels are even around the middle."""
+
+    bits: int
+    group_scales: "Stored | None" = None
+    codebook: "Stored | None" = None
+
+    @property
+    def groups(self) -> int:
+        return self.group_scales.shape[1] if self.group_scales else 1
+
+    @property
+    def scale_type(self) -> torch.dtype:
+        in_bytes = self.group_scales and self.group_scales.dtype not in FLOAT_TYPES
+        return torch.float8_e4m3fn if in_bytes else torch.float32
+
+
+@dataclass(frozen=True)
 class Packing:
     mode: str
     """A mode of `QuantizedTensor`."""
@@ -42,6 +62,9 @@ class Packing:
     """The rotation mixes groups of so many values."""
     weights_only: bool = False
     """The file asks that this layer's activations are not quantised."""
+    block: int | None = None
+    """In MXFP8, so many values share a scale that is a power of two."""
+    low_bits: LowBitLayout | None = None
 
 
 @dataclass(frozen=True)
@@ -102,16 +125,34 @@ class OpenFile:
                 from_blocks(raw.view(torch.uint8), packing.mode, shape if whole_blocks else (1, rows * width))
             )
         scales: tuple[Tensor, ...]
+        low_bits = None
         if packing.scale and packing.tensor_scale:
             data = raw.view(torch.uint8).view(rows, width // 2)
             block_scales = self._unswizzled(packing.scale, first_row, rows)[:, : width // NVFP4_BLOCK].contiguous()
             scales = block_scales.view(torch.float8_e4m3fn), self.values(packing.tensor_scale).float().view(())
-        else:
+        elif packing.scale and packing.block:
             data = raw.view(BYTE_TYPES[stored.dtype]).view(shape)
+            exponents = self._unswizzled(packing.scale, first_row, rows)[:, : width // packing.block, None]
+            scales = ((exponents.float() - 127).exp2(),)
+        else:
             scales = (self._row_scales(packing.scale, first_row, rows).view(-1, 1).expand(rows, 1).contiguous(),)
+            if packing.low_bits:
+                low_bits = self._low_bits(packing.low_bits, raw.view(torch.uint8).view(rows, -1), first_row)
+                data = ops.unpack_low_bits(*low_bits, raw.new_empty(shape, dtype=torch.int8))
+            else:
+                data = raw.view(BYTE_TYPES[stored.dtype]).view(shape)
         q = QuantizedTensor(packing.mode, torch.Size(shape), torch.float32, data, *(s.to(raw.device) for s in scales))
         columns = self.values(packing.column_scale).float().to(raw.device) if packing.column_scale else None
-        return PackedRows(q, packing.group, columns)
+        return PackedRows(q, packing.group, columns, low_bits)
+
+    def _low_bits(self, layout: LowBitLayout, data: Tensor, first_row: int) -> LowBits:
+        levels = torch.arange(1 << layout.bits, dtype=torch.float32, device="cpu") - (1 << layout.bits - 1)
+        if layout.group_scales is None:
+            return LowBits(data, levels.roll(8).to(data.device), data.new_ones((len(data), 1), dtype=torch.float32))
+        scales = self.values(layout.group_scales, first_row * layout.groups, len(data) * layout.groups)
+        scales = scales.float() if layout.scale_type == torch.float32 else scales.view(layout.scale_type)
+        levels = self.values(layout.codebook).float() if layout.codebook else levels
+        return LowBits(data, levels.to(data.device), scales.view(len(data), -1).to(data.device))
 
     def _row_scales(self, scale: Stored | None, first_row: int, rows: int) -> Tensor:
         if scale is None:
@@ -119,7 +160,7 @@ class OpenFile:
         return (self.values(scale) if scale.count == 1 else self.values(scale, first_row, rows)).float()
 
     def _unswizzled(self, scale: Stored, first_row: int, rows: int) -> Tensor:
-        """NVFP4's scales lie as cuBLAS wants them, in tiles of 128 rows by 4 blocks."""
+        """The scales of NVFP4 and MXFP8 lie as cuBLAS wants them, in tiles of 128 rows by 4 blocks."""
         skipped = first_row % SWIZZLED_ROWS
         columns = scale.shape[1]
         tiled_rows = skipped + rows + -(skipped + rows) % SWIZZLED_ROWS

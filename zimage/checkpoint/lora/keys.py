@@ -6,12 +6,14 @@ from typing import NamedTuple
 from zimage.checkpoint import names
 from zimage.checkpoint.part import Part
 
-PREFIX = r"(?:base_model\.model\.)?(?:model\.diffusion_model\.|diffusion_model\.|transformer\.|lora_unet_|lora_transformer_|lycoris_)?"  # noqa: E501
+PREFIX = r"(?:base_model\.model\.)?(?:model\.diffusion_model\.|diffusion_model\.|transformer\.|lora_unet__?|lora_transformer_|lycoris_)?"  # noqa: E501
 ROLES = {
     "down": r"(?:lora_A|lora_down|lora\.down)(?:\.\w+)?\.weight",
     "up": r"(?:lora_B|lora_up|lora\.up)(?:\.\w+)?\.weight",
     **{role: role for role in ("alpha", "diff", "diff_b")},
     **{f"w{side}{end}": rf"lokr_w{side}{end}(?:\.default)?" for side in "12" for end in ("", "_a", "_b")},
+    **{f"hada{side}{end}": rf"hada_w{side}{end}(?:\.default)?" for side in "12" for end in ("_a", "_b")},
+    "magnitude": r"(?:dora_scale|magnitude|lora_magnitude_vector(?:\.\w+){0,2})",
 }
 KEY = re.compile(rf"{PREFIX}(?P<module>.+?)\.(?:{'|'.join(f'(?P<{role}>{ending})' for role, ending in ROLES.items())})")
 

@@ -1,8 +1,6 @@
 """A LoRA file as deltas. Every key is applied, or the file is refused."""
 
 import hashlib
-import json
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,8 +15,8 @@ from zimage.checkpoint.containers.stored import BYTE_TYPES, FLOAT_TYPES, OpenFil
 from zimage.checkpoint.lora import keys
 from zimage.checkpoint.lora.deltas import Delta
 from zimage.checkpoint.lora.keys import Target
+from zimage.checkpoint.lora.scaling import Scaling
 from zimage.checkpoint.part import Part, listed
-from zimage.checkpoint.sources import read_json
 from zimage.errors import CheckpointError
 from zimage.files import file_hash
 
@@ -48,12 +46,8 @@ def read_lora(path: Path, transformer: Part) -> Lora:
             )
         tensors[key] = file.values(stored).view((READABLE | WHOLE_NUMBERS)[stored.dtype]).view(stored.shape)
     try:
-        own = dict(json.loads(header.metadata.get("lora_adapter_metadata", "{}")))
-        settings = {key.removeprefix("transformer."): value for key, value in own.items()}
-        if path.stem == "adapter_model" and path.with_name("adapter_config.json").exists():
-            settings = read_json(path.with_name("adapter_config.json"))
-        return Lora(path.name, file_hash(path), _deltas(tensors, settings, transformer))
-    except (CheckpointError, ValueError, TypeError, AttributeError) as error:
+        return Lora(path.name, file_hash(path), _deltas(tensors, Scaling.of_file(path, header.metadata), transformer))
+    except (CheckpointError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"{path}: {error}") from None
 
 
@@ -62,40 +56,41 @@ def from_tensors(tensors: Mapping[str, Tensor], transformer: Part) -> Lora:
     digest = hashlib.sha256()
     for tensor in own.values():
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return Lora("tensors", digest.hexdigest(), _deltas(own, {}, transformer))
+    return Lora("tensors", digest.hexdigest(), _deltas(own, Scaling(), transformer))
 
 
-def _deltas(tensors: dict[str, Tensor], settings: dict[str, Any], transformer: Part) -> dict[str, list[Delta]]:
+def _deltas(tensors: dict[str, Tensor], scaling: Scaling, transformer: Part) -> dict[str, list[Delta]]:
     known = keys.targets(transformer)
+    parsed = {key: keys.parse(key) or ("", "") for key in tensors}
+    # Extracting a LoRA from two checkpoints also yields what never differed, and a norm that the model does not run.
+    idle = {
+        module for key, (module, role) in parsed.items() if role in ("up", "down") and not tensors[key].float().any()
+    }
     unplaced = []
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
-        module, role = keys.parse(key) or ("", "")
+        module, role = parsed[key]
         name = f"{module}_{'bias' if role == 'diff_b' else 'weight'}"
         name = module if role == "diff" and module in known else name
-        if name not in known or role in modules[name]:
+        if name not in known:
+            if not (module in (*idle, "norm_final") or (role.startswith("diff") and not tensor.float().any())):
+                unplaced.append(key)
+        elif role in modules[name]:
             unplaced.append(key)
-        elif not tensor.float().isfinite().all():
+        elif role != "alpha" and not tensor.float().isfinite().all():
             raise CheckpointError(f"{key} has NaN or infinite values; download it again")
         else:
             modules[name][role] = tensor
-    if unplaced:
+    if unplaced or not modules:
         raise CheckpointError(
-            f"Z-Image's transformer has no place for {listed(unplaced)}; it is a DoRA, a LoRA for the text encoder, or "
-            "one for another model"
+            f"Z-Image's transformer has no place for {listed(unplaced or list(tensors))}; it is a LoRA for the text "
+            "encoder, or one for another model"
         )
-    patterns = {
-        f"_{key.lstrip('^').replace('.', '_')}_weight": a for key, a in (settings.get("alpha_pattern") or {}).items()
-    }
-    for pattern in patterns:
-        if not any(f"_{name}".endswith(pattern) for name in modules):
-            raise CheckpointError(f"its alpha_pattern names {pattern[1:-7]}, which is none of its modules")
+    scaling.check_patterns(modules)
     deltas = defaultdict(list)
     for name, roles in modules.items():
         if not _repeats_split_keys(name, modules):
-            alphas = [alpha for pattern, alpha in patterns.items() if f"_{name}".endswith(pattern)]
-            alpha = roles.pop("alpha").item() if "alpha" in roles else next(iter(alphas), settings.get("lora_alpha"))
-            deltas[known[name].tensor].append(_delta(name, roles, known[name], alpha, bool(settings.get("use_rslora"))))
+            deltas[known[name].tensor].append(_delta(name, roles, known[name], scaling))
     return dict(deltas)
 
 
@@ -106,40 +101,48 @@ def _repeats_split_keys(name: str, modules: Mapping[str, object]) -> bool:
     return ending in twins and all(f"{block}_attention_{twin}" in modules for twin in twins[ending])
 
 
-def _delta(name: str, roles: dict[str, Tensor], target: Target, alpha: float | None, rank_stabilised: bool) -> Delta:
-    shape, place = (target.rows, target.width), (target.first_row, target.rows)
-    described = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in roles.items()) or "only an alpha"
-    misfit = CheckpointError(
-        f"{name.removesuffix('_weight')} has {described}, which do not make this model's {list(shape)}; the LoRA is "
-        "incomplete, or for another model"
-    )
-    if roles.keys() in ({"diff"}, {"diff_b"}):
-        (difference,) = roles.values()
-        if [size for size in difference.shape if size > 1] != [size for size in shape if size > 1]:
-            raise misfit
-        return Delta("whole", (difference.reshape(shape),), 1, *place)
-    if not roles or any(tensor.ndim != 2 for tensor in roles.values()):
-        raise misfit
-    if roles.keys() == {"up", "down"}:
-        up = roles["up"]
-        down = roles["down"]
-        rank = len(roles["down"])
-        if (len(up), down.shape[1]) != shape or up.shape[1] != rank:
-            raise misfit
-        scale = 1 if alpha is None else alpha / (math.sqrt(rank) if rank_stabilised else rank)
-        return Delta("product", (up, down), scale, *place)
-    sides = []
-    scale = 1.0
-    rest = dict(roles)
+def _delta(name: str, roles: dict[str, Tensor], target: Target, scaling: Scaling) -> Delta:
+    shape = target.rows, target.width
+    described = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in roles.items())
+    factors = dict(roles)
+    alpha, magnitude = factors.pop("alpha", None), factors.pop("magnitude", None)
+    if magnitude is not None and magnitude.ndim == 1:
+        magnitude = magnitude[:, None]
+    form = _form(factors, shape)
+    lengths_fit = magnitude is None or magnitude.shape in ((target.rows, 1), (1, target.width))
+    if form is None or not lengths_fit or (alpha is not None and alpha.numel() != 1):
+        raise CheckpointError(
+            f"{name.removesuffix('_weight')} has {described}, which do not make this model's {list(shape)}; the LoRA "
+            "is incomplete, or for another model"
+        )
+    kind, tensors, rank = form
+    scale = 1 if kind == "whole" else scaling.factor(name, None if alpha is None else alpha.float().item(), rank)
+    return Delta(kind, tensors, scale, target.first_row, target.rows, magnitude)
+
+
+def _form(factors: dict[str, Tensor], shape: tuple[int, int]) -> tuple[Any, tuple[Tensor, ...], int | None] | None:
+    """Returns the kind of delta that the tensors make, its factors and its rank, or None if they make none."""
+    if factors.keys() in ({"diff"}, {"diff_b"}):
+        (difference,) = factors.values()
+        fits = [size for size in difference.shape if size > 1] == [size for size in shape if size > 1]
+        return ("whole", (difference.reshape(shape),), None) if fits else None
+    if any(tensor.ndim != 2 for tensor in factors.values()):
+        return None
+    for kind, names in (("product", ("up", "down")), ("hadamard", ("hada1_a", "hada1_b", "hada2_a", "hada2_b"))):
+        if factors.keys() == set(names):
+            tensors = tuple(factors[name] for name in names)
+            pairs = zip(tensors[::2], tensors[1::2], strict=True)
+            fits = all((len(up), down.shape[1]) == shape and up.shape[1] == len(down) for up, down in pairs)
+            return (kind, tensors, len(tensors[1])) if fits else None
+    sides, rank = [], None
     for side in ("w1", "w2"):
-        if side in rest:
-            sides.append(rest.pop(side))
+        if side in factors:
+            sides.append(factors.pop(side))
             continue
-        a, b = rest.pop(f"{side}_a", None), rest.pop(f"{side}_b", None)
-        if a is None or b is None or a.shape[1] != len(b):
-            raise misfit
+        a, b = factors.pop(f"{side}_a", None), factors.pop(f"{side}_b", None)
+        if a is None or b is None or a.shape[1] != len(b) or len(a) > shape[0] or b.shape[1] > shape[1]:
+            return None
         sides.append(a.float() @ b.float())
-        scale = 1 if alpha is None else alpha / len(b)  # With two whole sides, the stored alpha means nothing.
-    if rest or tuple(a * b for a, b in zip(sides[0].shape, sides[1].shape, strict=True)) != shape:
-        raise misfit
-    return Delta("kronecker", tuple(sides), scale, *place)
+        rank = len(b)
+    fits = not factors and tuple(a * b for a, b in zip(sides[0].shape, sides[1].shape, strict=True)) == shape
+    return ("kronecker", tuple(sides), rank) if fits else None

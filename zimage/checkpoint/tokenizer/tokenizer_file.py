@@ -12,6 +12,16 @@ import tokenizers
 
 # Qwen3's chat template for one user message, with a generation prompt and thinking enabled.
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+QWEN_VOCABULARY = 151_643
+# These follow the vocabulary, in this order. A bare vocab.json lacks them.
+ADDED_TOKENS = [
+    *(f"<|{name}|>" for name in ("endoftext", "im_start", "im_end")),
+    *(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad", "vision") for end in ("start", "end")),
+    *(f"<|{name}_pad|>" for name in ("vision", "image", "video")),
+    *("<tool_call>", "</tool_call>"),
+    *(f"<|{name}|>" for name in ("fim_prefix", "fim_middle", "fim_suffix", "fim_pad", "repo_name", "file_sep")),
+    *("<tool_response>", "</tool_response>", "<think>", "</think>"),
+]
 
 
 def read_tokenizer(path: Path) -> Callable[[str], list[int]]:
@@ -20,12 +30,16 @@ def read_tokenizer(path: Path) -> Callable[[str], list[int]]:
         from transformers import Qwen2Tokenizer
 
         tokenizer = Qwen2Tokenizer.from_pretrained(path.parent, local_files_only=True).backend_tokenizer
+        if tokenizer.token_to_id("<|im_start|>") is None and tokenizer.get_vocab_size(False) == QWEN_VOCABULARY:
+            tokenizer.add_tokens(ADDED_TOKENS)
     else:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
     return in_chat(tokenizer)
 
 
 def in_chat(tokenizer: tokenizers.Tokenizer) -> Callable[[str], list[int]]:
+    if tokenizer.token_to_id("<|im_start|>") is None:
+        raise ValueError("it lacks the chat's markers, so it is not Qwen3's")
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return lambda prompt: tokenizer.encode(CHAT.format(prompt)).ids

@@ -1,0 +1,66 @@
+"""Whether a transformer is Turbo or the base model. Their tensors are alike, so only what lies around them can tell."""
+
+import re
+from pathlib import Path
+
+from zimage.checkpoint.part import SETTINGS_KEY, Part
+from zimage.checkpoint.sources import Folder, Repository, read_json
+from zimage.errors import CheckpointError
+from zimage.request.model import BASE_MODEL, DEFAULT_MODEL, VARIANTS, ModelSpec
+
+VARIANT_KEY = "zimage.variant"
+SCHEDULER = "scheduler/scheduler_config.json"
+OTHER_SCHEDULES = (
+    "use_dynamic_shifting",
+    "use_karras_sigmas",
+    "use_exponential_sigmas",
+    "use_beta_sigmas",
+    "invert_sigmas",
+    "shift_terminal",
+    "stochastic_sampling",
+)
+# The base model is published under the bare name, followed only by a format.
+FORMAT_WORD = r"b?f(?:p|loat)?\d+|nvfp4|mxfp8|int\d|i?q\d|w\da\d|e\dm\d\w*|convrot|scaled|mixed|[01klms]|x[sl]|nl"
+BARE_NAME = re.compile(rf"z[-_ ]?image(?:[-_ .](?:{FORMAT_WORD}))*")
+
+
+def find_variant(spec: ModelSpec, source: Repository, named: Part | None) -> tuple[str | None, float | None]:
+    """Returns the variant, if anything tells it, and any shift of its own. `named` is a transformer given by itself."""
+    if named and spec.diffusion_model:
+        if (variant := named.metadata.get(VARIANT_KEY)) in tuple(VARIANTS):
+            return variant, None
+        own = spec.diffusion_model.absolute()
+        folder = own if own.is_dir() else own.parent
+        folder = folder.parent if folder.name == "transformer" else own
+        if folder.is_dir() and (shift := _shift(Folder(folder))):
+            return _of_shift(shift), shift
+        if variant := _of_name(own, named):
+            return variant, None
+        if str(spec.model or DEFAULT_MODEL) == DEFAULT_MODEL:
+            return None, None
+    shift = _shift(source)
+    return "base" if str(spec.model).lower() == BASE_MODEL.lower() else _of_shift(shift), shift
+
+
+def _of_name(path: Path, part: Part) -> str | None:
+    name = path.stem.lower()
+    if "turbo" in name:
+        return "turbo"
+    # Whoever converted a file chose its name, and may have left "turbo" out.
+    is_published = BARE_NAME.fullmatch(name) and SETTINGS_KEY not in part.metadata
+    return "base" if is_published or re.search(r"z[-_ ]?image[-_ ]?base", name) else None
+
+
+def _of_shift(shift: float | None) -> str:
+    return "base" if shift == VARIANTS["base"].shift else "turbo"
+
+
+def _shift(source: Repository) -> float | None:
+    path = source.first(SCHEDULER)
+    settings = read_json(path)
+    for key in filter(settings.get, OTHER_SCHEDULES):
+        raise CheckpointError(f"{path} sets {key}, but only a fixed shift is supported; use the model's own scheduler")
+    shift = settings.get("shift")
+    if shift is not None and (not isinstance(shift, int | float) or not shift > 0):
+        raise CheckpointError(f"{path} has a shift of {shift!r}, but it must be a number above 0; Turbo's is 3")
+    return shift

@@ -1,0 +1,36 @@
+"""Rounding that keeps, on average, a change that is smaller than the type's step."""
+
+import torch
+from torch import Tensor
+
+PERIOD = 1 << 24
+# These shares of the period are far from every simple fraction, so any rows and columns get an even spread.
+ROW_STRIDE, COLUMN_STRIDE = 12_664_745, 9_560_333
+EXPONENT_BITS = 0x7F800000
+
+
+def dither(like: Tensor, first_row: int) -> Tensor:
+    """Returns a number from -1/2 to 1/2 for each place of a matrix. It is the same on every device, and every time."""
+    rows = torch.arange(first_row, first_row + len(like), device=like.device) * ROW_STRIDE % PERIOD / PERIOD
+    columns = torch.arange(like.shape[1], device=like.device) * COLUMN_STRIDE % PERIOD / PERIOD
+    return (rows[:, None] + columns).frac_().sub_(0.5)
+
+
+def is_faint(change: Tensor, base: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns, for each row, whether rounding `base + change` to the nearest value would lose part of the change."""
+    size = change.norm(dim=1, keepdim=True)
+    return (size > 0) & (size < torch.finfo(dtype).eps * base.norm(dim=1, keepdim=True))
+
+
+def rounded_sum(base: Tensor, changed: Tensor, dtype: torch.dtype, first_row: int) -> Tensor:
+    """Returns `changed` in `dtype`. Both are FP32. Rows that differ only faintly from `base` are dithered."""
+    if dtype == torch.float32:
+        return changed
+    change, numbers = changed - base, torch.finfo(dtype)
+    faint = is_faint(change, base, dtype)
+    # The change is kept against the rounded base, which is what the picture without it has.
+    target = change.add_(base.to(dtype).float())
+    step = (target.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp_min_(numbers.tiny)
+    step *= numbers.eps
+    target.div_(step).add_(dither(base, first_row)).round_().mul_(step).clamp_(numbers.min, numbers.max)
+    return torch.where(faint, target, changed).to(dtype)

@@ -1,0 +1,90 @@
+"""Values of three to six bits, to the INT8 codes that they stand for."""
+
+import torch
+from torch import Tensor
+
+from zimage.cuda.compiler import Source
+from zimage.cuda.launch import kernel
+from zimage.errors import InputError
+from zimage.formats.low_bits import PLANES
+from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.launching import ceil_div
+from zimage.ops.core.op import Op, require
+from zimage.ops.core.variants import Variant
+
+THREADS = 256
+RUN = 16
+SOURCES = {
+    bits: Source.of("quant/low_bits.cu", LOW_BITS=low, HIGH_BITS=high, THREADS=THREADS, RUN=RUN)
+    for bits, (low, high) in PLANES.items()
+}
+
+
+def _bits(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> int:
+    bits = levels.numel().bit_length() - 1
+    fits = out.ndim == group_scales.ndim == 2 and out.shape[1] % 8 == 0 and len(group_scales) == len(out)
+    if not (fits and bits in PLANES and levels.shape == (1 << bits,)) or data.shape != (
+        len(out),
+        out.shape[1] * bits // 8,
+    ):
+        shapes = [list(each.shape) for each in (data, levels, group_scales, out)]
+        raise InputError(f"{shapes} are not the bytes, the 8 to 64 levels, the scales and the codes of one matrix")
+    return bits
+
+
+def reference(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> Tensor:
+    """The first three are as in `formats.low_bits.LowBits`. out: [rows, width] of INT8."""
+    low, high = PLANES[_bits(data, levels, group_scales, out)]
+    split = out.shape[1] * low // 8
+
+    def fields(plane: Tensor, bits: int) -> Tensor:
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
+        return (plane[..., None] >> shifts & (1 << bits) - 1).flatten(1)
+
+    indices = fields(data[:, :split], low)
+    if high:
+        indices |= fields(data[:, split:], high) << low
+    values = levels[indices.int()].view(*group_scales.shape, -1) * group_scales.float()[..., None]
+    return out.copy_(values.round_().clamp_(-127, 127).flatten(1))
+
+
+def launch(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> Tensor:
+    bits = _bits(data, levels, group_scales, out)
+    rows, width = out.shape
+    tensors = data, levels, group_scales, out
+    require(out.numel() > 0 and width % (RUN * group_scales.shape[1]) == 0, f"groups are not whole runs of {RUN}")
+    require(data.shape[1] % 8 == data.data_ptr() % 8 == out.data_ptr() % 16 == 0, "rows are not aligned")
+    require(all(each.is_contiguous() and each.device == data.device for each in tensors), "an operand is not dense")
+    require((levels.dtype, out.dtype) == (torch.float32, torch.int8), "the levels are not FP32, or the codes not INT8")
+    require(group_scales.dtype in (torch.float32, torch.float8_e4m3fn), "the scales are neither FP32 nor FP8")
+    kernel(SOURCES[bits], "unpack_low_bits", data.device)(
+        (rows, ceil_div(width, RUN * THREADS)),
+        THREADS,
+        *(data, levels, group_scales, group_scales.itemsize, group_scales.shape[1], out, width),
+    )
+    return out
+
+
+def _case(name: str, rows: int, width: int, bits: int, group: int, scales: torch.dtype = torch.float8_e4m3fn) -> Case:
+    def arguments(draw: Draw) -> tuple[object, ...]:
+        group_scales = (40 * draw.factors(rows, width // group)).to(scales)
+        out = torch.zeros(rows, width, dtype=torch.int8, device=draw.device)
+        return draw.integers(rows, width * bits // 8), 2 * draw.normal(1 << bits), group_scales, out
+
+    return Case(name, arguments, large=rows > 1000)
+
+
+unpack_low_bits = Op(
+    "unpack_low_bits",
+    "ComfyUI's values of three to six bits, as INT8 codes",
+    reference,
+    launch,
+    {Variant(torch.uint8): tuple(SOURCES.values())},
+    cases=(
+        _case("gate and up", 20_480, 3840, 4, 16),
+        *(_case(f"{bits} bits", 5, 4160, bits, 16) for bits in PLANES),
+        _case("one FP32 scale a row", 3, 256, 4, 256, torch.float32),
+    ),
+    judged_by="bits",
+    writes=3,
+)
