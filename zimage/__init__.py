@@ -13,15 +13,50 @@ from zimage.pictures.saving import save_picture
 from zimage.version import __version__
 
 if TYPE_CHECKING:
+    from zimage.pipeline.components import (
+        AutoencoderKL,
+        FlowMatchEulerDiscreteScheduler,
+        GGUFQuantizationConfig,
+        ZImageControlNetModel,
+        ZImageTransformer2DModel,
+    )
+    from zimage.pipeline.kinds import (
+        AutoPipelineForImage2Image,
+        AutoPipelineForInpainting,
+        AutoPipelineForText2Image,
+        DiffusionPipeline,
+        ZImageControlNetInpaintPipeline,
+        ZImageControlNetPipeline,
+        ZImageImg2ImgPipeline,
+        ZImageInpaintPipeline,
+    )
     from zimage.pipeline.pipeline import ZImagePipeline
 
-__all__ = ["ZImageError", "ZImagePipeline", "__version__", "save_picture"]
+__all__ = [
+    "AutoPipelineForImage2Image",
+    "AutoPipelineForInpainting",
+    "AutoPipelineForText2Image",
+    "AutoencoderKL",
+    "DiffusionPipeline",
+    "FlowMatchEulerDiscreteScheduler",
+    "GGUFQuantizationConfig",
+    "ZImageControlNetInpaintPipeline",
+    "ZImageControlNetModel",
+    "ZImageControlNetPipeline",
+    "ZImageError",
+    "ZImageImg2ImgPipeline",
+    "ZImageInpaintPipeline",
+    "ZImagePipeline",
+    "ZImageTransformer2DModel",
+    "__version__",
+    "save_picture",
+]
 
 
 def __getattr__(name: str) -> object:
     # Importing torch takes seconds, which `zimage --help` and a mistyped flag should not wait for.
-    if name == "ZImagePipeline":
-        from zimage.pipeline.pipeline import ZImagePipeline
+    if name in __all__:
+        from zimage.pipeline import components, kinds
 
-        return ZImagePipeline
+        return getattr(kinds if hasattr(kinds, name) else components, name)
     raise AttributeError(f"module 'zimage' has no attribute {name!r}")

@@ -23,3 +23,9 @@ def tell_once(message: str, topic: str | None = None) -> None:
     if (topic or message) not in _told:
         _told.add(topic or message)
         tell(message)
+
+
+def start_command() -> None:
+    global dialect
+    dialect = Dialect.FLAGS
+    _told.clear()

@@ -72,13 +72,13 @@ def record_of(path):
 )
 def test_files_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    rows = [row for _, row in read_prompts(tmp_path / name, Request())]
+    rows = [row.request for _, row in read_prompts(tmp_path / name, Request())]
     assert [(row.prompt, row.width, row.guidance and row.guidance + 1) for row in rows] == ROWS
 
 
 def test_a_text_file_splits_only_at_line_ends(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffa, b\u2028c \r\n\r\n# d\r\n".encode())
-    assert [(line, row.prompt) for line, row in read_prompts(tmp_path / "a.txt", Request())] == [
+    assert [(line, row.request.prompt) for line, row in read_prompts(tmp_path / "a.txt", Request())] == [
         (1, "a, b\u2028c"),
         (3, "# d"),
     ]
@@ -89,20 +89,20 @@ def test_a_text_file_splits_only_at_line_ends(tmp_path):
     [
         (
             "a.csv",
-            b'prompt,width\n"two\nlines",32\ncat,1000\ndog,x\n,32',
-            ["line 4: width 1000", "line 5: width 'x'", "line 6: it has no"],
+            b'prompt,width\n"two\nlines",32\ncat,9000\ndog,x\n,32',
+            ["line 4: width 9000", "line 5: width 'x'", "line 6: it has no"],
         ),
         ("a.csv", b"prompt,seed\na cat, sleeping,3", ["line 2: seed 'sleeping'"]),
         ("a.csv", b"prompt\na cat, sleeping", ["line 2: 'sleeping' is in no column"]),
         ("a.csv", b"prompt,seed\na cat,1.23E+15", ["plain digits"]),
-        ("a.csv", b"a cat\na dog", ["line 1: 'a cat' is not a setting"]),
+        ("a.csv", b"a cat\na dog", ["line 1: the first row must name the columns"]),
         ("a.csv", b'prompt\na cat\n"a dog\na fox', ["line 3", "quote"]),
         (
             "a.jsonl",
             b'{"prompt": "a"}\n{"prompt": "b",}\n{"prompt": "c", "sed": 1}',
             ["line 2: it is not JSON", "line 3: 'sed'"],
         ),
-        ("a.jsonl", b'{"prompt": "a", "negative_prompt": "b"}', ["line 1: a negative prompt"]),
+        ("a.jsonl", b'{"prompt": "a", "strength": 1}', ["line 1: strength is used only"]),
         ("a.txt", b"a cat\n" + b"x " * 2000, ["line 2: prompt has"]),
         ("a.txt", "a cat\ncafé".encode("cp1252"), ["line 2: it is not UTF-8"]),
         ("a.txt", "a cat".encode("utf-16"), ["UTF-8"]),
@@ -242,7 +242,7 @@ def test_a_picture_is_drawn_again_from_its_file(zimage, ending):
 
     zimage("generate", *QUICK, "-p", "a secret", "--no-metadata", "-o", f"d.{ending}")
     assert read_metadata(Path(f"d.{ending}"))[1:] == (None, None)
-    assert "has no zimage record" in zimage("generate", "--from", f"d.{ending}").err
+    assert "has no settings of zimage" in zimage("generate", "--from", f"d.{ending}").err
 
 
 def test_from_asks_for_the_files_that_it_lacks(zimage, folder, reference):
@@ -363,7 +363,7 @@ def test_without_metadata_no_prompt_is_anywhere(zimage):
 def test_a_table_in_a_text_file_and_a_json_array(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     expected = [(2, Request(prompt="a cat, asleep", seed=1)), (4, Request(prompt="a dog", seed=2))]
-    assert read_prompts(tmp_path / name, Request()) == expected
+    assert [(line, row.request) for line, row in read_prompts(tmp_path / name, Request())] == expected
 
 
 def test_each_prompt_that_is_given_is_drawn(zimage):

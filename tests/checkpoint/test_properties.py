@@ -84,7 +84,7 @@ def test_any_file_of_prompts(tmp_path, suffix, rows, edits):
     table = "".join(f"{','.join(row)}\n{','.join(map(str, row.values()))}\n" for row in rows)
     (path := tmp_path / f"a{suffix}").write_bytes(edited(texts.get(suffix, table).encode(), edits))
     with contextlib.suppress(ZImageError):
-        assert all(request.prompt for _, request in read_prompts(path, Request()))
+        assert all(row.request.prompt for _, row in read_prompts(path, Request()))
 
 
 @seeded
@@ -92,7 +92,7 @@ def test_any_file_of_prompts(tmp_path, suffix, rows, edits):
 def test_a_spreadsheet_reads_back(tmp_path, prompts, delimiter):
     with (path := tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("prompt", "seed"), *((prompt, 1) for prompt in prompts)])
-    assert [request.prompt for _, request in read_prompts(path, Request())] == prompts
+    assert [row.request.prompt for _, row in read_prompts(path, Request())] == prompts
 
 
 @pytest.mark.parametrize("version", [1, 2])

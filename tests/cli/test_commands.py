@@ -65,12 +65,10 @@ def test_a_failed_write_keeps_the_old_picture(generate, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["-W", 1920, "-H", 1080], "height 1080 is not a multiple of 16; try 1072 or 1088"),
-        (["-W", 1000, "-H", 1000], "width 1000 .* 992 or 1008, and --height 1000"),
-        (["-W", 0, "-H", 0], "width 0 .* try 16"),
+        (["-W", 0, "-H", 0], "width 0 .* try 16 .*, and --height 0"),
         (["-W", 8208], "past the limit of 8192"),
         (["--steps", 0], "steps 0 is not from 1 to 1000"),
-        (["--seed", -1], "--seed -1"),
+        (["--seed", -2], "--seed -2"),
         (["--seed", 2**63, "--batch-count", 2], "the last seed"),
         (["--batch-count", 0], "--batch-count 0"),
         (["-o", "absent/cat.png"], "absent/cat.png: the folder does not exist"),
@@ -134,7 +132,7 @@ def imported_by(*arguments):
     return set(re.findall(r"\| +([\w.]+)$", log, re.MULTILINE))
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["generate", "-p", "a cat", "-W", 1000]])
+@pytest.mark.parametrize("arguments", [["--help"], ["generate", "-p", "a cat", "-W", 9000]])
 def test_help_and_bad_flags_do_not_wait_for_torch(arguments):
     modules = imported_by(*arguments)
     assert "typer" in modules

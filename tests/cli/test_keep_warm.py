@@ -65,8 +65,8 @@ def test_later_commands_use_it_as_if_it_were_not_there(zimage, monkeypatch):
     assert cold.err.splitlines()[1] in err
     assert Path("warm.png").read_bytes() == Path("../cold.png").read_bytes() == Path("../a.png").read_bytes()
 
-    refused = zimage(*DRAW, "--negative-prompt", "blurry")
-    assert (refused.code, "--cfg-scale above 1" in refused.err) == (1, True)
+    refused = zimage(*DRAW, "--cache")
+    assert (refused.code, "try --progressive" in refused.err) == (1, True)
     Path("prompts.txt").write_text("a red circle\na blue square\n")
     assert len(zimage(*DRAW[:5], "--prompts", "prompts.txt", "--steps", 1, "-o", "out").out.split()) == 2
 

@@ -76,7 +76,7 @@ def test_the_longest_prompt_is_used_whole(pipe):
         ({"height": 0}, "height 0"),
         ({"width": 64.0}, "not an integer"),
         ({"guidance_scale": float("nan")}, "guidance_scale nan"),
-        ({"negative_prompt": "blurry"}, "guidance_scale above 0"),
+        ({"strength": 0.5}, "only with image"),
         ({"negative_prompt": ["a", "b"], "guidance_scale": 1}, "2 negative prompts for 1"),
         ({"generator": [torch.Generator()] * 2}, "2 generators for 1"),
         ({"latents": torch.zeros(1, 16, 4, 4)}, r"need \[1, 16, 6, 10\]"),

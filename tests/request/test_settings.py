@@ -74,5 +74,5 @@ def test_a_resolved_request_has_every_value(pipe):
 
 
 def test_every_bad_value_is_named_at_once():
-    with pytest.raises(InputError, match=r"`width` 17 .*, and `strength` 2"):
-        Request(width=17, strength=2)
+    with pytest.raises(InputError, match=r"`width` 7 .*, and `strength` 2"):
+        Request(width=7, strength=2)

@@ -7,6 +7,7 @@ import diffusers
 import numpy as np
 import pytest
 import scipy.fft
+import scipy.stats
 import serving
 import tiny
 import torch
@@ -20,8 +21,9 @@ from zimage.pictures.metadata import read_metadata
 from zimage.sampling import progressive
 from zimage.sampling.denoising import Prediction
 from zimage.sampling.noise import draw_noise, seeded
-from zimage.sampling.samplers import SAMPLERS
-from zimage.sampling.schedules import get_schedule
+from zimage.sampling.samplers import SAMPLERS, run_sampler
+from zimage.sampling.schedules import get_schedule, scheduler_levels
+from zimage.sampling.tiling import tiled
 
 
 def test_the_model_takes_a_sigma_that_was_not_scheduled(pipe):
@@ -35,17 +37,73 @@ def toy(x, sigma):
     return Prediction(x, sigma, (2 * x + sigma).sin() - x)
 
 
-def test_res_multistep_is_diffusers_second_order_solver():
-    sigmas, x = get_schedule(8, 3), draw_noise((50,), seeded(0), torch.device("cpu"))
-    ours = SAMPLERS["res_multistep"](toy, x, sigmas, lambda _, x, __: x)
-    assert not torch.allclose(ours, SAMPLERS["euler"](toy, x, sigmas, lambda _, x, __: x), atol=0.01)
-    oracle = diffusers.EDMDPMSolverMultistepScheduler(solver_type="heun", lower_order_final=False)
+def solve(name, x, sigmas):
+    generator = seeded(1)
+    return run_sampler(
+        SAMPLERS[name], toy, x, sigmas, lambda _, x, __: x, lambda: torch.randn(x.shape, generator=generator)
+    )
+
+
+START = draw_noise((1, 50), seeded(0), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("name", "rule"), [("res_multistep", "heun"), ("dpmpp_2m", "midpoint")])
+def test_the_multistep_samplers_are_diffusers_second_order_solvers(name, rule):
+    sigmas, x = get_schedule(8, 3), START
+    oracle = diffusers.EDMDPMSolverMultistepScheduler(solver_type=rule, lower_order_final=False)
     oracle.set_timesteps(8)
     oracle.sigmas = torch.tensor(sigmas)
     oracle.convert_model_output = lambda denoised, sample: denoised
     for sigma, timestep in zip(sigmas, oracle.timesteps, strict=False):
         x = oracle.step(toy(x, sigma).denoised, timestep, x).prev_sample
-    torch.testing.assert_close(ours, x)
+    torch.testing.assert_close(solve(name, START, sigmas), x)
+    assert not torch.allclose(x, solve("euler", START, sigmas), atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["euler_ancestral", "dpmpp_2m_sde"])
+def test_the_stochastic_samplers_are_diffusers(name):
+    sigmas, x, generator = [0.999, *get_schedule(8, 3)[1:]], START, seeded(1)
+    if name == "euler_ancestral":
+        oracle = diffusers.LTXEulerAncestralRFScheduler()
+        oracle.set_timesteps(sigmas=sigmas)
+    else:
+        oracle = diffusers.DPMSolverMultistepScheduler(
+            algorithm_type="sde-dpmsolver++",
+            use_flow_sigmas=True,
+            prediction_type="flow_prediction",
+            lower_order_final=False,
+        )
+        oracle.set_timesteps(8)
+        oracle.sigmas = torch.tensor(sigmas)
+    for sigma, timestep in zip(sigmas[:-1], oracle.timesteps, strict=False):
+        x = oracle.step(-toy(x, sigma).direction, timestep, x, generator=generator).prev_sample
+    torch.testing.assert_close(solve(name, START, sigmas), x, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 7, 8, 50, 300])
+def test_comfys_schedulers(steps):
+    places = 1 + np.rint(999 * scipy.stats.beta.ppf(1 - np.arange(steps) / steps, 0.6, 0.6))
+    assert scheduler_levels("beta", steps, 3) == list(np.unique(places)[::-1] / 1000)
+    assert scheduler_levels("simple", steps, 3) == pytest.approx(np.linspace(1, 1 / steps, steps), abs=0.001)
+    assert scheduler_levels("sgm_uniform", steps, 3) == pytest.approx(np.linspace(1, 0.003 / 1.002, steps + 1)[:-1])
+    assert get_schedule(8, 3, scheduler_levels("simple", 8, 3)) == get_schedule(8, 3)
+
+
+@pytest.mark.parametrize("scheduler", ["even", "beta", "sgm_uniform"])
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_each_sampler_draws_what_is_asked_and_repeats_it(sampler, scheduler):
+    settings = {"prompt": "a red circle", "seed": 1, "sampler": sampler, "scheduler": scheduler, "steps": 5}
+    red, green, _ = (picture := tiny.draw(serving.demo(), **settings)).getpixel((64, 64))
+    assert red > 200 > 60 > green
+    assert np.array_equal(tiny.draw(serving.demo(), **settings), picture)
+
+
+def test_tiles_blend_to_the_whole_for_a_model_that_sees_each_place_alone():
+    x = draw_noise((13 * 30, 4), seeded(0), torch.device("cpu"))
+    grids = []
+    denoise = tiled(lambda grid: grids.append(grid) or toy, (13, 30), 8)
+    torch.testing.assert_close(denoise(x, 0.5).direction, toy(x, 0.5).direction)
+    assert grids == [(8, 8)]
 
 
 def test_a_sampler_works_from_every_front_end(zimage):

@@ -112,14 +112,14 @@ def test_edits_are_the_command_lines(server, zimage):
         ({"prompt": "x" * 40_000}, "prompt", "32,000"),
         ({"prompt": "x " * 2000}, "prompt", "positions end"),
         ({"prompt": "\udc80"}, "prompt", "UTF-8"),
-        ({"size": "1000x1000"}, "size", "try 992 or 1008"),
+        ({"size": "8x8"}, "size", "try 16"),
         ({"size": "4096x4096"}, "size", "limits"),
         ({"size": "large"}, "size", "WIDTHxHEIGHT"),
         ({"n": 11}, "n", "from 1 to 10"),
         ({"n": True}, "n", "whole number"),
         ({"steps": 101}, "steps", "to 100"),
         ({"guidance_scale": "nan"}, "guidance_scale", "not a number"),
-        ({"negative_prompt": "blue"}, "guidance_scale", "guidance_scale above 0"),
+        ({"hires_strength": 0.5}, "hires_strength", "only with hires"),
         ({"background": "transparent"}, "background", "opaque"),
         ({"image_url": "file:///etc/passwd"}, "image_url", "not a parameter"),
         ({"loras": ["../../etc/passwd"]}, "loras", "no LoRA"),
@@ -270,11 +270,11 @@ def test_memory_is_flat_over_1000_mixed_requests(server, monkeypatch):
     monkeypatch.setattr(state, "KEPT_BYTES", 1 << 16)
     rng, photo, readings = random.Random(0), png(tiny.photo(48, 32)), []
     for count in range(1, 1001):
-        fields = QUICK | {"prompt": f"a red circle {count}", "size": rng.choice(["16x16", "32x16", "48x32", "17x17"])}
+        fields = QUICK | {"prompt": f"a red circle {count}", "size": rng.choice(["16x16", "32x16", "48x32", "15x15"])}
         fields |= rng.choice([{}, {"response_format": "url"}, {"stream": True, "partial_images": 1}])
         edit = {"url": "/v1/images/edits", "data": fields, "files": {"image": photo}}
         response = server.http.post(**edit if count % 5 == 0 else {"url": GENERATIONS, "json": fields})
-        assert response.status_code == (400 if fields["size"] == "17x17" else 200)
+        assert response.status_code == (400 if fields["size"] == "15x15" else 200)
         if count in (300, 1000):
             gc.collect()
             readings.append((len(gc.get_objects()), psutil.Process().memory_info().rss))

@@ -9,14 +9,14 @@ from pathlib import Path
 from PIL import Image
 
 from zimage.batch.folder import BatchFolder
-from zimage.batch.prompt_files import Seeded, by_line
+from zimage.batch.prompt_files import Row, by_line
 from zimage.engine.engine import Engine
 from zimage.engine.observers import Observer
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.saving import Destination
 from zimage.pictures.version_1 import as_version_1
 from zimage.request.model import ModelSpec
-from zimage.request.request import Request, Resolved
+from zimage.request.request import Request
 from zimage.service.background import Background
 from zimage.service.cluster import RayOptions
 
@@ -26,52 +26,62 @@ Save = Callable[[], Path]
 
 @dataclass(frozen=True)
 class Task:
+    """It holds no decoded photo of its own, so a long batch takes no more memory than a short one."""
+
     request: Request
-    resolved: Resolved
     destination: Destination
     done: bool = False
+    on_saved: Callable[[], None] | None = None
+
+    def save(self, data: bytes) -> Path:
+        path = self.destination.write(data, self.request.seed or 0)
+        if self.on_saved:
+            self.on_saved()
+        return path
 
 
 def plan_batch(
     engine: Engine,
     file: Path,
-    rows: Iterable[tuple[int, Seeded]],
+    rows: Iterable[tuple[int, Row]],
     folder: BatchFolder,
     encoding: Encoding,
     check_memory: bool = True,
 ) -> list[Task]:
     """Checks every row against the model, and finds the pictures that the folder already has."""
+    numbers = itertools.count(1)
 
-    def check(row: Seeded) -> tuple[Seeded, Resolved]:
+    def plan(row: Row) -> Task:
         engine.checkpoint.check_prompts(row.request)
         resolved = engine.resolve(row.request, check_memory)
-        encoding.check(engine.record(resolved), resolved.output_size)
-        return row, resolved
-
-    tasks = []
-    for number, (_, (row, resolved)) in enumerate(by_line(file, rows, check), 1):
         record = engine.record(resolved)
-        path, done = folder.place(number, record, row.first_seed, as_version_1(record, resolved))
-        tasks.append(Task(row.request, resolved, Destination(path), done))
-    return tasks
+        encoding.check(record, resolved.output_size)
+        if row.filename:
+            path, done, on_saved = folder.place_named(row.filename, record, row.first_seed)
+            return Task(row.request, Destination(path), done, on_saved)
+        path, done = folder.place(next(numbers), record, row.first_seed, as_version_1(record, resolved))
+        return Task(row.request, Destination(path), done)
+
+    return [task for _, task in by_line(file, rows, plan)]
 
 
 def draw_here(engine: Engine, tasks: Iterable[Task], encoding: Encoding, observer: Observer) -> Iterator[Save]:
     def save(task: Task, picture: Image.Image) -> Path:
-        return task.destination.write(encoding.encode(picture), task.resolved.seed)
+        return task.save(encoding.encode(picture))
 
     remaining = iter(tasks)
     while task := next(remaining, None):
         remaining, later = itertools.tee(remaining)
-        upcoming = (prompt for each in later for prompt in each.resolved.prompts)
-        yield functools.partial(save, task, engine.generate(task.resolved, observer, upcoming=upcoming).to_pil())
+        upcoming = (text for each in later for text in (each.request.prompt, each.request.negative_prompt) if text)
+        generated = engine.generate(engine.resolve(task.request), observer, upcoming=upcoming)
+        yield functools.partial(save, task, generated.to_pil())
 
 
 def draw_on_workers(options: RayOptions, spec: ModelSpec, tasks: Sequence[Task], encoding: Encoding) -> Iterator[Save]:
     from zimage.service.pool import draw_on_ray
 
     for index, data in draw_on_ray(options, spec, [task.request for task in tasks], encoding) if tasks else ():
-        yield functools.partial(tasks[index].destination.write, data)
+        yield functools.partial(tasks[index].save, data)
 
 
 def save_all(saves: Iterable[Save], on_saved: Callable[[Path], object]) -> None:

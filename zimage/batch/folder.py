@@ -1,24 +1,27 @@
-"""A folder that a file of prompts is drawn into. The names of its pictures are all that says what is done.
+"""A folder that a file of prompts is drawn into. A picture's name says that it is done.
 
 docs/batches.md has the format.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import re
 import time
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from zimage import files
 from zimage.errors import InputError
+from zimage.pictures.encoding import SUFFIXES, Encoding
 from zimage.pictures.metadata import MODEL_FILES, Record
 from zimage.request.seeds import SEED, random_seed
 
 SEED_FILE = ".zimage-batch.json"
+NAMES_FILE = ".zimage-batch.names"
 LOCK_FILE = ".zimage-batch.lock"
 SLUG_CHARACTERS = 40
 KEY_DIGITS = 12
@@ -49,6 +52,11 @@ class BatchFolder:
         self.found = {file.stem[-KEY_DIGITS:]: file for file in path.glob(f"*{suffix}")}
         self.started = time.time()
         self.seen: Counter[str] = Counter()
+        lines = (path / NAMES_FILE).read_text("utf-8", "replace").split("\n") if (path / NAMES_FILE).exists() else []
+        self.named = {name: key for key, _, name in (line.partition("/") for line in lines)}
+        """The key of each picture whose row named it. The last line for a name counts."""
+        self.taken: set[str] = set()
+        self.outdated: list[Path] = []
 
     def first_seed(self) -> int:
         """Returns a random seed, but the same each time, so that a command without one resumes."""
@@ -66,15 +74,40 @@ class BatchFolder:
 
         A row with no seed of its own is known by the batch's `first_seed`, so that it may move.
         """
-        content = {key: value for key, value in record.items() if key not in ("model", *MODEL_FILES)}
-        content["loras"] = [(lora["sha256"], lora["strength"]) for lora in record.get("loras", [])]
-        if first_seed is not None:
-            content["seed"] = f"from {first_seed}"
-        key, old_key = self._key(content), self._key(version_1)
+        key, old_key = self._key(_content(record, first_seed)), self._key(version_1)
         slug = _slug(record["prompt"]) if self.named_by_prompt else ""
         name = "-".join(filter(None, [f"{number:05}", slug, key])) + self.suffix
         path = self.found.get(key) or self.found.get(old_key) or self.path / name
-        return path, path.is_file() and path.stat().st_size > 0
+        return path, _has_picture(path)
+
+    def place_named(self, name: str, record: Record, first_seed: int | None) -> tuple[Path, bool, Callable[[], None]]:
+        """Returns the same for a row that names its file, and what to call once that is saved."""
+        suffix = Path(name).suffix.lower()
+        if suffix in SUFFIXES and Encoding(suffix).container != Encoding(self.suffix).container:
+            raise InputError(f"{name} is not a {self.suffix} file like the others; give them all one ending")
+        path = self.path / (name if suffix in SUFFIXES else name + self.suffix)
+        if path.name.casefold() in self.taken:
+            raise InputError(f"an earlier row also has the filename {path.name}; give each its own")
+        self.taken.add(path.name.casefold())
+        key = self._key(_content(record, first_seed) | {"filename": path.name})
+        if _has_picture(path) and path.name not in self.named:
+            raise InputError(f"{path} was not drawn by this batch, and would be replaced; move it, or change the name")
+        done = _has_picture(path) and self.named[path.name] == key
+        if not done:
+            self.outdated.append(path)
+        return path, done, functools.partial(self._note, {path.name: key})
+
+    def set_aside_outdated(self) -> None:
+        """Frees the names that will be drawn. A picture whose row has changed is kept, under a longer name."""
+        with files.writing(self.path):
+            for path in filter(_has_picture, self.outdated):
+                path.rename(path.with_stem(f"{path.stem}-was-{files.file_hash(path)[:6]}"))
+        if self.outdated:
+            self._note(dict.fromkeys((path.name for path in self.outdated), ""))
+
+    def _note(self, keys: dict[str, str]) -> None:
+        with files.writing(self.path), (self.path / NAMES_FILE).open("a", encoding="utf-8") as file:
+            file.writelines(f"\n{key}/{name}" for name, key in keys.items())
 
     def remove_drafts(self) -> None:
         """Removes the hidden drafts that a killed run left."""
@@ -91,8 +124,18 @@ class BatchFolder:
         return hashlib.sha256(f"{digest}{self.seen[digest]}".encode()).hexdigest()[:KEY_DIGITS]
 
 
+def _content(record: Record, first_seed: int | None) -> Record:
+    content = {key: value for key, value in record.items() if key not in ("model", *MODEL_FILES)}
+    content["loras"] = [(lora["sha256"], lora["strength"]) for lora in record.get("loras", [])]
+    return content if first_seed is None else content | {"seed": f"from {first_seed}"}
+
+
+def _has_picture(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
 def shows_prompt(picture: Path) -> bool:
-    return picture.stem.count("-") > 1
+    return bool(re.fullmatch(rf"\d+-.+-[0-9a-f]{{{KEY_DIGITS}}}", picture.stem))
 
 
 def _slug(prompt: str) -> str:

@@ -1,26 +1,38 @@
 """A file of prompts: one a line, or CSV or JSON Lines with settings for each row."""
 
 import csv
+import difflib
+import functools
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from zimage.batch.manifest import safe_name
 from zimage.errors import InputError
+from zimage.files import home_expanded
+from zimage.pictures.encoding import SUFFIXES
 from zimage.request.dialects import FIELDS, Dialect
+from zimage.request.inputs import InputImage, parse_lora
+from zimage.request.kinds import Text
+from zimage.request.model import ModelSpec
 from zimage.request.request import Request
-from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
+from zimage.request.seeds import MAX_PICTURES
 
 MAX_BYTES = 64 << 20
 FAULTS_SHOWN = 10
 JSON_SEPARATOR = re.compile(r"[\s,]*")
-# Any other column is refused, since it may be a misspelt setting.
+# Columns that name files, which are found from the folder of the file of prompts.
+FILE_COLUMNS = {"image": "init_image", "photo": "init_image", "init_image": "init_image", "mask": "mask"}
+FILE_COLUMNS |= {"control_image": "control_image", "lora": "loras", "loras": "loras"}
+COLUMNS = (*FIELDS, *FILE_COLUMNS, "filename")
+ALIASES = {"file_name": "filename", "negative": "negative_prompt", "cfg": "cfg_scale"}
+# A column whose name is as like a setting's as this is taken for a misspelling.
+NEAR_MISS = 0.8
 REMARKS = ("note", "notes", "remark", "remarks", "comment", "comments", "id")
-# A line number and its request.
-Row = tuple[int, Request]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -43,20 +55,30 @@ def by_line(path: Path, rows: Iterable[tuple[int, Item]], check: Callable[[Item]
     return results
 
 
-def read_prompts(path: Path, base: Request) -> list[Row]:
+class Row(NamedTuple):
+    request: Request
+    filename: str | None = None
+    others: Mapping[str, str] = {}
+    """The cells that are no settings."""
+    first_seed: int | None = None
+    """The batch's first seed, once the row has been given a seed that follows from it."""
+
+
+def read_prompts(path: Path, base: Request) -> list[tuple[int, Row]]:
     """Returns each row's line number, and `base` with the row's settings. A row that has no seed gets None."""
     text = _text(path)
     suffix = path.suffix.lower()
     base = replace(base, seed=None)
+    read_row = _RowReader(path.parent, base)
     lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     if suffix in (".csv", ".tsv") or _starts_with_header(text):
-        rows = by_line(path, _table(path, text), lambda row: _request(base, row))
+        rows = by_line(path, _table(path, text), read_row)
     elif suffix == ".json" and text.lstrip().startswith("["):
-        rows = by_line(path, _json_array(path, text), lambda row: _request(base, _json_cells(row)))
+        rows = by_line(path, _json_array(path, text), lambda row: read_row(_json_cells(row)))
     elif suffix in (".jsonl", ".ndjson", ".json"):
-        rows = by_line(path, lines, lambda line: _request(base, _json_row(line)))
+        rows = by_line(path, lines, lambda line: read_row(_json_row(line)))
     else:
-        rows = by_line(path, lines, lambda line: replace(base, prompt=line.strip()))
+        rows = by_line(path, lines, lambda line: Row(replace(base, prompt=line.strip())))
     if not rows:
         raise InputError(f"{path} has no prompts; write one a line")
     return rows
@@ -84,14 +106,20 @@ def _starts_with_header(text: str) -> bool:
     """A spreadsheet's "tab-delimited text" ends in .txt."""
     first_line = text.lstrip().partition("\n")[0]
     names = [name.strip(' "').lower() for name in re.split("[,;\t]", first_line)]
-    return "prompt" in names and ("\t" in first_line or set(names) <= {*FIELDS, *REMARKS, ""})
+    return "prompt" in names and ("\t" in first_line or set(names) <= {*COLUMNS, *REMARKS, ""})
 
 
 def _column(name: str) -> str:
+    """Returns a setting's column, or else the name as it is."""
     column = re.sub(r"[\s-]+", "_", name.strip().lower())
-    if column not in (*FIELDS, *REMARKS):
-        raise InputError(f"{name[:40]!r} is not a setting; the columns are {', '.join(FIELDS)} and notes")
-    return column
+    column = ALIASES.get(column, column)
+    if column in COLUMNS:
+        return column
+    if near := difflib.get_close_matches(column[:100], COLUMNS, 1, NEAR_MISS):
+        raise InputError(f"{name[:40]!r} is not a setting, but is very like {near[0]}; correct it, or rename it")
+    if column in ModelSpec.settings() and column != "variant":
+        raise InputError(f"{name[:40]!r} cannot change from row to row; give it as a flag, or rename the column")
+    return name.strip()
 
 
 def _table(path: Path, text: str) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
@@ -145,39 +173,58 @@ def _json_cells(row: Any) -> list[tuple[str, Any]]:
     return [("prompt", row)] if isinstance(row, str) else [(_column(key), v) for key, v in row if v is not None]
 
 
-def _request(base: Request, cells: list[tuple[str, Any]]) -> Request:
-    settings: dict[str, Any] = {}
-    for column, cell in cells:
-        if not column:
-            raise InputError(f"{cell[:40]!r} is in no column; put a prompt that has commas in double quotes")
-        if column in REMARKS:
-            continue
-        name = FIELDS[column].setting.name
-        if name in settings:
-            raise InputError(f"{column} is set twice; keep one")
-        settings[name] = FIELDS[column].parse(cell.strip() if isinstance(cell, str) else cell)
-    if not settings.get("prompt"):
-        raise InputError("it has no prompt")
-    return base.overridden(settings)
+class _RowReader:
+    def __init__(self, folder: Path, base: Request) -> None:
+        self.folder, self.base = folder, base
+        # Only its hash is kept, since the photos of a whole catalogue would not fit in memory.
+        self.image = functools.cache(lambda name: InputImage.lazily(folder / home_expanded(name)))
+
+    def __call__(self, cells: list[tuple[str, Any]]) -> Row:
+        settings: dict[str, Any] = {}
+        others = {}
+        for column, cell in cells:
+            if not column:
+                raise InputError(f"{cell[:40]!r} is in no column; put a prompt that has commas in double quotes")
+            if column not in COLUMNS:
+                others[column] = cell if isinstance(cell, str) else json.dumps(cell)
+                continue
+            name = FIELDS[column].setting.name if column in FIELDS else FILE_COLUMNS.get(column, column)
+            if name in settings:
+                raise InputError(f"{column} is set twice; keep one")
+            settings[name] = self._value(column, name, cell.strip() if isinstance(cell, str) else cell)
+        if not settings.get("prompt"):
+            raise InputError("it has no prompt")
+        filename = settings.pop("filename", None)
+        return Row(self.base.overridden(settings), filename, others)
+
+    def _value(self, column: str, name: str, cell: Any) -> Any:
+        if column in FIELDS:
+            return FIELDS[column].parse(cell)
+        if name == "loras":
+            return tuple(parse_lora(text, self.folder) for text in _texts(column, cell) if text != "none")
+        text = Text().check(column, str(cell) if type(cell) is int else cell)
+        return safe_name(text) if name == "filename" else self.image(text)
 
 
-class Seeded(NamedTuple):
-    request: Request
-    first_seed: int | None
-    """It is the batch's, unless the row has a seed of its own."""
+def _texts(column: str, cell: Any) -> list[str]:
+    """A cell parts its LoRAs with semicolons, and JSON may list them."""
+    parts = cell if isinstance(cell, list) else Text().check(column, cell).split(";")
+    return [text for part in parts if (text := Text().check(column, part).strip())]
 
 
-def with_seeds(path: Path, rows: list[Row], first_seed: int, count: int) -> list[tuple[int, Seeded]]:
+def with_seeds(path: Path, rows: list[tuple[int, Row]], first_seed: int, count: int) -> list[tuple[int, Row]]:
     """Returns `count` pictures for each row. The seeds run on from the first, but for a row that has its own."""
     if len(rows) * count > MAX_PICTURES:
         raise InputError(f"that is {len(rows) * count:,} pictures, and the limit is {MAX_PICTURES:,}; split {path}")
-    firsts = (
-        (line, first_seed + index * count if request.seed is None else request.seed)
-        for index, (line, request) in enumerate(rows)
-    )
-    seeds = by_line(path, firsts, lambda first: consecutive_seeds(first, count))
-    return [
-        (line, Seeded(replace(request, seed=seed), first_seed if request.seed is None else None))
-        for (line, request), (_, own) in zip(rows, seeds, strict=True)
-        for seed in own
-    ]
+
+    def pictures(numbered: tuple[int, Row]) -> list[Row]:
+        index, row = numbered
+        if row.request.seed is None:
+            row = row._replace(request=replace(row.request, seed=first_seed + index * count), first_seed=first_seed)
+        name = Path(row.filename or "unnamed")
+        stem, suffix = (name.stem, name.suffix) if name.suffix.lower() in SUFFIXES else (name.name, "")
+        names = [f"{stem}-{n}{suffix}" if row.filename and count > 1 else row.filename for n in range(1, count + 1)]
+        return [row._replace(request=row.request.nth(n), filename=own) for n, own in enumerate(names)]
+
+    numbered = ((line, (index, row)) for index, (line, row) in enumerate(rows))
+    return [(line, row) for line, own in by_line(path, numbered, pictures) for row in own]

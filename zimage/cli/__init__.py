@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from zimage import notices
-from zimage.cli import bench, convert, generate, info, inspect, ops, serve, stop
+from zimage.cli import bench, convert, generate, info, inspect, models, ops, options, serve, stop
 from zimage.errors import ZImageError
 from zimage.notices import tell
 from zimage.request.dialects import Dialect
@@ -20,12 +20,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(generate.generate)
+app.command(cls=options.GroupedCommand)(generate.generate)
 app.command()(serve.serve)
 app.command()(stop.stop)
 app.command()(bench.bench)
 app.command()(convert.convert)
 app.command()(inspect.inspect)
+app.command()(models.models)
 app.command()(info.info)
 app.add_typer(ops.app, name="ops")
 
@@ -44,12 +45,16 @@ def _root(
 
 
 def main() -> None:
-    notices.dialect = Dialect.FLAGS
+    notices.start_command()
     # Windows would give a pipe its ANSI code page, which lacks most names.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    arguments = sys.argv[1:]
+    # stable-diffusion.cpp's command lines have no subcommand.
+    if arguments and arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version"):
+        arguments.insert(0, "generate")
     try:
-        app(prog_name="zimage")
+        app(arguments, prog_name="zimage")
     except ZImageError as error:
         tell(f"error: {error}")
         sys.exit(1)

@@ -33,7 +33,7 @@ def announce(engine: "Engine", request: Resolved, ray: RayOptions | None = None)
     parts.append(f"CFG scale {request.guidance + 1:g}")
     for name, value in request.in_effect().items():
         if name not in ALWAYS_SHOWN:
-            shown = "" if value is True else value if isinstance(value, str) else f"{value:g}"
+            shown = "" if value is True else f"{value:g}" if isinstance(value, float) else str(value)
             parts.append(f"{name.replace('_', ' ')} {shown}".strip())
     parts += (f"LoRA {lora.loaded.name} at {lora.strength:g}" for lora in request.loras)
     variant, placement = engine.checkpoint.variant, engine.placement

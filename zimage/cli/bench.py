@@ -10,6 +10,7 @@ from typer import Option
 from zimage.bench.protocol import BENCH_STEPS, WARM_UP_STEPS, bench_request
 from zimage.cli import options
 from zimage.cli.announcing import open_model
+from zimage.cli.remembered import with_defaults
 from zimage.cli.terminal import print_table
 from zimage.cli.warm import client
 from zimage.errors import InputError
@@ -51,6 +52,7 @@ def bench(
         raise InputError("--random-weights uses no model files; leave out either it or the flags that name them")
     if (asked.progressive or asked.cache) and not quality:
         raise InputError("the protocol times whole steps, so --progressive and --cache are only for --quality")
+    spec = with_defaults(spec, own_model=random_weights)
     client.ask("give way")
     if quality:
         request = replace(asked, steps=steps)

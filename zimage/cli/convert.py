@@ -8,6 +8,7 @@ from typer import Option
 
 from zimage import files
 from zimage.cli import options
+from zimage.cli.remembered import with_defaults
 from zimage.errors import CheckpointError, InputError
 from zimage.files import home_expanded
 from zimage.notices import printable
@@ -17,7 +18,7 @@ SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")
 Format = enum.StrEnum("Format", list(dict.fromkeys(SAFETENSORS_MODES + QUANT_MODES)))  # type: ignore[misc]
 
 
-@options.with_flags(ModelSpec, only=["model", "variant", "diffusion_model", "device"])
+@options.with_flags(ModelSpec, only=["model", "variant", "diffusion_model", "models_dir", "device"])
 def convert(
     *,
     quant: Annotated[Format, Option(help="int8, fp8 and nvfp4 make ComfyUI's safetensors, and the others GGUF.")],
@@ -38,6 +39,7 @@ def convert(
     from zimage.checkpoint.checkpoint import open_transformer, variant_of
     from zimage.checkpoint.converting import converted
 
+    spec = with_defaults(spec).located()
     where = devices.choose_device(spec.device)
     part = open_transformer(spec)
     if output.exists() and any(output.samefile(tensor.file.path) for tensor in part.tensors.values()):

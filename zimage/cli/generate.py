@@ -4,15 +4,18 @@ import enum
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from zimage.batch.prompt_files import read_prompts
+from zimage.batch.prompt_files import Row, by_line, read_prompts
 from zimage.cli import options
 from zimage.cli.announcing import open_model
+from zimage.cli.other_flags import with_other_flags
 from zimage.cli.recall import recall
+from zimage.cli.remembered import remembered, with_defaults
 from zimage.cli.runs import FileRun, OpenEngine, PromptRun
+from zimage.cli.sweeping import Axis, parse_sweeps, swept
 from zimage.cli.warm import client
 from zimage.errors import InputError
 from zimage.files import home_expanded, refuse_to_replace
@@ -22,12 +25,14 @@ from zimage.pictures.metadata import Record
 from zimage.pictures.reading import decode_images
 from zimage.pictures.saving import Destination, choose_destination
 from zimage.pictures.sheets import save_grid
+from zimage.request.folders import NamedFiles
 from zimage.request.kinds import Integer, Number
+from zimage.request.lora_tags import refuse_tags, with_named_loras
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
 
-WARM_MINUTES = Number(0.01, 7 * 24 * 60, "try 10")
+WARM_MINUTES = Number(0, 7 * 24 * 60, "try 10")
 
 
 class Format(enum.StrEnum):
@@ -36,77 +41,150 @@ class Format(enum.StrEnum):
     WEBP = "webp"
 
 
+def _option(group: str, text: str, *names: str, **details: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel=group, **details)
+
+
+@with_other_flags
 @options.with_flags(Request, without=["prompt"])
 @options.with_flags(ModelSpec)
 def generate(
     *,
     prompt: Annotated[
-        list[str] | None, Option("--prompt", "-p", metavar="TEXT", help="What to draw. It may be given several times.")
+        list[str] | None,
+        _option("Picture", "What to draw. It may be given several times.", "--prompt", "-p", metavar="TEXT"),
     ] = None,
     request: Request,
-    prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="One prompt a line, or .csv or .jsonl with settings. Needs -o FOLDER.")
-    ] = None,
     origin: Annotated[
-        Path | None, Option("--from", metavar="FILE", help="Draw this picture again. Any flag overrides.")
+        Path | None,
+        _option(
+            "Picture", "Draw this picture again, ours or another tool's. Any flag overrides.", "--from", metavar="FILE"
+        ),
+    ] = None,
+    without: Annotated[
+        list[str] | None, _option("Picture", "Drop this setting of --from's picture.", metavar="NAME")
     ] = None,
     output: Annotated[
         str | None,
-        Option("--output", "-o", metavar="FILE", help="A .png, .jpg or .webp, or a folder. [default: zimage-SEED.png]"),
+        _option(
+            "Output", "A .png, .jpg or .webp, or a folder. [default: zimage-SEED.png]", "--output", "-o", metavar="FILE"
+        ),
     ] = None,
-    format: Annotated[Format | None, Option(help="The format of the files in a folder. [default: png]")] = None,
-    batch_count: Annotated[int, Option(help="Pictures to draw of each prompt, with consecutive seeds.")] = 1,
-    grid: Annotated[bool, Option("--grid", help="Also save a contact sheet.")] = False,
+    format: Annotated[Format | None, _option("Output", "The format of the files in a folder. [default: png]")] = None,
     no_metadata: options.NoMetadata = False,
-    keep_warm: Annotated[
-        str | None, Option(metavar="MINUTES", help="Leave the model loaded for later commands, until so long idle.")
+    batch_count: Annotated[
+        int, _option("Exploring", "Pictures to draw of each prompt, with consecutive seeds.", "--batch-count", "-b")
+    ] = 1,
+    grid: Annotated[bool, _option("Exploring", "Also save a contact sheet.", "--grid")] = False,
+    sweep: Annotated[
+        list[str] | None,
+        _option("Exploring", "Make a labelled grid, such as steps=4,8,12. Once or twice.", metavar="SETTING=VALUES"),
     ] = None,
-    workers: Annotated[int | None, Option(help="Draw --prompts on so many GPUs, on Ray.")] = None,
+    prompts: Annotated[
+        Path | None,
+        _option(
+            "Many pictures", "One prompt a line, or .csv or .jsonl with settings. Needs -o FOLDER.", metavar="FILE"
+        ),
+    ] = None,
+    workers: Annotated[int | None, _option("Many pictures", "Draw --prompts on so many GPUs, on Ray.")] = None,
     ray_address: options.RayAddress = None,
     spec: ModelSpec,
+    lora_model_dir: Annotated[
+        Path | None, _option("Model", "Where named LoRAs are. [default: in --models-dir]", metavar="FOLDER")
+    ] = None,
+    keep_warm: Annotated[
+        str | None,
+        _option("Model", "Leave the model loaded for later commands, until so long idle.", metavar="MINUTES"),
+    ] = None,
 ) -> None:
     """Draw pictures, 1024x1024 by default, and print their files' names."""
+    axes = parse_sweeps(sweep or [])
     if prompt:
         request = replace(request, prompt=prompt[0])
-    if (prompt is None) == (prompts is None) and (prompts or not origin):
+    if bool(prompt or any(axis.name == "prompt" for axis in axes)) == bool(prompts) and (prompts or not origin):
         raise InputError("give either --prompt or --prompts, or a picture to draw again with --from")
     if request.steps and request.sigmas:
         raise InputError("--sigmas sets the number of steps too; leave out --steps")
     if workers is not None and not prompts:
         raise InputError("--workers shares out a file of prompts; give one with --prompts")
-    if bool(spec.control_net) != bool(request.control_image):
-        raise InputError("--control-net and --control-image go together; give both")
+    if without and not origin:
+        raise InputError("--without drops a setting of --from's picture; give one, or leave it out")
+    if axes and (prompts or batch_count > 1 or len(prompt or []) > 1):
+        raise InputError("--sweep varies one picture; to vary its seed or its prompt, sweep seed=1,2,3 or prompt=A|B")
     Integer(1, MAX_PICTURES, "leave it out for one picture").check("--batch-count", batch_count)
     ray = options.ray_options("--workers", workers, ray_address)
-    minutes = None if keep_warm is None else WARM_MINUTES.parse("--keep-warm", keep_warm)
-    if minutes and ray:
+    if keep_warm and ray:
         raise InputError("--keep-warm holds one model on this machine, so it cannot take --workers; leave one out")
+    minutes = _warm_minutes(keep_warm)
+
+    models = with_defaults(ModelSpec(models_dir=spec.models_dir), own_model=True).located().models_dir
+    loras = (
+        NamedFiles("loras", (home_expanded(lora_model_dir),)) if lora_model_dir else NamedFiles.within(models, "loras")
+    )
+    request = replace(with_named_loras(replace(request, prompt=None), loras), prompt=request.prompt)
     recorded: Record = {}
     if origin:
-        request, spec, recorded = recall(home_expanded(origin), request, spec)
+        request, spec, recorded = recall(
+            home_expanded(origin), request, replace(spec, models_dir=models), without or ()
+        )
     request = decode_images(request)
+    rows = read_prompts(file := home_expanded(prompts), request) if prompts else []
+    controlled = any(each.control_image for each in (request, *(row.request for _, row in rows)))
+    spec = (spec if origin else with_defaults(spec, controlled)).located()
+    if bool(spec.control_net) != controlled:
+        raise InputError("--control-net and --control-image go together; give both")
 
     work: Callable[[OpenEngine], list[Path]]
+    sheet = None
     if prompts:
         if output is None or Path(output).suffix.lower() in SUFFIXES:
             raise InputError("--prompts draws into a folder; name one with -o, such as -o pictures/")
-        file, encoding = home_expanded(prompts), Encoding(f".{format or 'png'}", not no_metadata)
-        work = FileRun(
-            file, read_prompts(file, request), request.seed, batch_count, home_expanded(output), encoding, spec, ray
-        )
+        rows = by_line(file, rows, lambda row: row._replace(request=with_named_loras(row.request, loras)))
+        encoding = Encoding(f".{format}" if format else _usual_suffix(rows), not no_metadata)
+        work = FileRun(file, rows, request.seed, batch_count, home_expanded(output), encoding, spec, ray)
     else:
-        request.check_combination()
-        texts = prompt or [request.prompt or ""]
-        seeds = consecutive_seeds(request.seed, batch_count * len(texts))
-        destination, encoding = _output(output, len(seeds), format, not no_metadata, request)
-        work = PromptRun([replace(request, prompt=text) for text in texts], seeds, destination, encoding, recorded)
+        requests = _requests(request, prompt or [], batch_count, axes, loras)
+        destination, encoding = _output(
+            output, 1 if axes else len(requests) * batch_count, format, not no_metadata, request
+        )
+        if axes and destination.exact:  # The name is the grid's, and the pictures add their seeds to it.
+            sheet, destination = destination.path, replace(destination, exact=False)
+        work = PromptRun(requests, batch_count, destination, encoding, recorded)
     if ray:  # This process only checks the rows and writes the files.
         client.ask("give way")
         paths = work(lambda: open_model(replace(spec, device="cpu")))
     else:
         paths = client.run(work, spec, minutes)
-    if grid:
-        print(printable(str(save_grid(paths))))
+    if grid or axes:
+        columns, lines = [*(axis.labels for axis in axes), [], []][:2]
+        print(printable(str(save_grid(paths, columns, lines, sheet))))
+
+
+def _warm_minutes(typed: str | None) -> float:
+    if typed is None and (usual := remembered().get("keep_warm")):
+        return WARM_MINUTES.parse(f"keep_warm in {usual.origin}", usual.typed)
+    return WARM_MINUTES.parse("--keep-warm", typed or 0)
+
+
+def _requests(request: Request, prompts: list[str], count: int, axes: list[Axis], loras: NamedFiles) -> list[Request]:
+    """Returns a request for each prompt, or for each cell of a grid. All have their seeds."""
+    seeds = consecutive_seeds(request.seed, count * max(1, len(prompts)))[::count]
+    texts = prompts or [request.prompt or ""]
+    requests = [replace(request, prompt=text, seed=seed) for text, seed in zip(texts, seeds, strict=True)]
+    if axes:
+        requests = swept(with_named_loras(requests[0], loras), axes)
+    requests = [
+        with_named_loras(replace(each, seed=seeds[0]) if each.seed is None else each, loras) for each in requests
+    ]
+    for each in requests:
+        each.check_combination()
+        refuse_tags(each)
+    return requests
+
+
+def _usual_suffix(rows: list[tuple[int, Row]]) -> str:
+    suffixes = (Path(row.filename).suffix.lower() for _, row in rows if row.filename)
+    return next((suffix for suffix in suffixes if suffix in SUFFIXES), ".png")
 
 
 def _output(

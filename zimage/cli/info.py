@@ -2,6 +2,7 @@
 
 from zimage import files
 from zimage.cli import options
+from zimage.cli.remembered import config_file, remembered, with_defaults
 from zimage.cli.warm import client
 from zimage.notices import printable
 from zimage.request.model import ModelSpec
@@ -19,13 +20,16 @@ def info(*, spec: ModelSpec) -> None:
     from zimage.engine.placement import Placement
     from zimage.model import PICTURE_OPS
 
-    placement = Placement(random_checkpoint(), spec)
+    placement = Placement(random_checkpoint(), with_defaults(spec))
     device, dtype = placement.device, placement.dtype
     needed = placement.weight_bytes(placement.precision) / devices.GIB
     print("versions  " + ", ".join(f"{name} {version}" for name, version in versions(device).items()))
     print(f"device    {device}: {devices.device_name(device)}, {devices.capacity(device) / devices.GIB:.1f} GiB")
     print(f"dtype     {devices.dtype_name(dtype)}, in which Z-Image's weights take {needed:.1f} GiB")
     print(printable(f"cache     {files.cache_folder()}"))
+    print(printable(f"config    {config_file()}{'' if config_file().exists() else ' (absent)'}"))
+    for name, (typed, origin) in remembered().items():
+        print(printable(f"default   --{name.replace('_', '-')} {typed}, from {origin}"))
     print(printable(f"warm      {client.ask('status') or 'no model'}"))
     if unseen := why_gpu_unseen():
         print(f"GPU       {unseen}")

@@ -6,20 +6,41 @@ from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand
 
 from zimage.errors import InputError
 from zimage.request.kinds import Choice, Integer, Switch
+from zimage.request.model import ModelSpec
 from zimage.request.settings import Declared, Setting, check_all
 from zimage.service.cluster import RayOptions
 
 Command = Callable[..., None]
-NoMetadata = Annotated[bool, Option("--no-metadata", help="Keep the prompt and settings out of the pictures.")]
-RayAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="A running Ray cluster. [default: this machine]")]
+NoMetadata = Annotated[
+    bool, Option("--no-metadata", help="Keep the prompt and settings out of the pictures.", rich_help_panel="Output")
+]
+RayAddress = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="A running Ray cluster. [default: this machine]", rich_help_panel="Many pictures"),
+]
 IMITATED_SMS = Choice.of(("75", "80", "86", "89"))
 AsSm = Annotated[
     str | None, Option(metavar="75|80|86|89", help="Run an older card's code on this one. The times stay this card's.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one object.")]
+
+GROUPS = ("Picture", "Output", "Exploring", "Photos", "Guidance", "Sampling", "Many pictures", "Model", "Options")
+
+
+class GroupedCommand(TyperCommand):
+    """Its help has a heading for each task. Typer does that only through Rich, which is slow to import."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for group in GROUPS:
+            own = (
+                each for each in self.get_params(ctx) if (getattr(each, "rich_help_panel", None) or "Options") == group
+            )
+            with formatter.section(group):
+                formatter.write_dl([record for each in own if (record := each.get_help_record(ctx))])
 
 
 def with_flags(
@@ -41,7 +62,9 @@ def with_flags(
             command(**arguments, **{replaced.name: declared(**check_all(parsers))})
 
         at = parameters.index(replaced)
-        parameters[at : at + 1] = map(_parameter, settings)
+        parameters[at : at + 1] = (
+            _parameter(each, each.group or ("Model" if declared is ModelSpec else "Picture")) for each in settings
+        )
         # Typer reads both.
         parse_and_run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         parse_and_run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -50,18 +73,20 @@ def with_flags(
     return decorate
 
 
-def _parameter(setting: Setting) -> inspect.Parameter:
+def _parameter(setting: Setting, group: str) -> inspect.Parameter:
     if isinstance(setting.kind, Switch):
         flag = setting.as_flag.name
-        switch = Option(f"{flag}/--no-{flag.removeprefix('--')}", help=setting.help, show_default=False)
-        return _keyword(setting.name, Annotated[bool | None, switch])
-    names = filter(None, [setting.as_flag.name, setting.short_flag])
-    option = Option(*names, metavar=setting.kind.metavar, help=setting.help, show_default=False)
+        switch = Option(
+            f"{flag}/--no-{flag.removeprefix('--')}", help=setting.help, show_default=False, rich_help_panel=group
+        )
+        return keyword(setting.name, Annotated[bool | None, switch])
+    names = setting.as_flag.name, *setting.other_flags
+    option = Option(*names, metavar=setting.kind.metavar, help=setting.help, show_default=False, rich_help_panel=group)
     annotation = Annotated[list[str] | None, option] if setting.kind.repeats else Annotated[str | None, option]
-    return _keyword(setting.name, annotation)
+    return keyword(setting.name, annotation)
 
 
-def _keyword(name: str, annotation: object) -> inspect.Parameter:
+def keyword(name: str, annotation: object) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
@@ -87,6 +112,6 @@ def with_imitation(command: Command) -> Command:
             return command(**arguments)
 
     signature = inspect.signature(command)
-    flag = _keyword("as_sm", AsSm)
+    flag = keyword("as_sm", AsSm)
     imitate_and_run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), flag])  # type: ignore[attr-defined]
     return imitate_and_run

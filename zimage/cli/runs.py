@@ -2,12 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zimage.batch.folder import holding, shows_prompt
+from zimage.batch.manifest import check_manifest, write_manifest
 from zimage.batch.prompt_files import Row, with_seeds
 from zimage.cli.announcing import announce
 from zimage.cli.recall import notice_other_weights
@@ -20,7 +21,7 @@ from zimage.request.request import Request
 from zimage.service.cluster import RayOptions
 
 if TYPE_CHECKING:
-    from zimage.batch.drawing import Save
+    from zimage.batch.drawing import Save, Task
     from zimage.engine.engine import Engine
 
 OpenEngine = Callable[[], "Engine"]
@@ -29,8 +30,8 @@ OpenEngine = Callable[[], "Engine"]
 @dataclass(frozen=True)
 class PromptRun:
     requests: list[Request]
-    seeds: Sequence[int]
-    """Each request takes an equal share of them."""
+    count: int
+    """Each request gives so many pictures."""
     destination: Destination
     encoding: Encoding
     recorded: Record
@@ -41,25 +42,22 @@ class PromptRun:
         from zimage.batch.drawing import Task, draw_here
         from zimage.engine.observers import ProgressBar
 
-        resolved = [engine.resolve(replace(request, seed=self.seeds[0])) for request in self.requests]
-        for request in self.requests[1:]:  # The first is checked while the weights load.
-            engine.checkpoint.check_prompts(request)
-        for each in resolved:
-            self.encoding.check(engine.record(each), each.output_size)
-        notice_other_weights(self.recorded, engine.record(resolved[0]))
-        announce(engine, resolved[0])
-        count = len(self.seeds) // len(resolved)
-        tasks = (
-            Task(self.requests[index // count], replace(resolved[index // count], seed=seed), self.destination)
-            for index, seed in enumerate(self.seeds)
-        )
+        for index, request in enumerate(self.requests):
+            resolved = engine.resolve(request)
+            self.encoding.check(engine.record(resolved), resolved.output_size)
+            if index:  # The first is checked while the weights load.
+                engine.checkpoint.check_prompts(request)
+            else:
+                notice_other_weights(self.recorded, engine.record(resolved))
+                announce(engine, resolved)
+        tasks = (Task(request.nth(index), self.destination) for request in self.requests for index in range(self.count))
         return _save_and_print(draw_here(engine, tasks, self.encoding, ProgressBar()))
 
 
 @dataclass(frozen=True)
 class FileRun:
     file: Path
-    rows: list[Row]
+    rows: list[tuple[int, Row]]
     seed: int | None
     count: int
     output: Path
@@ -71,6 +69,9 @@ class FileRun:
         encoding, ray = self.encoding, self.ray
         with holding(self.output, encoding.suffix, named_by_prompt=encoding.metadata) as folder:
             rows = with_seeds(self.file, self.rows, folder.first_seed() if self.seed is None else self.seed, self.count)
+            has_manifest = any(row.filename or row.others for _, row in rows)
+            if has_manifest:
+                check_manifest(self.output)
             engine = open_engine()
             from tqdm import tqdm
 
@@ -79,17 +80,25 @@ class FileRun:
 
             tasks = plan_batch(engine, self.file, rows, folder, encoding, check_memory=not ray)
             pending = [task for task in tasks if not task.done]
-            announce(engine, tasks[0].resolved, ray)
+            announce(engine, engine.resolve(tasks[0].request, check_memory=False), ray)
             tell(f"{len(pending)} of {len(tasks)} pictures are still to be drawn")
             if not encoding.metadata and (showing := sum(map(shows_prompt, folder.found.values()))):
                 tell(f"prompts stay in the names and any metadata of earlier pictures, of which there are {showing}")
             folder.remove_drafts()
+            folder.set_aside_outdated()
+            if has_manifest:
+                write_manifest(self.output, map(self._entry, (row for _, row in rows), tasks))
             if ray:
                 saves = draw_on_workers(ray, self.spec, pending, encoding)
             else:
                 saves = draw_here(engine, pending, encoding, Observer())
             _save_and_print(tqdm(saves, total=len(pending), unit=" pictures", smoothing=0.05, disable=not pending))
         return [task.destination.path for task in tasks]
+
+    def _entry(self, row: Row, task: "Task") -> dict[str, str]:
+        prompt = {"prompt": row.request.prompt or ""} if self.encoding.metadata else {}
+        others = {f"{name} (given)" if name == "picture" else name: cell for name, cell in row.others.items()}
+        return {"picture": task.destination.path.name} | prompt | others
 
 
 def _save_and_print(saves: Iterable["Save"]) -> list[Path]:

@@ -9,6 +9,7 @@ from typer import Option
 
 from zimage.cli import options
 from zimage.cli.announcing import open_model
+from zimage.cli.remembered import with_defaults
 from zimage.cli.warm import client
 from zimage.errors import InputError
 from zimage.files import home_expanded
@@ -26,7 +27,9 @@ def serve(
     port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="ZIMAGE_API_KEY", help="What clients must send as a bearer.")] = None,
     queue: Annotated[int, Option(help="Requests that each GPU accepts at a time.")] = 64,
-    lora_dir: Annotated[Path | None, Option(metavar="FOLDER", help="LoRAs that requests may name.")] = None,
+    lora_dir: Annotated[
+        Path | None, Option(metavar="FOLDER", help="LoRAs that requests may name. [default: those in --models-dir]")
+    ] = None,
     no_metadata: options.NoMetadata = False,
     replicas: Annotated[int | None, Option(help="Serve from so many GPUs, on Ray.")] = None,
     ray_address: options.RayAddress = None,
@@ -47,6 +50,9 @@ def serve(
     ray = options.ray_options("--replicas", replicas, ray_address)
     if not api_key and not is_loopback(host):
         raise InputError(f"{host} can be reached from other machines, so it needs --api-key or ZIMAGE_API_KEY")
+    spec = with_defaults(spec).located()
+    if spec.models_dir and not lora_dir and (spec.models_dir / "loras").is_dir():
+        lora_dir = spec.models_dir / "loras"
     if lora_dir and not (lora_dir := home_expanded(lora_dir).absolute()).is_dir():
         raise InputError(f"--lora-dir {lora_dir} is not a folder")
     listener = app.listen(host, port)

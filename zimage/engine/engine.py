@@ -17,18 +17,21 @@ from zimage import devices
 from zimage.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from zimage.checkpoint.lora.cache import LoraCache
 from zimage.engine.advice import why_gpu_unseen, why_slow
-from zimage.engine.generate import Overrides, generate
+from zimage.engine.generate import generate
 from zimage.engine.observers import Observer
 from zimage.engine.pixels import to_pil
 from zimage.engine.placement import Placement
 from zimage.engine.resolving import resolve
 from zimage.engine.runner import ModelRunner
+from zimage.engine.sample import Overrides
 from zimage.errors import NotFiniteError
 from zimage.loading.merging import ActiveLoras
 from zimage.loading.networks import Networks, load_networks
 from zimage.loading.planning import Plan
 from zimage.notices import tell, tell_once
 from zimage.pictures.metadata import Record, info_entries, make_record
+from zimage.request.folders import NamedFiles
+from zimage.request.lora_tags import with_named_loras
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request, Resolved
 
@@ -41,7 +44,7 @@ class Generated:
     """The picture, as [height, width, 3] from 0 to 1 if it is a tensor, or else the latent that was asked for."""
     request: Resolved
     record: Record | None
-    """There is none for a picture from embeddings, whose prompt is not known."""
+    """There is none for a picture from embeddings, whose prompt is not known, or for one that was stopped early."""
 
     def to_pil(self) -> Image.Image:
         """Returns the picture with its record, and with its photo's colour profile, in its `info`."""
@@ -66,6 +69,7 @@ class Engine:
     @classmethod
     def open(cls, spec: ModelSpec) -> Self:
         """Finds and checks the model's files, and downloads those that are missing."""
+        spec = spec.located()
         # News of the device should not wait for a download.
         if spec.device != "cpu" and (unseen := why_gpu_unseen()):
             tell_once(unseen)
@@ -80,6 +84,8 @@ class Engine:
 
     def resolve(self, request: Request, check_memory: bool = True) -> Resolved:
         """Refuses what the model or the device cannot do. Nothing is loaded or unloaded."""
+        if models := self.placement.spec.models_dir:
+            request = with_named_loras(request, NamedFiles.within(models, "loras"))
         resolved = resolve(request, self.checkpoint, self._loras.read)
         if check_memory:
             self.plan(resolved)
@@ -94,10 +100,11 @@ class Engine:
     ) -> Generated:
         """`upcoming` are the prompts of later pictures, which a text encoder that must be brought in encodes too."""
         overrides = overrides or Overrides()
+        observer = observer or Observer()
         with self._lock:
-            output = self._draw(request, observer or Observer(), overrides, upcoming)
+            output = self._draw(request, observer, overrides, upcoming)
         from_text = overrides.prompt_embeds is None and overrides.negative_prompt_embeds is None
-        return Generated(output, request, self.record(request) if from_text else None)
+        return Generated(output, request, self.record(request) if from_text and not observer.wants_to_stop() else None)
 
     def record(self, request: Resolved) -> Record:
         placement = self.placement
@@ -120,7 +127,8 @@ class Engine:
         if runner and not request:
             return runner.plan
         pixels = math.prod(request.final_size) if request else self.checkpoint.default_size**2
-        return self.placement.plan(pixels, runner.plan.room if runner else self.placement.free_bytes())
+        room = runner.plan.room if runner else self.placement.free_bytes()
+        return self.placement.plan(pixels, room, request.hires_tile**2 if request else 0)
 
     @contextlib.contextmanager
     def running(self, what: str, request: Resolved | None = None) -> Iterator[ModelRunner]:

@@ -37,6 +37,10 @@ class Observer:
         """It may return another latent to go on from."""
         return None
 
+    def wants_to_stop(self) -> bool:
+        """If it does after a step, the latent is decoded as it is."""
+        return False
+
 
 class StepTimer(Observer):
     """On a GPU the times come from events, so the host never holds it up."""

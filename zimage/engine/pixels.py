@@ -28,3 +28,11 @@ def require_finite(x: Tensor, stage: str, dtype: torch.dtype) -> Tensor:
             f"the {stage} gave NaN or infinity; its weights may be damaged, so download them again{other}"
         )
     return x
+
+
+def middle_of(picture: Tensor | Image.Image, size: tuple[int, int]) -> Tensor | Image.Image:
+    width, height = picture.size if isinstance(picture, Image.Image) else picture.shape[1::-1]
+    left, top = (width - size[0]) // 2, (height - size[1]) // 2
+    if isinstance(picture, Image.Image):
+        return picture.crop((left, top, left + size[0], top + size[1]))
+    return picture[top : top + size[1], left : left + size[0]]

@@ -66,8 +66,8 @@ class Placement:
         free = devices.capacity(self.device) * (1 if self.device.type == "cuda" else HOST_SHARE)
         return min(free, (self.spec.max_vram or math.inf) * devices.GIB)
 
-    def plan(self, pixels: int, room: float) -> Plan:
+    def plan(self, pixels: int, room: float, tile_pixels: int = 0) -> Plan:
         if reason := why_unavailable(self.quant, self.device):
             raise InputError(reason)
         host_room = devices.capacity(torch.device("cpu"))
-        return make_plan(self.checkpoint, self.precision, self.quant, pixels, self.device, room, host_room)
+        return make_plan(self.checkpoint, self.precision, self.quant, pixels, self.device, room, host_room, tile_pixels)

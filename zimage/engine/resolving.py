@@ -1,18 +1,26 @@
 """From what was asked to what a model will draw."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.errors import InputError
+from zimage.notices import tell_once
 from zimage.pictures.fitting import working_size
+from zimage.pictures.framing import extended_size, masked_box
 from zimage.pictures.reading import decode_images
 from zimage.request.inputs import InputLora, LoadedLora
 from zimage.request.kinds import MAX_SIZE
 from zimage.request.lora_tags import refuse_tags
 from zimage.request.request import MASKED_STRENGTH, MIN_CACHED_STEPS, Request, Resolved
 from zimage.request.seeds import random_seed
+
+# The model was trained on sides of up to so many times its default.
+KNOWN_ZOOM = 2
+MIN_TILE = 64
 
 
 def resolve(request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path], LoadedLora]) -> Resolved:
@@ -25,10 +33,10 @@ def resolve(request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path]
 
     values: dict[str, Any] = {name: each.default for name, each in Request.settings().items()}
     values |= checkpoint.defaults._asdict() | {"seed": random_seed()}
-    if request.mask:
-        values["strength"] = MASKED_STRENGTH
+    if request.repaints or request.hires:
+        values["strength"] = MASKED_STRENGTH if request.repaints else 0
     values |= request.given()
-    values["width"], values["height"] = _size(request, checkpoint.default_size)
+    values["width"], values["height"] = _size(request, checkpoint.default_size, values["mask_padding"])
     if request.sigmas:
         values["steps"] = len(request.sigmas)
     values["loras"] = tuple(
@@ -39,9 +47,16 @@ def resolve(request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path]
         for lora in request.loras or ()
         if lora.strength != 0
     )
-    Request(negative_prompt=values["negative_prompt"], guidance=values["guidance"]).check_combination()
+    if values["negative_prompt"] and not values["guidance"]:
+        tell_once("The negative prompt has no effect without `guidance>0`.")
+        values["negative_prompt"] = ""
 
     resolved = Resolved(**values)
+    past_known = math.prod(resolved.final_size) > (KNOWN_ZOOM * checkpoint.default_size) ** 2
+    if request.hires and request.hires_tile is None and request.init_image and past_known and not request.control_image:
+        resolved = replace(resolved, hires_tile=checkpoint.default_size)
+    if 0 < resolved.hires_tile < MIN_TILE:
+        raise InputError(f"`hires_tile` {resolved.hires_tile} is too small; try {checkpoint.default_size}")
     if resolved.cache and resolved.steps_that_run < MIN_CACHED_STEPS:
         raise InputError(
             f"`cache` is for schedules of {MIN_CACHED_STEPS} steps or more, such as the base model's, and this one has "
@@ -54,9 +69,18 @@ def resolve(request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path]
     return resolved
 
 
-def _size(request: Request, default_side: int) -> tuple[int, int]:
+def _size(request: Request, default_side: int, padding: int) -> tuple[int, int]:
+    width, height = request.width, request.height
+    if request.init_image and request.outpaint:
+        return working_size(
+            extended_size(request.init_image.image.size, request.outpaint), width, height, default_side**2
+        )
+    if request.init_image and request.mask and request.only_masked:
+        left, top, right, bottom = masked_box(request.mask.image, request.init_image.image.size, padding)
+        # Unlike a whole photo, the part is enlarged. The factor is whole, so that its shape stays exact.
+        return working_size((MAX_SIZE * (right - left), MAX_SIZE * (bottom - top)), width, height, default_side**2)
     if picture := request.init_image or request.control_image:
         # Enlarging a photo starts from all its pixels.
         max_pixels = MAX_SIZE**2 if request.init_image and request.hires else default_side**2
-        return working_size(picture.image.size, request.width, request.height, max_pixels)
-    return request.width or default_side, request.height or default_side
+        return working_size(picture.image.size, width, height, max_pixels)
+    return width or default_side, height or default_side

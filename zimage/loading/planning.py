@@ -112,8 +112,9 @@ def make_plan(
     device: torch.device,
     room: float,
     host_room: float,
+    tile_pixels: int = 0,
 ) -> Plan:
-    plan = _fit(checkpoint, precision, quant, pixels, device, room, host_room)
+    plan = _fit(checkpoint, precision, quant, pixels, device, room, host_room, tile_pixels)
     # Strips spare the device, but their pictures still lie in main memory, where running out would kill the process.
     needed = decoding_bytes(checkpoint, pixels, precision) / SLACK
     host_spare = host_room if device.type == "cuda" else host_room - plan.resident_bytes
@@ -145,9 +146,10 @@ def _fit(
     device: torch.device,
     room: float,
     host_room: float,
+    tile_pixels: int = 0,
 ) -> Plan:
     text, dit, vae = footprints(checkpoint, precision, quant)
-    sampling = sampling_bytes(checkpoint, pixels, precision)
+    sampling = sampling_bytes(checkpoint, min(pixels, tile_pixels or pixels), precision)
     decoding = decoding_bytes(checkpoint, pixels, precision)
     without_text = room - text.fixed - dit.total - vae.total
     with_text = without_text - sum(text.layers.values())

@@ -113,7 +113,13 @@ def read_metadata(path: Path) -> Metadata:
     description = exif.get(ExifTags.Base.ImageDescription)
     text, stored = image.info.get(TEXT_KEY), image.info.get(RECORD_KEY)
     if isinstance(comment, bytes) and comment.startswith(UNICODE_MARK):
-        text = text or comment.removeprefix(UNICODE_MARK).decode("utf-16-be", "replace")
+        data = comment.removeprefix(UNICODE_MARK)
+        # Writers disagree on the byte order. The labels are ASCII, so the zeros show which it is.
+        text = text or data.decode(
+            "utf-16-le" if data[1::2].count(0) > data[::2].count(0) and not description else "utf-16-be", "replace"
+        )
+    elif isinstance(comment, bytes):
+        text = text or comment[len(UNICODE_MARK) :].decode(errors="replace")
     if isinstance(description, str) and description.startswith(f"{RECORD_KEY}:"):
         stored = stored or description.removeprefix(f"{RECORD_KEY}:")
     try:

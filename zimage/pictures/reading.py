@@ -92,6 +92,7 @@ def decode_images(request: Request) -> Request:
 
 
 def decode(setting: str, image: InputImage) -> InputImage:
+    image = image.loaded()
     if image.data is None or image.pixels:
         return image
     name = image.name or f"`{setting}`"

@@ -1,8 +1,10 @@
 """A pipeline's LoRAs, under diffusers' names. A change takes effect with the next picture."""
 
 import itertools
+import os
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +16,67 @@ from zimage.checkpoint.sources import open_repository
 from zimage.errors import CheckpointError, InputError
 from zimage.files import home_expanded
 from zimage.request.dialects import Dialect
+from zimage.request.folders import NamedFiles
 from zimage.request.inputs import LORA_STRENGTH, InputLora
 
 USUAL_NAMES = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors")
 
 
+@dataclass
+class _State:
+    loras: dict[str, Lora] = field(default_factory=dict)
+    strengths: dict[str, float] = field(default_factory=dict)
+    fused: dict[Lora, float] = field(default_factory=dict)
+    """These keep their strengths until they are unfused, even if they are unloaded."""
+    enabled: bool = True
+    changing: threading.RLock = field(default_factory=threading.RLock)
+
+
 class Adapters:
-    def __init__(self, transformer: Part) -> None:
-        self._transformer = transformer
-        self._loras: dict[str, Lora] = {}
-        self._strengths: dict[str, float] = {}
-        self._changing = threading.RLock()
+    def __init__(self, transformer: Part, models_dir: Path | None) -> None:
+        self._transformer, self._models_dir = transformer, models_dir
+        self._state = _State()
 
     @property
     def loras(self) -> tuple[InputLora, ...]:
-        with self._changing:
-            return tuple(InputLora(self._loras[name], strength) for name, strength in self._strengths.items())
+        return self.scaled_loras(1)
+
+    def scaled_loras(self, scale: float) -> tuple[InputLora, ...]:
+        with (state := self._state).changing:
+            active = {
+                state.loras[name]: scale * strength for name, strength in state.strengths.items() if state.enabled
+            }
+            return tuple(InputLora(lora, strength) for lora, strength in (active | state.fused).items())
+
+    def share_adapters(self, other: "Adapters") -> None:
+        self._state = other._state
+
+    def fuse_lora(
+        self,
+        components: object = None,
+        lora_scale: float = 1.0,
+        adapter_names: Sequence[str] | None = None,
+        safe_fusing: bool = False,
+    ) -> None:
+        """Every LoRA is merged anyway, so this only fixes the strengths."""
+        with (state := self._state).changing:
+            for name in self._known(list(state.strengths) if adapter_names is None else adapter_names):
+                strength = state.fused.setdefault(state.loras[name], lora_scale * state.strengths.get(name, 1))
+                if name in state.strengths:  # As in diffusers, the scale outlasts unfusing.
+                    state.strengths[name] = strength
+
+    def unfuse_lora(self, components: object = None) -> None:
+        with self._state.changing:
+            self._state.fused.clear()
+
+    def disable_lora(self) -> None:
+        self._state.enabled = False
+
+    def enable_lora(self) -> None:
+        self._state.enabled = True
+
+    def get_list_adapters(self) -> dict[str, list[str]]:
+        return {"transformer": list(self._state.loras)} if self._state.loras else {}
 
     @Dialect.PYTHON.errors()
     def load_lora_weights(
@@ -42,16 +89,16 @@ class Adapters:
     ) -> None:
         """Reads a file, a folder or hub id with `weight_name`, or tensors. It joins the active ones, at strength 1."""
         source, transformer = pretrained_model_name_or_path_or_dict, self._transformer
-        if adapter_name in self._loras:
+        if adapter_name in self._state.loras:
             raise InputError(f"there is already an adapter {adapter_name!r}; give another name, or delete that one")
         if isinstance(source, Mapping):
             lora = from_tensors(source, transformer)
         else:
-            lora = read_lora(_find(source, weight_name, hub_options), transformer)
-        with self._changing:
-            name = adapter_name or next(n for i in itertools.count() if (n := f"default_{i}") not in self._loras)
-            self._loras[name] = lora
-            self._strengths[name] = 1.0
+            lora = read_lora(self._named(source) or _find(source, weight_name, hub_options), transformer)
+        with self._state.changing:
+            name = adapter_name or next(n for i in itertools.count() if (n := f"default_{i}") not in self._state.loras)
+            self._state.loras[name] = lora
+            self._state.strengths[name] = 1.0
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] | None = None
@@ -63,27 +110,30 @@ class Adapters:
         if len(strengths) != len(names):
             raise InputError(f"there are {len(strengths)} weights for {len(names)} adapters; give one for each")
         checked = [LORA_STRENGTH.check("the LoRA strength", each) for each in strengths]
-        with self._changing:
-            self._strengths = dict(zip(self._known(names), checked, strict=True))
+        with self._state.changing:
+            self._state.strengths = dict(zip(self._known(names), checked, strict=True))
 
     def get_active_adapters(self) -> list[str]:
-        return list(self._strengths)
+        return list(self._state.strengths)
 
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
-        with self._changing:
+        with self._state.changing:
             for name in self._known(adapter_names):
-                self._loras.pop(name, None)
-                self._strengths.pop(name, None)
+                self._state.loras.pop(name, None)
+                self._state.strengths.pop(name, None)
 
     def unload_lora_weights(self) -> None:
-        with self._changing:
-            self.delete_adapters(list(self._loras))
+        with self._state.changing:
+            self.delete_adapters(list(self._state.loras))
+
+    def _named(self, source: str | Path) -> Path | None:
+        return None if os.path.exists(source) else NamedFiles.within(self._models_dir, "loras").search(str(source))
 
     def _known(self, adapter_names: str | Sequence[str]) -> list[str]:
         names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)
         for name in names:
-            if name not in self._loras:
-                raise InputError(f"there is no adapter {name!r}; those loaded are {list(self._loras)}")
+            if name not in self._state.loras:
+                raise InputError(f"there is no adapter {name!r}; those loaded are {list(self._state.loras)}")
         return names
 
 

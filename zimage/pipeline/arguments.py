@@ -1,6 +1,6 @@
 """From the arguments of diffusers' batched call to single pictures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,13 +9,13 @@ from torch import Tensor
 
 from zimage.engine.editing import StartNoise, starts_from_photo
 from zimage.engine.engine import Engine
-from zimage.engine.generate import Overrides
+from zimage.engine.sample import Overrides
 from zimage.errors import InputError
 from zimage.pictures.metadata import IMAGE_SETTINGS
 from zimage.pictures.reading import from_python
 from zimage.request.request import Request, Resolved, in_whole_steps
 from zimage.request.seeds import NO_SEED
-from zimage.sampling.noise import draw_noise, seed_of
+from zimage.sampling.noise import draw_noise, seed_of, seeded
 
 Text = str | Tensor
 Prompts = str | Sequence[str] | None
@@ -32,7 +32,21 @@ class Call(NamedTuple):
 def settings_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name in arguments.keys() - KEYWORDS.keys():
         raise TypeError(f"the pipeline got an unexpected keyword argument {name!r}")
-    return {KEYWORDS[name]: value for name, value in arguments.items() if value is not None}
+    settings = {KEYWORDS[name]: value for name, value in arguments.items() if value is not None}
+    return ({"only_masked": True} if "mask_padding" in settings else {}) | settings
+
+
+def lora_scale(joint_attention_kwargs: Mapping[str, float] | None) -> float:
+    for name in (joint_attention_kwargs or {}).keys() - {"scale"}:
+        raise InputError(f"joint_attention_kwargs has {name!r}, but only the LoRAs' scale is understood")
+    return (joint_attention_kwargs or {}).get("scale", 1)
+
+
+def check_lengths(engine: Engine, prompts: Iterable[Text], limit: int | None) -> None:
+    """diffusers would cut a longer prompt, and say nothing."""
+    for prompt in prompts if limit else ():
+        if isinstance(prompt, str) and limit and (tokens := len(engine.checkpoint.tokenize(prompt))) > limit:
+            raise InputError(f"a prompt has {tokens} tokens; shorten it, or leave out max_sequence_length={limit}")
 
 
 def texts(prompts: Prompts, embeds: Sequence[Tensor] | None = None) -> list[Any]:
@@ -98,12 +112,21 @@ def _checked_embeds(engine: Engine, embeds: Tensor) -> Tensor:
     return embeds
 
 
+def _fresh_generators(count: int) -> list[torch.Generator]:
+    """Their seeds come from torch's own generator, so `torch.manual_seed` repeats them, and is the first one's."""
+    own = seed_of(torch.default_generator)
+    seeds = torch.randint(1 << 32, [count], device="cpu").tolist()
+    return [seeded(seed) for seed in (seeds if own == NO_SEED else [own, *seeds[1:]])]
+
+
 def with_noise(engine: Engine, pictures: list[Call], generator: Generators, latents: Tensor | None) -> list[Call]:
     """Draws the random numbers in diffusers' order: for any photos, and then for all the pictures."""
     first = pictures[0].request
     count = len(pictures)
     device = engine.placement.device
     shape = engine.checkpoint.latent_shape(*first.size)
+    if generator is None and latents is None:
+        generator = _fresh_generators(count)
     given = list(generator) if isinstance(generator, Sequence) else [generator]
     generators = _one_for_each(given, count, "generators")
     # A seed repeats a picture only if the picture has a generator to itself.

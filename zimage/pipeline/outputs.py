@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from PIL import Image
@@ -26,6 +26,9 @@ class Output:
     images: Any
     """A list of PIL pictures, or one array or tensor for another `output_type`."""
 
+    def __getitem__(self, key: int | str) -> Any:
+        return self.images if key == "images" else (self.images,)[cast(int, key)]
+
     def _repr_png_(self) -> bytes | None:
         """Returns what a notebook shows."""
         if not isinstance(self.images, list):
@@ -46,7 +49,7 @@ def gather(pictures: Iterable[Tensor | Image.Image], output_type: str, device: t
 class CallbackObserver(ProgressBar):
     """A progress bar that also calls diffusers' `callback_on_step_end`."""
 
-    def __init__(self, pipe: object, callback: Callback | None, wanted: Sequence[str], **tqdm_options: Any) -> None:
+    def __init__(self, pipe: Any, callback: Callback | None, wanted: Sequence[str], **tqdm_options: Any) -> None:
         if unknown := sorted(set(wanted) - set(CALLBACK_TENSORS)):
             raise InputError(f"a callback cannot be given {unknown[0]}; it gets {' and '.join(CALLBACK_TENSORS)}")
         super().__init__(**tqdm_options)
@@ -56,6 +59,9 @@ class CallbackObserver(ProgressBar):
         changed = self._call(self.callback, step) if self.callback else None
         super().step(step)
         return changed
+
+    def wants_to_stop(self) -> bool:
+        return bool(self.pipe._interrupt)
 
     def _call(self, callback: Callback, step: Step) -> Tensor:
         latents = step.latent()[None]

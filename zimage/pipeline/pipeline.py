@@ -1,7 +1,7 @@
 """The pipeline translates diffusers' arguments into requests, and the engine's pictures into diffusers' results."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,19 +11,29 @@ from PIL import Image
 from torch import Tensor
 
 from zimage import devices
+from zimage.checkpoint.containers.headers import read_header
+from zimage.checkpoint.part import open_all
 from zimage.engine.engine import Engine
 from zimage.engine.pixels import to_pil
 from zimage.errors import InputError
 from zimage.loading.planning import Plan
 from zimage.pipeline import arguments
 from zimage.pipeline.adapters import Adapters
+from zimage.pipeline.components import (
+    COMPONENTS,
+    HUB_OPTIONS,
+    Component,
+    FlowMatchEulerDiscreteScheduler,
+    already_seen_to,
+    shift_of,
+)
+from zimage.pipeline.opening import Dtype, dtype_name, open_engine
 from zimage.pipeline.outputs import CALLBACK_TENSORS, OUTPUT_TYPES, Callback, CallbackObserver, Output, gather
 from zimage.request.dialects import Dialect
 from zimage.request.kinds import Integer
-from zimage.request.model import DEFAULT_MODEL, ModelSpec
+from zimage.request.model import DEFAULT_MODEL
 from zimage.request.request import Request
 
-Dtype = torch.dtype | str | None
 PICTURES_PER_PROMPT = Integer(1, 10_000, "call the pipeline in a loop for more")
 in_python_terms = Dialect.PYTHON.errors
 
@@ -31,30 +41,64 @@ in_python_terms = Dialect.PYTHON.errors
 class ZImagePipeline(Adapters):
     """Files are checked at once. Weights are read by `to`, or else for the first picture, onto the best device."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine.checkpoint.transformer)
-        self.engine = engine
+    enable_model_cpu_offload = enable_sequential_cpu_offload = enable_group_offload = already_seen_to
+    enable_attention_slicing = enable_xformers_memory_efficient_attention = already_seen_to
+    enable_vae_tiling = enable_vae_slicing = maybe_free_model_hooks = already_seen_to
+
+    @in_python_terms()
+    def __init__(self, engine: Engine | None = None, scheduler: Any = None, **components: Any) -> None:
+        """Takes an engine, or another pipeline's `components`."""
+        self.engine = open_engine(components, engine) if components or not engine else engine
+        super().__init__(self.engine.checkpoint.transformer, self.engine.placement.spec.models_dir)
+        self.scheduler = scheduler or FlowMatchEulerDiscreteScheduler(shift=self.engine.checkpoint.defaults.shift)
         self._bar_options: dict[str, Any] = {}
+        self._interrupt = False
+        self.num_timesteps = 0
+
+    @in_python_terms()
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Putting another part in the place of one opens the model with it."""
+        if name == "scheduler":
+            shift_of(value)
+        if name in (*COMPONENTS, "tokenizer"):
+            # torch.compile wraps a component in a function, and there is nothing to compile.
+            self.engine = open_engine({name: inspect.unwrap(value)}, self.engine)
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Component:
+        if name not in COMPONENTS:
+            raise AttributeError(f"the pipeline has no {name}; docs/switching.md says what takes its place")
+        kind = COMPONENTS[name]
+        return kind(getattr(self.engine.placement.spec, kind.kind.setting), self.engine)
+
+    @property
+    def components(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("transformer", "vae", "text_encoder", "scheduler")}
 
     @classmethod
-    @in_python_terms()
-    def from_pretrained(
-        cls,
-        pretrained_model_name_or_path: str | Path = DEFAULT_MODEL,
-        *,
-        revision: str | None = None,
-        cache_dir: str | Path | None = None,
-        token: str | bool | None = None,
-        local_files_only: bool = False,
-        low_cpu_mem_usage: bool = True,
-        **options: Any,
-    ) -> Self:
+    def from_pretrained(cls, pretrained_model_name_or_path: str | Path = DEFAULT_MODEL, **options: Any) -> Self:
         """Opens a hub id, a folder in diffusers' layout, or "demo". `options` are as for `from_files`."""
-        hub = {"revision": revision, "cache_dir": cache_dir, "token": token, "local_files_only": local_files_only}
-        return cls(Engine.open(_spec(model=pretrained_model_name_or_path, hub_options=hub, **options)))
+        return cls(model=pretrained_model_name_or_path, **options)
 
     @classmethod
-    @in_python_terms()
+    def from_single_file(cls, pretrained_model_link_or_path: str | Path, **options: Any) -> Self:
+        """Opens a file that has the transformer, and perhaps the other parts too."""
+        hub = {name: options[name] for name in HUB_OPTIONS if name in options}
+        path = Component.from_single_file(pretrained_model_link_or_path, **hub).path
+        assert path
+        held = {part.kind.setting for part in open_all(path, read_header(path))}
+        others: dict[str, Any] = {name: path for name, kind in COMPONENTS.items() if kind.kind.setting in held}
+        return cls(**others | {"transformer": path, "model": options.pop("config", None)} | options)
+
+    @classmethod
+    def from_pipe(cls, pipeline: "ZImagePipeline", **options: Any) -> Self:
+        """Returns a pipeline with the same LoRAs, which shares the loaded model unless the options change it."""
+        pipe = cls(pipeline.engine, **{"scheduler": pipeline.scheduler} | options)
+        pipe.share_adapters(pipeline)
+        return pipe
+
+    @classmethod
     def from_files(
         cls,
         diffusion_model: str | Path | None = None,
@@ -64,10 +108,10 @@ class ZImagePipeline(Adapters):
     ) -> Self:
         """Opens single files. A part that is not named, and the `tokenizer`, come from `model`.
 
-        The other options are `dtype` or `torch_dtype`, `quant`, `attention`, `max_vram`, `variant` and
-        `controlnet`.
+        The other options are `dtype` or `torch_dtype`, `quant`, `attention`, `max_vram`, `variant`, `controlnet`
+        and `models_dir`.
         """
-        return cls(Engine.open(_spec(diffusion_model=diffusion_model, llm=llm, vae=vae, **options)))
+        return cls(diffusion_model=diffusion_model, llm=llm, vae=vae, **options)
 
     @property
     def device(self) -> torch.device:
@@ -88,7 +132,7 @@ class ZImagePipeline(Adapters):
         """Loads the model. After a change it is read from its files again, so no precision is lost on the way."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
-        self.engine.move(None if device is None else str(devices.choose_device(device)), _dtype_name(dtype))
+        self.engine.move(None if device is None else str(devices.choose_device(device)), dtype_name(dtype))
         self.engine.load()
         return self
 
@@ -114,6 +158,8 @@ class ZImagePipeline(Adapters):
         callback_on_step_end_tensor_inputs: Sequence[str] = CALLBACK_TENSORS,
         output_type: str = "pil",
         return_dict: bool = True,
+        max_sequence_length: int | None = None,
+        joint_attention_kwargs: Mapping[str, float] | None = None,
         **settings: Any,
     ) -> Any:
         """Draws the pictures one after another, so each is exactly what it would be alone. See docs/python.md."""
@@ -124,7 +170,13 @@ class ZImagePipeline(Adapters):
         pairs = arguments.pair_up(
             arguments.texts(prompt, prompt_embeds), arguments.texts(negative_prompt, negative_prompt_embeds)
         )
-        pictures = arguments.pictures_of(self.engine, pairs, arguments.settings_of(settings) | {"loras": self.loras})
+        own = {
+            "shift": shift_of(self.scheduler),
+            "loras": self.scaled_loras(arguments.lora_scale(joint_attention_kwargs)),
+        }
+        pictures = arguments.pictures_of(self.engine, pairs, own | arguments.settings_of(settings))
+        arguments.check_lengths(self.engine, [text for pair in pairs for text in pair], max_sequence_length)
+        self._interrupt, self.num_timesteps = False, pictures[0].request.steps_that_run
         pictures = [picture for picture in pictures for _ in range(num_images_per_prompt)]
 
         def outputs() -> Iterator[Any]:
@@ -146,10 +198,12 @@ class ZImagePipeline(Adapters):
         device: torch.device | str | None = None,
         do_classifier_free_guidance: bool = True,
         negative_prompt: arguments.Prompts = None,
+        max_sequence_length: int | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Returns `prompt_embeds` and `negative_prompt_embeds`: a [tokens, text_dim] tensor for each prompt."""
         pairs = arguments.pair_up(arguments.texts(prompt), arguments.texts(negative_prompt))
         requests = [Request(prompt=wanted, negative_prompt=unwanted) for wanted, unwanted in pairs]
+        arguments.check_lengths(self.engine, [text for pair in pairs for text in pair], max_sequence_length)
         with self.engine.running("encoding the prompt") as runner:
 
             def encode(text: str | None) -> Tensor:
@@ -175,14 +229,6 @@ class ZImagePipeline(Adapters):
         with self.engine.running("decoding") as runner:
             pictures = (runner.autoencoder.decode(latent.to(self.device, torch.float32)) for latent in latents)
             return gather(pictures, output_type, self.device)
-
-
-def _spec(dtype: Dtype = None, torch_dtype: Dtype = None, controlnet: Any = None, **options: Any) -> ModelSpec:
-    return ModelSpec(dtype=_dtype_name(dtype or torch_dtype), control_net=controlnet, **options)
-
-
-def _dtype_name(dtype: Dtype) -> str | None:
-    return None if dtype in (None, "auto") else str(dtype).removeprefix("torch.")
 
 
 def _with_every_keyword(signature: inspect.Signature) -> inspect.Signature:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from zimage.errors import InputError
 from zimage.files import home_expanded
-from zimage.request.kinds import Kind, Number
+from zimage.request.kinds import NUMBER, Kind, Number
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -44,6 +44,14 @@ class InputImage:
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
 
+    @staticmethod
+    def lazily(path: Path) -> "InputImage":
+        """Returns a picture that is read again whenever it is needed."""
+        return InputImage(InputImage.from_file(path).digest, str(path))
+
+    def loaded(self) -> "InputImage":
+        return self if self.data is not None or self.pixels else InputImage.from_file(self.name)
+
     @functools.cached_property
     def sha256(self) -> str:
         return self.digest or hashlib.sha256(self.image.tobytes()).hexdigest()
@@ -68,7 +76,7 @@ class ImageKind(Kind):
         return InputImage.from_file(typed)
 
     def to_json(self, value: InputImage) -> dict[str, str]:
-        if (data := value.data) is None:
+        if (data := value.loaded().data) is None:
             value.image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
             data = buffer.getvalue()
         return {"sha256": value.sha256, "name": value.name, "data": base64.b64encode(data).decode()}
@@ -91,6 +99,10 @@ class InputLora:
     strength: float | None = None
 
     @property
+    def names(self) -> tuple[str, str]:
+        return self.source.name, Path(self.source.name).stem
+
+    @property
     def loaded(self) -> LoadedLora:
         assert not isinstance(self.source, Path), "the request has not been resolved"
         return self.source
@@ -110,7 +122,7 @@ class LorasKind(Kind):
         )
 
     def parse(self, name: str, typed: Any) -> tuple[InputLora, ...]:
-        return tuple(_parse_lora(text) for text in typed if text != "none")
+        return tuple(parse_lora(text) for text in typed if text != "none")
 
     def to_json(self, value: tuple[InputLora, ...]) -> list[dict[str, Any]]:
         files = [lora.source for lora in value if isinstance(lora.source, Path)]
@@ -123,13 +135,14 @@ class LorasKind(Kind):
         return tuple(InputLora(Path(lora["file"]), lora["strength"]) for lora in value)
 
 
-def _parse_lora(text: str) -> InputLora:
+def parse_lora(text: str, folder: Path = Path()) -> InputLora:
     """What follows the last colon is a strength only if the whole is no file, so drive letters are safe."""
     name, _, ending = text.rpartition(":")
     whole = home_expanded(text)
     named = home_expanded(name)
-    if os.path.exists(whole):  # noqa: PTH110 (Path.exists raises for some names)
+    whole, named = (folder / path if os.path.exists(folder / path) else path for path in (whole, named))
+    if os.path.exists(whole):
         return InputLora(whole)
-    if not name or not os.path.exists(named):  # noqa: PTH110
-        raise InputError(f"there is no LoRA file {text}; give FILE or FILE:STRENGTH")
-    return InputLora(named, LORA_STRENGTH.parse("the strength", ending))
+    if name and (os.path.exists(named) or NUMBER.fullmatch(ending.strip())):
+        return InputLora(named, LORA_STRENGTH.parse("the strength", ending))
+    return InputLora(whole)  # It may be a name in the models folder.

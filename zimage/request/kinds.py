@@ -8,7 +8,7 @@ import numbers
 import operator
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,8 @@ class Text(Kind):
 class Choice(Kind):
     titles: Mapping[str, str]
     """Each value, with what other programs call it."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Further names that a person may type, each with its value."""
 
     @staticmethod
     def of(values: Iterable[str]) -> "Choice":
@@ -93,7 +95,7 @@ class Choice(Kind):
     def parse(self, name: str, typed: Any) -> str:
         by_title = {title.lower(): value for value, title in self.titles.items()}
         text = str(typed).strip().lower()
-        return self.check(name, by_title.get(text, text))
+        return self.check(name, by_title.get(text, self.aliases.get(text, text)))
 
 
 class Switch(Kind):
@@ -141,12 +143,28 @@ class Size(Integer):
 
     def fault(self, value: int) -> str | None:
         if value < self.min:
-            return f"is below the least size; try {self.min} or a multiple of it, such as 1024"
-        if value > self.max:
-            return f"is past the limit of {self.max}; try {self.max} or less"
-        if excess := value % SIZE_MULTIPLE:
-            return f"is not a multiple of {SIZE_MULTIPLE}; try {value - excess} or {value - excess + SIZE_MULTIPLE}"
-        return None
+            return f"is below the least size; try {self.min} or more, such as 1024"
+        return f"is past the limit of {self.max}; try {self.max} or less" if value > self.max else None
+
+
+class Margins(Kind):
+    metavar = "LEFT,TOP,RIGHT,BOTTOM"
+    margin = Integer(0, MAX_SIZE, "give pixels")
+
+    def check(self, name: str, value: Any) -> tuple[int, ...]:
+        given = value if isinstance(value, list | tuple) else ()
+        if len(given) != 4 or not any(margins := tuple(self.margin.check(name, each) for each in given)):
+            raise InputError(
+                f"{name} must be the pixels to add on the left, top, right and bottom, such as 256,0,256,0"
+            )
+        return margins
+
+    def parse(self, name: str, typed: Any) -> tuple[int, ...]:
+        return self.check(name, [self.margin.parse(name, word) for word in _words(typed)])
+
+
+def _words(typed: Any) -> list[str]:
+    return str(typed).strip("[]() ").replace(",", " ").split()
 
 
 @dataclass(frozen=True)
@@ -180,7 +198,7 @@ class Sigmas(Kind):
         return tuple(sigmas)
 
     def parse(self, name: str, typed: Any) -> tuple[float, ...]:
-        words = str(typed).strip("[]() ").replace(",", " ").split()
+        words = _words(typed)
         if not all(map(NUMBER.fullmatch, words)):
             raise InputError(f"{name} {shown(typed)} is not a list of numbers, such as 1,0.75,0.5,0.25")
         return self.check(name, map(float, words))

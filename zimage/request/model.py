@@ -1,11 +1,14 @@
 """Which model draws, from which files, and on what."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from zimage.errors import InputError
 from zimage.files import home_expanded
+from zimage.request.folders import SUBFOLDERS, NamedFiles
 from zimage.request.kinds import Choice, File, Kind, Number, Text
 from zimage.request.settings import Declared, setting
 
@@ -48,6 +51,7 @@ class ModelSpec(Declared):
     vae: Path | None = setting(File(), "The VAE, as one safetensors file.")
     tokenizer: Path | None = setting(File("FOLDER"), "A folder with Qwen3's tokenizer.json.")
     control_net: Path | None = setting(File(), "A ControlNet Union model.", argument="controlnet")
+    models_dir: Path | None = setting(File("FOLDER"), "ComfyUI's models folder. Its files can then be given by name.")
     device: str | None = setting(Text("NAME"), "cuda, cuda:1, mps or cpu. [default: the best present]")
     dtype: str | None = setting(Choice.of(("float32", "bfloat16", "float16")), "[default: what suits the device]")
     quant: str | None = setting(
@@ -62,6 +66,20 @@ class ModelSpec(Declared):
     )
     hub_options: Mapping[str, Any] = field(default_factory=dict)
     """huggingface_hub's `revision`, `cache_dir`, `token` and `local_files_only`."""
+
+    def located(self) -> Self:
+        """Returns the spec with a file of the models folder for each name that is no path."""
+        folder = self.models_dir
+        if folder is None:
+            return self
+        if not folder.is_dir():
+            raise InputError(f"`models_dir` {folder} is not a folder")
+        folder = folder / "models" if (folder / "models").is_dir() else folder
+        paths = {
+            name: path for name in SUBFOLDERS.keys() & self.given() if not os.path.exists(path := getattr(self, name))
+        }
+        found: dict[str, Any] = {name: NamedFiles.within(folder, name).find(str(path)) for name, path in paths.items()}
+        return replace(self, models_dir=folder, **found)
 
     @property
     def quant_mode(self) -> str | None:

@@ -3,18 +3,42 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Never, TypeVar
+from typing import Any, Generic, Never, Self, TypeVar
 
 from zimage.errors import InputError
 from zimage.request.inputs import ImageKind, InputImage, InputLora, LorasKind
-from zimage.request.kinds import MAX_STEPS, SIZE_MULTIPLE, Choice, Integer, Number, Sigmas, Size, Switch, Text
-from zimage.request.seeds import NO_SEED, SEED
+from zimage.request.kinds import (
+    MAX_SIZE,
+    MAX_STEPS,
+    SIZE_MULTIPLE,
+    Choice,
+    Integer,
+    Margins,
+    Number,
+    Sigmas,
+    Size,
+    Switch,
+    Text,
+)
+from zimage.request.seeds import NO_SEED, SEED, consecutive_seeds
 from zimage.request.settings import Declared, setting
 
 Unset = TypeVar("Unset")
 # diffusers repaints a masked part wholly by default.
 MASKED_STRENGTH = 1.0
 MIN_CACHED_STEPS = 12
+SAMPLER = Choice(
+    {
+        "euler": "Euler",
+        "res_multistep": "Res Multistep",
+        "dpmpp_2m": "DPM++ 2M",
+        "euler_ancestral": "Euler a",
+        "dpmpp_2m_sde": "DPM++ 2M SDE",
+    },
+    {"euler_a": "euler_ancestral", "dpm++2m": "dpmpp_2m", "dpm++2m_sde": "dpmpp_2m_sde"},
+)
+STOCHASTIC_SAMPLERS = ("euler_ancestral", "dpmpp_2m_sde")
+SCHEDULER = Choice({"even": "Automatic", "simple": "Simple", "beta": "Beta", "sgm_uniform": "SGM Uniform"})
 
 
 def in_whole_steps(strength: float, steps: int) -> float:
@@ -24,16 +48,20 @@ def in_whole_steps(strength: float, steps: int) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class PictureSettings(Declared, Generic[Unset]):
-    prompt: str | Unset = setting(Text(), "What to draw.", default="", short_flag="-p")
-    width: int | Unset = setting(Size(), "A multiple of 16, up to 8192. [default: 1024]", short_flag="-W")
-    height: int | Unset = setting(Size(), "A multiple of 16, up to 8192. [default: 1024]", short_flag="-H")
+    prompt: str | Unset = setting(Text(), "What to draw.", default="", other_flags=("-p",))
+    width: int | Unset = setting(Size(), "From 16 to 8192. [default: 1024]", other_flags=("-W",))
+    height: int | Unset = setting(Size(), "From 16 to 8192. [default: 1024]", other_flags=("-H",))
     steps: int | Unset = setting(
         Integer(1, MAX_STEPS, "Turbo is made for 8"),
         "Sampling steps. [default: 8; the base model: 50]",
         argument="num_inference_steps",
     )
     seed: int | Unset = setting(
-        SEED, "From 0 to 2^63. [default: a random one, which is printed]", default=NO_SEED, off=True
+        SEED,
+        "From 0 to 2^63. [default: a random one, which is printed]",
+        default=NO_SEED,
+        off=True,
+        other_flags=("-s",),
     )
     guidance: float | Unset = setting(
         Number(0, 1000),
@@ -41,13 +69,20 @@ class PictureSettings(Declared, Generic[Unset]):
         flag="cfg_scale",
         flag_offset=1,
         argument="guidance_scale",
+        group="Guidance",
     )
-    negative_prompt: str | Unset = setting(Text(), "What guidance avoids.", default="", short_flag="-n")
+    negative_prompt: str | Unset = setting(
+        Text(), "What guidance avoids.", default="", other_flags=("-n",), group="Guidance"
+    )
     cfg_truncation: float | Unset = setting(
-        Number(0, 1000), "No guidance after this time, from 0 to 1.", default=math.inf, off=True
+        Number(0, 1000), "No guidance after this time, from 0 to 1.", default=math.inf, off=True, group="Guidance"
     )
     cfg_normalization: float | Unset = setting(
-        Number(0, 1000), "The most that guidance may lengthen a step, as a ratio.", default=math.inf, off=True
+        Number(0, 1000),
+        "The most that guidance may lengthen a step, as a ratio.",
+        default=math.inf,
+        off=True,
+        group="Guidance",
     )
     shift: float | Unset = setting(
         Number(0.01, 1000),
@@ -55,14 +90,27 @@ class PictureSettings(Declared, Generic[Unset]):
         flag="flow_shift",
         argument="flow_shift",
         label="Shift",
+        group="Sampling",
     )
-    sigmas: tuple[float, ...] | Unset = setting(Sigmas(), "Noise levels, before the shift.", default=(), off=True)
+    sigmas: tuple[float, ...] | Unset = setting(
+        Sigmas(), "Noise levels, before the shift.", default=(), off=True, group="Sampling"
+    )
     sampler: str | Unset = setting(
-        Choice({"euler": "Euler", "res_multistep": "Res Multistep"}),
+        SAMPLER,
         "[default: euler]",
         default="euler",
         off=True,
+        other_flags=("--sampling-method",),
         label="Sampler",
+        group="Sampling",
+    )
+    scheduler: str | Unset = setting(
+        SCHEDULER,
+        "How the steps are spaced. [default: even]",
+        default="even",
+        off=True,
+        label="Schedule type",
+        group="Sampling",
     )
     progressive: bool | Unset = setting(
         Switch(),
@@ -70,6 +118,7 @@ class PictureSettings(Declared, Generic[Unset]):
         default=False,
         off=True,
         label="Progressive",
+        group="Sampling",
     )
     cache: bool | Unset = setting(
         Switch(),
@@ -77,13 +126,39 @@ class PictureSettings(Declared, Generic[Unset]):
         default=False,
         off=True,
         label="Step cache",
+        group="Sampling",
+    )
+    variation: float | Unset = setting(
+        Number(0, 1, metavar="AMOUNT"),
+        "Draw a neighbour of the seed's picture; try 0.15.",
+        default=0,
+        off=True,
+        label="Variation seed strength",
+        group="Exploring",
+    )
+    variation_seed: int | Unset = setting(
+        SEED,
+        "Which neighbour. A count of pictures takes the next ones. [default: 0]",
+        default=0,
+        needs="variation",
+        label="Variation seed",
+        group="Exploring",
+    )
+    variety: float | Unset = setting(
+        Number(0, 10, metavar="AMOUNT"),
+        "Make seeds differ more, by noise in the prompt; try 0.1.",
+        default=0,
+        off=True,
+        label="Variety",
+        group="Exploring",
     )
     strength: float | Unset = setting(
         Number(0, 1),
-        "How much of the photo changes. [default: 0.6; with a mask, 1]",
+        "How much of the photo changes. [default: 0.6; to repaint, 1; with hires, 0]",
         default=0.6,
         needs="init_image",
         label="Denoising strength",
+        group="Photos",
     )
     mask_fit: str | Unset = setting(
         Choice.of(("cover", "nearest")),
@@ -91,6 +166,26 @@ class PictureSettings(Declared, Generic[Unset]):
         default="cover",
         off=True,
         needs="mask",
+        group="Photos",
+    )
+    only_masked: bool | Unset = setting(
+        Switch(),
+        "Redraw just the mask's surroundings, at the model's full size.",
+        default=False,
+        off=True,
+        needs="mask",
+        group="Photos",
+    )
+    mask_padding: int | Unset = setting(
+        Integer(0, MAX_SIZE),
+        "The photo's pixels of context around the mask. [default: 32]",
+        default=32,
+        needs="only_masked",
+        argument="padding_mask_crop",
+        group="Photos",
+    )
+    outpaint: tuple[int, int, int, int] | Unset = setting(
+        Margins(), "Extend the photo by so many pixels.", default=(), off=True, needs="init_image", group="Photos"
     )
     control_strength: float | Unset = setting(
         Number(0, 10),
@@ -98,12 +193,25 @@ class PictureSettings(Declared, Generic[Unset]):
         default=0.75,
         needs="control_image",
         argument="controlnet_conditioning_scale",
+        group="Photos",
     )
     hires: float | Unset = setting(
-        Number(1, 8, metavar="SCALE"), "Enlarge the picture, and refine it.", default=0, off=True, label="Hires upscale"
+        Number(1, 8, metavar="SCALE"),
+        "Enlarge the picture, and refine it.",
+        default=0,
+        off=True,
+        label="Hires upscale",
+        group="Photos",
     )
     hires_strength: float | Unset = setting(
-        Number(0, 1), "How much the refining changes. [default: 0.35]", default=0.35, needs="hires"
+        Number(0, 1), "How much the refining changes. [default: 0.35]", default=0.35, needs="hires", group="Photos"
+    )
+    hires_tile: int | Unset = setting(
+        Integer(0, MAX_SIZE, "0 is off"),
+        "Refine in tiles of this side. [default: 1024 for a photo enlarged past 2048x2048, and otherwise 0]",
+        default=0,
+        needs="hires",
+        group="Photos",
     )
     loras: tuple[InputLora, ...] | Unset = setting(
         LorasKind(),
@@ -112,21 +220,38 @@ class PictureSettings(Declared, Generic[Unset]):
         flag="lora",
         field="loras",
         argument="load_lora_weights",
+        group="Model",
     )
     init_image: InputImage | None = setting(
-        ImageKind(), "A photo to start from.", short_flag="-i", field="image", argument="image"
+        ImageKind(),
+        "A photo to start from.",
+        other_flags=("-i", "--init-img"),
+        field="image",
+        argument="image",
+        group="Photos",
     )
     mask: InputImage | None = setting(
         ImageKind(),
         "What to repaint: white on black, an erased hole, or strokes on a clear layer.",
         needs="init_image",
         argument="mask_image",
+        group="Photos",
     )
-    control_image: InputImage | None = setting(ImageKind(), "Edges, depth or a pose to follow.")
+    control_image: InputImage | None = setting(ImageKind(), "Edges, depth or a pose to follow.", group="Photos")
 
     @property
     def images(self) -> dict[str, InputImage]:
         return {name: value for name, value in self.given().items() if isinstance(value, InputImage)}
+
+    @property
+    def repaints(self) -> bool:
+        return bool(self.mask or self.outpaint)
+
+    def nth(self, index: int) -> Self:
+        """Returns one of several pictures. They take the next seeds or, with a variation, the next neighbours."""
+        name = "variation_seed" if self.variation else "seed"
+        changes: dict[str, Any] = {name: consecutive_seeds(getattr(self, name) or 0, index + 1)[-1]}
+        return replace(self, **changes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,22 +261,33 @@ class Request(PictureSettings[None]):
     def overridden(self, settings: Mapping[str, Any]) -> "Request":
         """Returns the request with these settings, and without any that they contradict."""
         dropped: dict[str, Any] = {}
-        if "steps" in settings:
+        if settings.keys() & {"steps", "scheduler"}:
             dropped["sigmas"] = None
+        if "sigmas" in settings:
+            dropped["scheduler"] = None
+        for name, each in self.settings().items():
+            if each.needs in settings and not settings[each.needs]:
+                dropped[name] = None
         if settings.get("guidance") == 0:
             dropped["negative_prompt"] = None
         return replace(self, **{**dropped, **settings})
 
     def check_combination(self) -> None:
         """Refuses a setting that would have no effect."""
-        for name in self.given():
+        for name, value in self.given().items():
             needed = self.settings()[name].needs
-            if needed and getattr(self, needed) is None:
+            if needed and value is not False and getattr(self, needed) is None:
                 raise InputError(f"`{name}` is used only with `{needed}`; give that too, or leave it out")
-        if self.negative_prompt and self.guidance == 0:
-            raise InputError("a negative prompt is used only with `guidance>0`; set that, or leave the prompt out")
-        if self.hires and self.mask:
+        if self.hires and self.repaints:
             raise InputError("a masked edit keeps the photo's size, so it cannot take `hires`; leave one of them out")
+        if self.sigmas and self.scheduler not in (None, "even"):
+            raise InputError("`sigmas` replace the `scheduler`; leave one of them out")
+        if self.cache and self.sampler in STOCHASTIC_SAMPLERS:
+            raise InputError(f"{self.sampler} adds noise that `cache` cannot foresee; try `sampler=euler`")
+        if self.outpaint and (self.only_masked or self.control_image):
+            raise InputError("`outpaint` takes neither `only_masked` nor `control_image`; do one after the other")
+        if self.hires_tile and self.control_image:
+            raise InputError("a control image covers the whole picture, so it cannot take `hires_tile`")
         if self.progressive and self.images:
             raise InputError(f"`progressive` starts from noise alone, so it cannot take `{next(iter(self.images))}`")
 
@@ -165,7 +301,8 @@ class Resolved(PictureSettings[Never]):
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.width, self.height
+        """The size that is drawn. The picture is the middle of it."""
+        return self.width + -self.width % SIZE_MULTIPLE, self.height + -self.height % SIZE_MULTIPLE
 
     @property
     def prompts(self) -> list[str]:
@@ -180,13 +317,18 @@ class Resolved(PictureSettings[Never]):
     @property
     def final_size(self) -> tuple[int, int]:
         """The size that the model draws last."""
-        width, height = (round(side * (self.hires or 1) / SIZE_MULTIPLE) * SIZE_MULTIPLE for side in self.size)
+        if not self.hires:
+            return self.size
+        width, height = (round(side * self.hires / SIZE_MULTIPLE) * SIZE_MULTIPLE for side in (self.width, self.height))
         return width, height
 
     @property
     def output_size(self) -> tuple[int, int]:
         """A masked edit goes back into its photo."""
-        return self.init_image.image.size if self.init_image and self.mask else self.final_size
+        if self.init_image and self.repaints:
+            (width, height), (left, top, right, bottom) = self.init_image.image.size, self.outpaint or (0, 0, 0, 0)
+            return left + width + right, top + height + bottom
+        return self.final_size if self.hires else (self.width, self.height)
 
     def hires_pass(self, first: InputImage) -> "Resolved":
         """Returns the request for the hires pass, which starts from the first picture."""
@@ -196,6 +338,7 @@ class Resolved(PictureSettings[Never]):
             "strength": self.hires_strength,
             "hires": 0,
             "progressive": False,
+            "variation": 0,
         }
         return replace(self, width=width, height=height, **changes)
 

@@ -1,15 +1,24 @@
 """Which seed each picture gets."""
 
 import random
+from typing import Any
 
 from zimage.errors import InputError
 from zimage.request.kinds import Integer
 
 MAX_SEED = 2**63
 MAX_PICTURES = 100_000
-SEED = Integer(0, MAX_SEED, "leave it out for a random one")
 # The noise came from a caller's generator, which no seed repeats.
 NO_SEED = -1
+
+
+class Seed(Integer):
+    def parse(self, name: str, typed: Any) -> int | None:  # type: ignore[override]
+        """Other tools ask for a random seed with -1."""
+        return None if str(typed).strip() == "-1" else super().parse(name, typed)
+
+
+SEED = Seed(0, MAX_SEED, "leave it out for a random one")
 
 
 def random_seed() -> int:

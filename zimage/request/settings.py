@@ -22,7 +22,9 @@ class Setting:
     """The setting without which this one means nothing."""
     flag: str = ""
     """The flag's name, with underscores, if it is not the setting's. Where it can, it follows stable-diffusion.cpp."""
-    short_flag: str = ""
+    other_flags: tuple[str, ...] = ()
+    group: str = ""
+    """The heading under which `--help` shows it."""
     flag_offset: int = 0
     """How much more the flag's value is than the setting's."""
     argument: str = ""

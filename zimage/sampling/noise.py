@@ -1,5 +1,7 @@
 """Random numbers, drawn as diffusers draws them."""
 
+import hashlib
+import math
 from collections.abc import Sequence
 
 import torch
@@ -28,3 +30,17 @@ def seed_of(generator: torch.Generator | None) -> int:
 
 def add_noise(clean: Tensor, noise: Tensor, sigma: float) -> Tensor:
     return sigma * noise + (1 - sigma) * clean
+
+
+def varied(noise: Tensor, amount: float, seed: int, variation_seed: int) -> Tensor:
+    """Turns noise towards other noise. It stays white, and at 1 nothing of it is left."""
+    mixed = hashlib.sha256(f"{seed} {variation_seed}".encode()).digest()
+    other = draw_noise(noise.shape, seeded(int.from_bytes(mixed[:7])), noise.device)
+    return math.cos(amount * math.pi / 2) * noise + math.sin(amount * math.pi / 2) * other
+
+
+def jittered(text: Tensor, amount: float, generator: torch.Generator | None) -> Tensor:
+    """Adds uniform noise, of up to `amount` standard deviations, to half of a text encoding's values."""
+    origin = generator.device if generator else text.device
+    chosen, uniform = torch.rand((2, *text.shape), generator=generator, device=origin).to(text.device)
+    return (text + (chosen < 0.5) * (2 * uniform - 1) * (amount * text.float().std())).to(text.dtype)

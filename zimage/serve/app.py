@@ -73,7 +73,7 @@ def make_app(state: ServerState, model: str, api_key: str | None) -> FastAPI:
 
     @app.get("/v1/loras")
     async def loras() -> Response:
-        return JSONResponse({"object": "list", "data": [{"id": name} for name in state.loras.listing()]})
+        return JSONResponse({"object": "list", "data": [{"id": name} for name in state.loras.files.listing()]})
 
     @app.get("/health")
     async def health() -> Response:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from zimage.errors import InputError
 from zimage.request.dialects import FIELDS
 from zimage.request.inputs import LORA_STRENGTH
-from zimage.request.kinds import Choice, Integer, Kind, Number, Size, Switch, Text, shown
+from zimage.request.kinds import Choice, Integer, Kind, Margins, Number, Size, Switch, Text, shown
 from zimage.request.settings import Spelling
 from zimage.serve.errors import ApiError
 
@@ -26,7 +26,6 @@ LIMITS: dict[str, dict[str, Any]] = {
     "width": {"max": MAX_SIDE},
     "height": {"max": MAX_SIDE},
     "steps": {"max": 100},
-    "seed": {"min": -1},
     "guidance": {"max": 100},
     "shift": {"max": 100},
 }
@@ -112,8 +111,6 @@ class OpenAiFields(BaseModel):
                 raise ApiError(f"{name} contradicts another field; keep one", name)
         if not str(settings.get("prompt", "")).strip():
             raise ApiError("there is no prompt; say what to draw", "prompt")
-        if settings.get("seed") == -1:
-            del settings["seed"]
         return settings
 
 
@@ -129,6 +126,8 @@ def _field(spelling: Spelling) -> Any:
         schema = {"minimum": kind.min, "maximum": kind.max}
     elif isinstance(kind, Text | Choice):
         written_as = Literal[tuple(kind.titles)] if isinstance(kind, Choice) else str
+    elif isinstance(kind, Margins):
+        written_as = list[int]
     elif isinstance(kind, Switch):
         written_as = bool
     validator = BeforeValidator(spelling.parse, json_schema_input_type=written_as)

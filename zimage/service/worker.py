@@ -14,7 +14,6 @@ from PIL import Image
 
 from zimage.errors import CheckpointError, InputError, ZImageError
 from zimage.request.request import Resolved
-from zimage.request.seeds import consecutive_seeds
 from zimage.service.background import Background
 from zimage.service.jobs import EncodedPicture, Job, Unavailable
 
@@ -96,15 +95,15 @@ class Worker:
             raise InputError(f"{size} is past the limit of {job.max_pixels:,} pixels; ask for a smaller picture")
         if job.max_output_pixels and job.count * math.prod(request.output_size) > job.max_output_pixels:
             raise InputError(f"the pictures would pass {job.max_output_pixels:,} pixels in all; ask for fewer")
-        for seed in consecutive_seeds(request.seed, job.count):
+        for index in range(job.count):
             try:
-                self._draw(ticket, replace(request, seed=seed))
+                self._draw(ticket, request.nth(index))
                 continue
             except (CheckpointError, RuntimeError):
                 log.exception("the model's files or the GPU failed, so the model is loaded again")
             self._reload()
-            request = self.engine.resolve(job.request)
-            self._draw(ticket, replace(request, seed=seed))
+            request = self.engine.resolve(replace(job.request, seed=request.seed))
+            self._draw(ticket, request.nth(index))
 
     def _reload(self) -> None:
         """Until it succeeds, `loading` shows that nothing can be drawn. Each later job tries again."""

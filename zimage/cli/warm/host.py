@@ -20,7 +20,6 @@ from zimage import notices
 from zimage.cli.announcing import introduce
 from zimage.cli.warm import contact
 from zimage.errors import KernelError, ZImageError
-from zimage.request.dialects import Dialect
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
 from zimage.service.opening import open_engine
 
@@ -145,6 +144,7 @@ class Host:
         try:
             try:
                 self.interruptible = True
+                notices.start_command()
                 os.chdir(command.terminal.folder)
                 os.umask(command.terminal.umask)
                 os.environ |= {"COLUMNS": str(command.terminal.columns), "LINES": "24"}
@@ -212,5 +212,4 @@ def _version(path: Path) -> object:
 
 
 if __name__ == "__main__":
-    notices.dialect = Dialect.FLAGS
     Host().serve()
