@@ -32,7 +32,6 @@ struct Schedule {
     int height;  // The tokens of a tile, in whole strips.
     int whole_tiles;  // So many tiles come before the first that is split.
     int splits;
-    int wave, whole_waves;  // Each of the first `wave` blocks takes a job of every whole wave, and any other block one.
 };
 
 // The swizzle puts the eight rows that ldmatrix reads together into different banks.
@@ -206,11 +205,11 @@ DEVICE void stage(const Staging& staging, const Sums& sums, const Scales& scales
     }
 }
 
-// A job is a whole tile, or one split of a tile.
-DEVICE void run_job(int job, const Run* x, u32 x_stride, const Run* weight, u32 weight_stride, const Problem& problem,
-                    const Schedule& schedule, const Epilogue& epilogue) {
-    const int past_whole = job - schedule.whole_tiles, splits = past_whole < 0 ? 1 : schedule.splits;
-    const int index = past_whole < 0 ? job : schedule.whole_tiles + past_whole / splits;
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+ENTRY(const Run* x, u32 x_stride, const Run* weight, u32 weight_stride, const Problem problem,
+      const Schedule schedule, const Epilogue epilogue) {
+    const int past_whole = int(blockIdx.x) - schedule.whole_tiles, splits = past_whole < 0 ? 1 : schedule.splits;
+    const int index = past_whole < 0 ? blockIdx.x : schedule.whole_tiles + past_whole / splits;
     const int split = past_whole < 0 ? 0 : past_whole % splits;
     const Tiles full(problem, schedule.height, problem.tokens / schedule.height);
     const int2 tile = index < full.count() ? full[index]
@@ -219,6 +218,7 @@ DEVICE void run_job(int job, const Run* x, u32 x_stride, const Run* weight, u32 
     const int steps = ceil_div(problem.depth, STEP);
     Copier copier(x, x_stride, weight, weight_stride, problem, tile, steps * split / splits,
                   steps * (split + 1) / splits);
+    await_previous_kernel();
 
     const Scales scales(problem, tile);
     Sums sums = {};
@@ -234,16 +234,4 @@ DEVICE void run_job(int job, const Run* x, u32 x_stride, const Run* weight, u32 
     stage<Epilogue>(staging, sums, scales);
     __syncthreads();  // Every warp has staged its part.
     staging.write_out<8>(problem, epilogue, 0);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-ENTRY(const Run* x, u32 x_stride, const Run* weight, u32 weight_stride, const Problem problem,
-      const Schedule schedule, const Epilogue epilogue) {
-    const int in_waves = schedule.wave * schedule.whole_waves;
-    int job = blockIdx.x < schedule.wave ? blockIdx.x : blockIdx.x - schedule.wave + in_waves;
-    await_previous_kernel();
-    do {
-        run_job(job, x, x_stride, weight, weight_stride, problem, schedule, epilogue);
-        __syncthreads();  // The staged tile has been read.
-    } while ((job += schedule.wave) < in_waves);
 }

@@ -10,7 +10,6 @@ from zimage import notices
 from zimage.cli import bench, convert, generate, info, inspect, models, ops, options, serve, stop
 from zimage.errors import ZImageError
 from zimage.notices import tell
-from zimage.request.dialects import Dialect
 from zimage.version import __version__
 
 app = typer.Typer(

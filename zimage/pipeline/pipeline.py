@@ -89,7 +89,8 @@ class ZImagePipeline(Adapters):
         assert path
         held = {part.kind.setting for part in open_all(path, read_header(path))}
         others: dict[str, Any] = {name: path for name, kind in COMPONENTS.items() if kind.kind.setting in held}
-        return cls(**others | {"transformer": path, "model": options.pop("config", None)} | options)
+        others |= {"transformer": path, "model": options.pop("config", None)}
+        return cls(**others | options)
 
     @classmethod
     def from_pipe(cls, pipeline: "ZImagePipeline", **options: Any) -> Self:

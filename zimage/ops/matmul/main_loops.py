@@ -19,7 +19,6 @@ from zimage.ops.core.launching import (
     SM75_SHARED_BYTES,
     TENSOR_CORE_SM,
     address,
-    ceil_div,
     hopper_source,
     on_hopper,
     require_rows,
@@ -45,7 +44,6 @@ from zimage.ops.matmul.tiles import (
 
 # Below this a product is bound by reading its weights, which cuBLAS spreads over more multiprocessors.
 MIN_TOKENS = 512
-PERSIST = True
 SM75_THREADS = 256
 SM80_SHARED_BYTES = 96 * 1024
 SM90_THREADS = 384
@@ -64,7 +62,7 @@ class Problem(ctypes.Structure):
 class Schedule(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_void_p) for name in ("partials", "arrivals")),
-        *((name, ctypes.c_int) for name in ("height", "whole_tiles", "splits", "wave", "whole_waves")),
+        *((name, ctypes.c_int) for name in ("height", "whole_tiles", "splits")),
     ]
 
 
@@ -179,20 +177,8 @@ def _mma_sync(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, d
     if split_tiles := tiling.tiles - tiling.whole_tiles:
         partials = x.new_empty((split_tiles, tiling.splits, STRIPS * STRIP, WEIGHT_ROWS), dtype=torch.float32)
         arrivals = x.new_zeros(split_tiles, dtype=torch.int32)
-    wave = own.multiprocessors
-    whole_waves = max(1, len(x) // tiling.height * ceil_div(len(weight), WEIGHT_ROWS) // wave) if PERSIST else 1
-    schedule = Schedule(
-        address(partials), address(arrivals), tiling.height, tiling.whole_tiles, tiling.splits, wave, whole_waves
-    )
+    schedule = Schedule(address(partials), address(arrivals), tiling.height, tiling.whole_tiles, tiling.splits)
     shared_bytes = SM80_SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES
     kernel(_source(type(epilogue), x.dtype, dtype, None), epilogue.op, x.device, shared_bytes)(
-        tiling.blocks - (whole_waves - 1) * wave,
-        SM75_THREADS,
-        x,
-        _stride_in_runs(x),
-        weight,
-        _stride_in_runs(weight),
-        problem,
-        schedule,
-        epilogue,
+        tiling.blocks, SM75_THREADS, x, _stride_in_runs(x), weight, _stride_in_runs(weight), problem, schedule, epilogue
     )
