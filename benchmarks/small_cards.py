@@ -33,7 +33,7 @@ def _pinned_copy_seconds(size: int) -> float:
 def _run(folder: Path, quant: str | None, side: int) -> tuple[dict, torch.Tensor]:
     files = (folder / name for name in SINGLE_FILES.values())
     pipe, drawn = ZImagePipeline.from_files(*files, model=folder / "hub", quant=quant), []
-    request = pipe.engine.resolve(Request(width=side, height=side))
+    request = pipe.engine.resolve(Request(prompt="a lovely cat", width=side, height=side))
     pipe.set_progress_bar_config(disable=True)
 
     def draw() -> None:

@@ -23,13 +23,15 @@ def conditions(results: dict) -> str:
     versions = results["versions"]
     return (
         f"Measured on one {results['card']}, with torch {versions['torch']}, NVRTC {versions['nvrtc']} and diffusers "
-        f"{results['peers']['diffusers_version']}, in BF16 with full-size random weights."
+        f"{results['peers']['diffusers_version']}, with full-size random weights, and in BF16 unless stated."
     )
 
 
 def headline(results: dict) -> str:
     engine, peers, startup = results["engine"]["1024"], results["peers"], results["startup"]
+    eight = results["eight_bits"]["1024"]
     rows = [
+        ["zimage, `--quant int8`", {key: eight[f"int8_{key}"] for key in ("step", "picture")}, ""],
         ["zimage", engine, f"{startup['hub_folder']:.1f} s"],
         ["diffusers, blocks compiled", peers["compiled"]["1024"], ""],
         ["diffusers", peers["plain"]["1024"], f"{startup['diffusers']:.1f} s"],
@@ -53,11 +55,95 @@ def targets(results: dict) -> str:
         ("`zimage --help`, over `import torch`", startup["help"] / startup["import_torch"], 0.4),
         ("a whole run of the demo, over `import torch`", startup["demo"] / startup["import_torch"], 2.5),
     ]
+    return against_targets(rows)
+
+
+def against_targets(rows: list[tuple[str, float, float]]) -> str:
     cells = (
         [name, f"{value:.3f}" if value < 10 else f"{value:.1f}", f"{most:g}" + (" (missed)" if value > most else "")]
         for name, value, most in rows
     )
     return table(["figure", "measured", "target: at most"], *cells)
+
+
+def older_cards(results: dict) -> str:
+    own = results["older_cards"]
+    steps = {side: own[side]["step"] / own[side]["kitchen_floor"] for side in ("1024", "512")}
+    prompts = [row["later_text"] / row["pinned_copy"] for row in results["small_cards"] if row["text_released"]]
+    return against_targets(
+        [
+            ("SM89's step in eight bits at 1024x1024, over the kitchen floor", steps["1024"], 0.85),
+            ("the same at 512x512", steps["512"], 0.9),
+            (
+                "the slowest kernel below, over comfy-kitchen's",
+                max(r["ours"] / r["kitchen"] for r in results["older_kernels"]),
+                0.95,
+            ),
+            ("an FP16 picture, over a BF16 one", own["fp16"] / own["bf16"], 1.15),
+            ("SM75's INT8 picture in FP16, over SM89's in BF16", own["sm75_int8"] / own["sm89_int8"], 2.5),
+            ("a new prompt with the encoder in main memory, over copying its bytes", max(prompts), 1.3),
+        ]
+    )
+
+
+def older_kernels(results: dict) -> str:
+    times = {(row["name"], row["tokens"]): row for row in results["older_kernels"]}
+    names, lengths = dict.fromkeys(name for name, _ in times), sorted({tokens for _, tokens in times})
+
+    def cell(row: dict) -> str:
+        return f"{1e6 * row['ours']:.0f} ({row['ours'] / row['kitchen']:.2f})"
+
+    rows = ([name, *(cell(times[name, tokens]) for tokens in lengths)] for name in names)
+    return table(["us (over comfy-kitchen's)", *(f"{tokens} tokens" for tokens in lengths)], *rows)
+
+
+def attention_errors(results: dict) -> str:
+    rows = (
+        [name, *(f"{error:.2%}" for error in errors.values())]
+        for name, errors in results["attention"]["errors"].items()
+    )
+    return table(["error from FP32", "zimage", "comfy-kitchen"], *rows)
+
+
+def waiting(results: dict) -> str:
+    own, eight, large = results["waiting"], results["eight_bits"]["1024"], results["eight_bits"]["2048"]
+    times = results["attention"]["times"]
+    per_flop = [each["bf16"] / int(tokens) ** 2 for tokens, each in times.items() if 4128 <= int(tokens) <= 4640]
+    return against_targets(
+        [
+            (
+                "a step with `--quant int8 --attention int8`, over the BF16 floor",
+                eight["int8_attention_step"] / eight["floor_step"],
+                0.56,
+            ),
+            (
+                "its picture with `--progressive`, over 8 floor steps",
+                eight["progressive_picture"] / (8 * eight["floor_step"]),
+                0.46,
+            ),
+            (
+                "its 2048x2048 picture, over that with BF16 attention",
+                large["int8_attention_picture"] / large["int8_picture"],
+                0.85,
+            ),
+            (
+                "BF16 attention's time for each FLOP, worst from 4128 to 4640 tokens, over the best",
+                max(per_flop) / min(per_flop),
+                1.07,
+            ),
+            ("50 guided steps with `--cache`, over without", own["guided_cache"] / own["guided"], 0.5),
+            (
+                "a `--keep-warm` command, from start to exit, over a warm picture",
+                own["warm_command"] / own["picture"],
+                1.35,
+            ),
+            (
+                "a masked edit of 12 megapixels from Python, over a plain picture",
+                own["masked_edit"] / own["picture"],
+                1.25,
+            ),
+        ]
+    )
 
 
 def step_times(results: dict, size: str) -> dict[str, float]:
@@ -133,10 +219,13 @@ def exactness(results: dict) -> str:
 
 def eight_bits(results: dict) -> str:
     sizes, rows = [results["eight_bits"][size] for size in ("512", "1024")], []
-    for name in ("floor_step", "int8_step", "fp8_step", "int8_picture", "fp8_picture"):
+    for name in (
+        "floor_step",
+        *(f"{mode}_{part}" for part in ("step", "picture") for mode in ("int8", "int8_attention", "fp8")),
+    ):
         floors = 8 if name.endswith("picture") else 1
         cells = ((ms(times[name]), f"{times[name] / (floors * times['floor_step']):.2f}") for times in sizes)
-        rows.append([name.replace("_", " "), *itertools.chain(*cells)])
+        rows.append([name.replace("_attention", " with int8 attention,").replace("_", " "), *itertools.chain(*cells)])
     header = ["ms", "512x512", "over the BF16 floor", "1024x1024", "over the BF16 floor"]
     return table(header, *rows)
 
@@ -166,11 +255,20 @@ def loras(results: dict) -> str:
 def small_cards(results: dict) -> str:
     rows = (
         [str(row["cap"] or "none"), row["quant"] or "BF16", str(row["side"]), str(row["streamed_blocks"])]
-        + [f"{row[key]:.2f}" for key in ("text", "steps", "decode")]
+        + [f"{row[key]:.2f}" for key in ("later_text", "steps", "decode")]
         + [{True: "yes", False: "no", None: ""}[row["same_latents"]]]
         for row in results["small_cards"]
     )
-    header = ["cap, GiB", "type", "side", "streamed blocks", "text, s", "steps, s", "decoding, s", "same latents"]
+    header = [
+        "cap, GiB",
+        "type",
+        "side",
+        "streamed blocks",
+        "a new prompt, s",
+        "steps, s",
+        "decoding, s",
+        "same latents",
+    ]
     return table(header, *rows)
 
 

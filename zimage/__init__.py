@@ -9,10 +9,10 @@ pipe("a lovely cat").images[0].save("cat.png")
 from typing import TYPE_CHECKING
 
 from zimage.errors import ZImageError
-from zimage.pictures.saving import save_picture
 from zimage.version import __version__
 
 if TYPE_CHECKING:
+    from zimage.pictures.saving import save_picture
     from zimage.pipeline.components import (
         AutoencoderKL,
         FlowMatchEulerDiscreteScheduler,
@@ -55,6 +55,10 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     # Importing torch takes seconds, which `zimage --help` and a mistyped flag should not wait for.
+    if name == "save_picture":
+        from zimage.pictures.saving import save_picture
+
+        return save_picture
     if name in __all__:
         from zimage.pipeline import components, kinds
 

@@ -66,15 +66,15 @@ def plan_batch(
 
 
 def draw_here(engine: Engine, tasks: Iterable[Task], encoding: Encoding, observer: Observer) -> Iterator[Save]:
-    def save(task: Task, picture: Image.Image) -> Path:
-        return task.save(encoding.encode(picture))
+    def save(task: Task, picture: Image.Image, is_last: bool) -> Path:
+        return task.save(encoding.encode(picture, threads=is_last))
 
     remaining = iter(tasks)
     while task := next(remaining, None):
-        remaining, later = itertools.tee(remaining)
+        remaining, later, following = itertools.tee(remaining, 3)
         upcoming = (text for each in later for text in (each.request.prompt, each.request.negative_prompt) if text)
         generated = engine.generate(engine.resolve(task.request), observer, upcoming=upcoming)
-        yield functools.partial(save, task, generated.to_pil())
+        yield functools.partial(save, task, generated.to_pil(), next(following, None) is None)
 
 
 def draw_on_workers(options: RayOptions, spec: ModelSpec, tasks: Sequence[Task], encoding: Encoding) -> Iterator[Save]:

@@ -44,7 +44,6 @@ def bench(
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="For --quality's sheet.")] = None,
     spec: ModelSpec,
 ) -> None:
-    """Measure it/s, by default at 512x512 and 1024x1024, fused beside unfused."""
     if (quality and (profile or random_weights)) or (output and not quality):
         raise InputError("-o is for --quality, which takes neither --profile nor --random-weights; leave one out")
     named_files = spec.diffusion_model or spec.llm or spec.vae or spec.tokenizer

@@ -25,7 +25,6 @@ def convert(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .safetensors or .gguf file.")],
     spec: ModelSpec,
 ) -> None:
-    """Write the transformer as a quantised file."""
     output = home_expanded(output)
     endings = (".safetensors", ".sft") if quant in SAFETENSORS_MODES else (".gguf",)
     if output.suffix.lower() not in endings:

@@ -32,6 +32,7 @@ from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
 
+COMMAND_CLASS = options.GroupedCommand
 WARM_MINUTES = Number(0, 7 * 24 * 60, "try 10")
 
 
@@ -97,7 +98,6 @@ def generate(
         _option("Model", "Leave the model loaded for later commands, until so long idle.", metavar="MINUTES"),
     ] = None,
 ) -> None:
-    """Draw pictures, 1024x1024 by default, and print their files' names."""
     axes = parse_sweeps(sweep or [])
     if prompt:
         request = replace(request, prompt=prompt[0])

@@ -10,7 +10,6 @@ from zimage.request.model import ModelSpec
 
 @options.with_flags(ModelSpec, only=["device", "dtype"])
 def info(*, spec: ModelSpec) -> None:
-    """Say what runs on this machine, and why."""
     from zimage import devices
     from zimage.bench.timing import versions
     from zimage.checkpoint.checkpoint import random_checkpoint

@@ -19,7 +19,6 @@ SIZES = ("layers", "dim", "head_dim", "ffn_dim", "widths", "places", "refining")
 
 
 def inspect(file: Annotated[Path, Argument(help="A picture, or a safetensors or GGUF file.")]) -> None:
-    """Say how a picture was made, or what a file of weights is and how much memory it needs."""
     with reading(file), home_expanded(file).open("rb") as stream:
         opening = stream.read(12)
     is_picture = opening.startswith((b"\x89PNG", b"\xff\xd8\xff")) or opening[8:] == b"WEBP" or opening[4:8] == b"ftyp"

@@ -11,7 +11,6 @@ from zimage.request.model import ModelSpec
 
 @options.with_flags(ModelSpec, only=["models_dir"])
 def models(*, spec: ModelSpec) -> None:
-    """List the files in the models folder, by the flag that takes their names."""
     folder = with_defaults(spec, own_model=True).located().models_dir
     if not folder:
         raise InputError(f"name ComfyUI's models folder with --models-dir, or as models_dir in {config_file()}")

@@ -18,7 +18,7 @@ from zimage.request.model import ModelSpec
 if TYPE_CHECKING:
     from zimage.conformance.timing import Timing
 
-app = typer.Typer(no_args_is_help=True, help="Check, time and list the library's ops.")
+app = typer.Typer(no_args_is_help=True)
 Names = Annotated[list[str] | None, Argument(metavar="[OP]...", help="[default: all]", show_default=False)]
 
 

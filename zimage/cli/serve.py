@@ -35,7 +35,6 @@ def serve(
     ray_address: options.RayAddress = None,
     spec: ModelSpec,
 ) -> None:
-    """Keep the model warm behind the OpenAI images API, with a page to draw in."""
     if not all(map(importlib.util.find_spec, SERVING_PACKAGES)):
         raise InputError("serving needs FastAPI and uvicorn; install zimage with the extra [serve]")
     from zimage.serve import app

@@ -5,6 +5,5 @@ from zimage.notices import tell
 
 
 def stop() -> None:
-    """End the background process that --keep-warm left."""
     stopped = client.ask("stop")
     tell(f"stopped {stopped}" if stopped else "no model is being kept warm")

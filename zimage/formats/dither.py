@@ -16,10 +16,9 @@ def dither(like: Tensor, first_row: int) -> Tensor:
     return (rows[:, None] + columns).frac_().sub_(0.5)
 
 
-def is_faint(change: Tensor, base: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns, for each row, whether rounding `base + change` to the nearest value would lose part of the change."""
-    size = change.norm(dim=1, keepdim=True)
-    return (size > 0) & (size < torch.finfo(dtype).eps * base.norm(dim=1, keepdim=True))
+def faint_share(dtype: torch.dtype) -> float:
+    """Rounding to the nearest value loses over a twentieth of a change that is less than this share of its base."""
+    return torch.finfo(dtype).eps / 2
 
 
 def rounded_sum(base: Tensor, changed: Tensor, dtype: torch.dtype, first_row: int) -> Tensor:
@@ -27,7 +26,8 @@ def rounded_sum(base: Tensor, changed: Tensor, dtype: torch.dtype, first_row: in
     if dtype == torch.float32:
         return changed
     change, numbers = changed - base, torch.finfo(dtype)
-    faint = is_faint(change, base, dtype)
+    size = change.norm(dim=1, keepdim=True)
+    faint = (size > 0) & (size < faint_share(dtype) * base.norm(dim=1, keepdim=True))
     # The change is kept against the rounded base, which is what the picture without it has.
     target = change.add_(base.to(dtype).float())
     step = (target.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp_min_(numbers.tiny)

@@ -36,7 +36,8 @@ class Encoding:
         if self.metadata and self.container == "JPEG":
             save_options(info_entries(record), self.container)
 
-    def encode(self, picture: Image.Image) -> bytes:
+    def encode(self, picture: Image.Image, threads: bool = True) -> bytes:
+        """While another picture is drawn, `threads` would only take Python's lock from the one that launches it."""
         self._check_size(picture.size)
         options = dict(PILLOW_OPTIONS[self.suffix.lower()])
         if self.quality is not None:
@@ -46,7 +47,7 @@ class Encoding:
         if self.container == "PNG" and picture.mode == "RGB" and not picture.has_transparency_data:
             from zimage.pictures.png import encode_png  # NumPy is slow to import, and `--help` does without it.
 
-            return encode_png(picture, options.get("pnginfo"), picture.info.get("icc_profile"))
+            return encode_png(picture, options.get("pnginfo"), picture.info.get("icc_profile"), threads)
         picture.save(buffer := io.BytesIO(), icc_profile=picture.info.get("icc_profile"), **options)
         return buffer.getvalue()
 

@@ -15,11 +15,14 @@ ZLIB_HEADER = b"\x78\x01"
 LAST_BLOCK = b"\x03\x00"
 
 
-def encode_png(picture: Image.Image, text: PngImagePlugin.PngInfo | None, profile: bytes | None) -> bytes:
+def encode_png(
+    picture: Image.Image, text: PngImagePlugin.PngInfo | None, profile: bytes | None, threads: bool
+) -> bytes:
     """The strips depend only on the picture's size, so the bytes are the same on any number of threads."""
     width, height = picture.size
     step = max(1, STRIP_BYTES // (3 * width))
-    strips = in_parallel(lambda top: _strip(picture, top, min(top + step, height)), range(0, height, step))
+    each = in_parallel if threads else map
+    strips = list(each(lambda top: _strip(picture, top, min(top + step, height)), range(0, height, step)))
     checksum = 1
     for rows, _ in strips:
         checksum = zlib.adler32(rows, checksum)

@@ -97,13 +97,13 @@ class Worker:
             raise InputError(f"the pictures would pass {job.max_output_pixels:,} pixels in all; ask for fewer")
         for index in range(job.count):
             try:
-                self._draw(ticket, request.nth(index))
+                self._draw(ticket, request.nth(index), index == job.count - 1)
                 continue
             except (CheckpointError, RuntimeError):
                 log.exception("the model's files or the GPU failed, so the model is loaded again")
             self._reload()
             request = self.engine.resolve(replace(job.request, seed=request.seed))
-            self._draw(ticket, request.nth(index))
+            self._draw(ticket, request.nth(index), index == job.count - 1)
 
     def _reload(self) -> None:
         """Until it succeeds, `loading` shows that nothing can be drawn. Each later job tries again."""
@@ -117,7 +117,7 @@ class Worker:
             self.loading.set_exception(Unavailable(str(error)))
             raise Unavailable("the model could not be loaded; see the server's log") from None
 
-    def _draw(self, ticket: _Ticket, request: Resolved) -> None:
+    def _draw(self, ticket: _Ticket, request: Resolved, is_last: bool) -> None:
         from zimage.service.previews import Previewer  # It imports torch, which a server first listens without.
 
         job = ticket.check()
@@ -125,7 +125,9 @@ class Worker:
 
         def send(picture: Image.Image, preview_index: int | None = None, **details: Any) -> None:
             def encode() -> EncodedPicture:
-                data = job.encoding.encode(picture)
+                data = job.encoding.encode(
+                    picture, threads=is_last and preview_index is None and len(self._waiting) < 2
+                )
                 return EncodedPicture(data=data, size=picture.size, preview_index=preview_index, **details)
 
             ticket.check()

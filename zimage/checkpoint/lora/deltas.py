@@ -20,6 +20,8 @@ class Delta:
     gain: Tensor | None = None
     """The factors that give those lengths, once the weight is known."""
     strength: float = 1
+    share: float = 0
+    """Its size at strength 1 over the weight's, once that is known."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Delta":
         return replace(self, factors=tuple(factor.to(device, dtype) for factor in self.factors))
