@@ -314,7 +314,7 @@ def test_changes_use_the_same_few_threads(own, factors, monkeypatch):
     for strength in range(1, 5):
         own.set_adapters("a", strength)
         paint(own)
-    assert 0 < len(threads) <= reader.THREADS
+    assert 0 < len(threads - {threading.current_thread()}) <= reader.THREADS
 
 
 def test_a_change_that_is_cut_short_is_mended(own, factors, pipe, monkeypatch):

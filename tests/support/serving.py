@@ -19,6 +19,7 @@ from tiny import ROOT, placed
 
 from zimage import ZImagePipeline
 from zimage.serve import app
+from zimage.serve.gallery import Gallery
 from zimage.serve.lora_folder import LoraFolder
 from zimage.serve.state import ServerState
 from zimage.service.worker import Worker
@@ -39,11 +40,14 @@ def clients(url, key=None, **more):
 
 
 @contextlib.contextmanager
-def in_process(open_pipeline, capacity=64, lora_dir=None, api_key=None):
+def in_process(
+    open_pipeline, capacity=64, lora_dir=None, api_key=None, gallery=None, origins=(), port=0, metadata=True
+):
     worker = Worker(lambda: open_pipeline().engine)
-    state = ServerState(backend=worker, loras=LoraFolder(lora_dir), capacity=capacity)
-    listener = app.listen("127.0.0.1", 0)
-    server = uvicorn.Server(uvicorn.Config(app.make_app(state, "demo", api_key), log_level="warning", ws="none"))
+    state = ServerState(backend=worker, loras=LoraFolder(lora_dir), capacity=capacity, metadata=metadata)
+    listener = app.listen("127.0.0.1", port)
+    routes = app.make_app(state, "demo", api_key, gallery and Gallery(gallery), origins)
+    server = uvicorn.Server(uvicorn.Config(routes, log_level="warning", ws="none", timeout_graceful_shutdown=1))
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()
     try:

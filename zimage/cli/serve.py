@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import re
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -14,13 +16,13 @@ from zimage.cli.warm import client
 from zimage.errors import InputError
 from zimage.files import home_expanded
 from zimage.notices import tell
-from zimage.request.kinds import Integer
+from zimage.request.kinds import Integer, shown
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
 
 SERVING_PACKAGES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
 
 
-@options.with_flags(ModelSpec, without=["control_net"])
+@options.with_flags(ModelSpec)
 def serve(
     *,
     host: Annotated[str, Option(help="Any address but this machine's own needs --api-key.")] = "127.0.0.1",
@@ -30,6 +32,10 @@ def serve(
     lora_dir: Annotated[
         Path | None, Option(metavar="FOLDER", help="LoRAs that requests may name. [default: those in --models-dir]")
     ] = None,
+    gallery: Annotated[
+        Path | None, Option(metavar="FOLDER", help="For the page's pictures. [default: in your data folder]")
+    ] = None,
+    allow_origin: Annotated[list[str] | None, Option(metavar="URL", help="A web app that may call the APIs.")] = None,
     no_metadata: options.NoMetadata = False,
     replicas: Annotated[int | None, Option(help="Serve from so many GPUs, on Ray.")] = None,
     ray_address: options.RayAddress = None,
@@ -37,7 +43,10 @@ def serve(
 ) -> None:
     if not all(map(importlib.util.find_spec, SERVING_PACKAGES)):
         raise InputError("serving needs FastAPI and uvicorn; install zimage with the extra [serve]")
+    from platformdirs import user_data_path
+
     from zimage.serve import app
+    from zimage.serve.gallery import Gallery
     from zimage.serve.guard import is_loopback
     from zimage.serve.lora_folder import LoraFolder
     from zimage.serve.state import ServerState
@@ -49,11 +58,15 @@ def serve(
     ray = options.ray_options("--replicas", replicas, ray_address)
     if not api_key and not is_loopback(host):
         raise InputError(f"{host} can be reached from other machines, so it needs --api-key or ZIMAGE_API_KEY")
-    spec = with_defaults(spec).located()
+    spec = with_defaults(spec, control=True).located()
     if spec.models_dir and not lora_dir and (spec.models_dir / "loras").is_dir():
         lora_dir = spec.models_dir / "loras"
     if lora_dir and not (lora_dir := home_expanded(lora_dir).absolute()).is_dir():
         raise InputError(f"--lora-dir {lora_dir} is not a folder")
+    origins = list(map(_origin, allow_origin or ()))
+    kept = Gallery(
+        home_expanded(gallery).absolute() if gallery else user_data_path("zimage", appauthor=False) / "gallery"
+    )
     listener = app.listen(host, port)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
@@ -66,4 +79,13 @@ def serve(
     )
     name = spec.diffusion_model.stem if spec.diffusion_model else Path(spec.model or DEFAULT_MODEL).resolve().name
     tell(f"listening on {url}, and loading the model")
-    app.run(app.make_app(state, name, api_key), state, listener, lambda: tell("ready"))
+    tell(f"the page's pictures are kept in {kept.folder}")
+    threading.Thread(target=kept.tidy, daemon=True).start()
+    app.run(app.make_app(state, name, api_key, kept, origins), state, listener, lambda: tell("ready"))
+
+
+def _origin(typed: str) -> str:
+    """Returns it as a browser sends it."""
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+/?", typed, re.IGNORECASE):
+        raise InputError(f"--allow-origin {shown(typed)} is not a scheme and a host, such as http://localhost:3000")
+    return re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", typed.lower().rstrip("/"))

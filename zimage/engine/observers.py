@@ -70,8 +70,26 @@ class StepTimer(Observer):
         return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(self.marks)]
 
 
-class ProgressBar(StepTimer):
-    """A bar with it/s on stderr. It counts finished steps, not queued ones, and always leaves the GPU one queued."""
+class StepCounter(StepTimer):
+    """It counts finished steps, not queued ones, and always leaves the GPU one queued."""
+
+    @contextlib.contextmanager
+    def sampling(self, device: torch.device, steps: int) -> Iterator[None]:
+        self.steps = steps
+        with super().sampling(device, steps):
+            yield
+
+    def count(self, step: Step) -> int:
+        self.mark()
+        finished = step.index + 1
+        if self.device.type == "cuda":
+            finished = finished if finished == self.steps else finished - 1
+            self.marks[finished].synchronize()
+        return finished
+
+
+class ProgressBar(StepCounter):
+    """A bar with it/s on stderr."""
 
     def __init__(self, **tqdm_options: Any) -> None:
         self.options = {"smoothing": 0} | tqdm_options
@@ -80,17 +98,10 @@ class ProgressBar(StepTimer):
     def sampling(self, device: torch.device, steps: int) -> Iterator[None]:
         from tqdm.auto import tqdm
 
-        self.steps = steps
         with tqdm(total=steps, **self.options) as self.bar, super().sampling(device, steps):
             yield
 
     def step(self, step: Step) -> Tensor | None:
-        if self.bar.disable:
-            return None
-        self.mark()
-        finished = step.index + 1
-        if self.device.type == "cuda":
-            finished = finished if finished == self.steps else finished - 1
-            self.marks[finished].synchronize()
-        self.bar.update(finished - self.bar.n)
+        if not self.bar.disable:
+            self.bar.update(self.count(step) - self.bar.n)
         return None

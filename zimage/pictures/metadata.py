@@ -1,5 +1,6 @@
 """How a picture was made: our exact JSON record, and AUTOMATIC1111's text. docs/metadata.md has the format."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ UNICODE_MARK = b"UNICODE\0"
 MAX_JPEG_EXIF_BYTES = 65_500
 IMAGE_SETTINGS = tuple(name for name, each in Request.settings().items() if isinstance(each.kind, ImageKind))
 MODEL_FILES = ("diffusion_model", "llm", "vae", "control_net")
+BAD_RECORD = (ValueError, TypeError, KeyError, ArithmeticError, RecursionError)
 OTHER_INFO = {"xmp": "XMP", "photoshop": "IPTC", "comment": "a comment", "icc_profile": "a colour profile"}
 MODEL_SETTINGS = ("variant", "dtype", "quant", "attention")
 MODEL_KEYS = (*MODEL_FILES, *MODEL_SETTINGS, "weights", "control_weights")
@@ -106,8 +108,23 @@ def save_options(info: dict[Any, Any], container: str) -> dict[str, Any]:
 
 
 def read_metadata(path: Path) -> Metadata:
+    return metadata_of(open_image(path, path), path)
+
+
+def peek_record(path: Path) -> tuple[tuple[int, int], Record | None]:
+    """Returns a PNG's size and any sound record, without reading its pixels."""
+    size = 0, 0
+    with (
+        contextlib.suppress(OSError, Image.DecompressionBombError, *BAD_RECORD),
+        Image.open(path, formats=["PNG"]) as image,
+    ):
+        size = image.size
+        return size, _checked(json.loads(image.info[RECORD_KEY]))
+    return size, None
+
+
+def metadata_of(image: Image.Image, path: object) -> Metadata:
     """A record may come from a stranger, so it is checked."""
-    image = open_image(path, path)
     exif = exif_of(image)
     comment = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment)
     description = exif.get(ExifTags.Base.ImageDescription)
@@ -124,7 +141,7 @@ def read_metadata(path: Path) -> Metadata:
         stored = stored or description.removeprefix(f"{RECORD_KEY}:")
     try:
         return Metadata(image, text, None if stored is None else _checked(json.loads(stored)))
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except BAD_RECORD as error:
         raise InputError(f"the zimage record of {path} cannot be used: {error}") from error
 
 

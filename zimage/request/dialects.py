@@ -7,6 +7,7 @@ import contextlib
 import enum
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from zimage.errors import ZImageError
 from zimage.request.model import ModelSpec
@@ -22,6 +23,7 @@ FIELDS = {
     if each.kind.is_plain
     for spelling in (each.as_field, each.as_argument)
 }
+PAGE_NAMES = {"guidance": "CFG scale", "init_image": "a photo", "mask": "a mask", "loras": "the list of LoRAs"}
 
 
 class Dialect(enum.Enum):
@@ -29,10 +31,15 @@ class Dialect(enum.Enum):
     COLUMNS = enum.auto()
     PYTHON = enum.auto()
     API = enum.auto()
+    PAGE = enum.auto()
 
     def spelling(self, setting: Setting) -> Spelling:
         if self == Dialect.PYTHON:
             return setting.as_argument
+        if self == Dialect.PAGE and setting.name in Request.settings():
+            return replace(setting.as_field, name=PAGE_NAMES.get(setting.name, setting.as_field.name.replace("_", " ")))
+        if self == Dialect.PAGE:
+            return replace(setting.as_flag, name=f"the server's {setting.as_flag.name}")
         if self == Dialect.API and setting.name in Request.settings():
             return setting.as_argument if setting.flag_offset else setting.as_field
         if self == Dialect.COLUMNS and setting.as_field.name in FIELDS:
@@ -46,7 +53,11 @@ class Dialect(enum.Enum):
             if relation == ">":
                 return f"{spelling.name} above {int(value) + spelling.offset}"
             if relation == "=":
-                return f"{spelling.name} {value}" if spelling.name.startswith("-") else f'{spelling.name}="{value}"'
+                return (
+                    f"{spelling.name} {value}"
+                    if self == Dialect.PAGE or spelling.name.startswith("-")
+                    else f'{spelling.name}="{value}"'
+                )
             return spelling.name
 
         return MENTION.sub(spelled, message)

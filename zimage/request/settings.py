@@ -68,6 +68,14 @@ class Spelling:
         value = self.kind.parse(self.name, typed)
         return round(value - self.offset, 12) if self.offset else value
 
+    def typed(self, value: Any) -> str:
+        """Returns what `parse` reads as this value."""
+        if isinstance(value, tuple):
+            return ",".join(map(self.typed, value))
+        return str(round(value + self.offset, 12) if self.offset else value).removesuffix(
+            ".0" * isinstance(value, float)
+        )
+
 
 def setting(kind: Kind, help: str, **details: Any) -> Any:
     """Declares a field of a `Declared` dataclass. `details` are fields of `Setting`."""

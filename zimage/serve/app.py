@@ -4,7 +4,7 @@ import mimetypes
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +12,37 @@ import uvicorn
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
-from zimage.errors import InputError
+from zimage.errors import InputError, ZImageError
+from zimage.serve import page_routes, sdapi
+from zimage.serve.bodies import request_schema
 from zimage.serve.errors import ApiError
+from zimage.serve.gallery import Gallery
 from zimage.serve.guard import Guard
-from zimage.serve.images import ImagesResponse
+from zimage.serve.images import Edit, Generation
 from zimage.serve.state import ServerState
+from zimage.version import __version__
 
 PAGE = Path(__file__).with_name("page")
 STOP_SECONDS = 20
 POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
 
 
-def make_app(state: ServerState, model: str, api_key: str | None) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def make_app(
+    state: ServerState, model: str, api_key: str | None, gallery: Gallery | None = None, origins: Sequence[str] = ()
+) -> FastAPI:
+    """Without a gallery there are only the APIs."""
+    app = FastAPI(title="zimage", version=__version__, docs_url=None, redoc_url=None)
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "zimage"}
-    app.add_middleware(Guard, api_key=api_key)
+    app.add_middleware(Guard, api_key=api_key, origins=origins)
+    if origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.include_router(sdapi.router(state, model))
+    if gallery:
+        app.include_router(page_routes.router(state, gallery))
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may call it plain text, which browsers refuse.
     app.mount("/page", StaticFiles(directory=PAGE))
 
@@ -45,17 +58,21 @@ def make_app(state: ServerState, model: str, api_key: str | None) -> FastAPI:
     async def refuse(_: Request, error: Any) -> Response:
         return (error if isinstance(error, ApiError) else ApiError(error.detail, status=error.status_code)).response
 
-    @app.get("/")
+    @app.exception_handler(ZImageError)
+    async def explain(_: Request, error: Exception) -> Response:
+        return ApiError.of(error).response
+
+    @app.get("/", include_in_schema=False)
     async def page() -> Response:
         return FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": POLICY})
 
-    @app.post("/v1/images/generations")
+    @app.post("/v1/images/generations", openapi_extra=request_schema(form=False))
     async def generations() -> Response:
-        return ImagesResponse(state, edit=False)
+        return Generation(state)
 
-    @app.post("/v1/images/edits")
+    @app.post("/v1/images/edits", openapi_extra=request_schema(form=True))
     async def edits() -> Response:
-        return ImagesResponse(state, edit=True)
+        return Edit(state)
 
     @app.get("/v1/pictures/{name}")
     async def picture(name: str) -> Response:
@@ -78,7 +95,7 @@ def make_app(state: ServerState, model: str, api_key: str | None) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         if is_ready():
-            return JSONResponse({"status": "ready", "default_size": state.backend.loading.result()})
+            return JSONResponse({"status": "ready"} | state.backend.loading.result()._asdict())
         return JSONResponse({"status": "failed" if state.backend.loading.done() else "loading"}, 503)
 
     @app.get("/metrics")

@@ -19,6 +19,7 @@ MAX_PIXELS = 2048 * 2048
 MAX_OUTPUT_PIXELS = 64_000_000
 MAX_SIDE = 4096
 MAX_LORAS = 8
+MAX_COUNT = 10
 # Where a server that others share allows less than the command does.
 LIMITS: dict[str, dict[str, Any]] = {
     "prompt": {"max_characters": 32_000},
@@ -71,7 +72,7 @@ LowerCase = BeforeValidator(lambda typed: str(typed).lower())
 class OpenAiFields(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    n: Annotated[int, parsed_as(Integer(1, 10), "n")] = 1
+    n: Annotated[int, parsed_as(Integer(1, MAX_COUNT), "n")] = 1
     size: Annotated[tuple[int, int] | None, BeforeValidator(_size, json_schema_input_type=str)] = None
     background: Annotated[Literal["auto", "opaque"], LowerCase] = "auto"
     output_format: Annotated[Literal["png", "jpeg", "webp"], LowerCase] = "png"
@@ -147,3 +148,16 @@ def _first_fault(error: ValidationError) -> ApiError:
     if own := fault.get("ctx", {}).get("error"):
         return ApiError(str(own), param)
     return ApiError(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}", param)
+
+
+def request_schema(form: bool) -> dict[str, Any]:
+    """Returns OpenAPI's description of a body. The routes read their bodies themselves, so FastAPI cannot tell."""
+    schema = ImagesBody.model_json_schema()
+    schema["properties"]["loras"] = {"type": "array", "items": schema.pop("$defs")["LoraField"], "maxItems": MAX_LORAS}
+    schema["properties"] |= {name: {"description": "It is ignored."} for name in sorted(IGNORED)}
+    if form:
+        schema["properties"] |= {
+            name: {"type": "string", "format": "binary"} for name in ("image", "mask", "control_image")
+        }
+    content = {"multipart/form-data" if form else "application/json": {"schema": schema | {"required": ["prompt"]}}}
+    return {"requestBody": {"required": True, "content": content}}

@@ -23,7 +23,7 @@ class ApiError(Exception):
         self.message, self.param, self.status, self.code = message, param, status, code
 
     @staticmethod
-    def of(error: Exception) -> "ApiError":
+    def of(error: Exception, dialect: Dialect = Dialect.API) -> "ApiError":
         """An error that is not meant for the client is logged, and the client is told only that there was one."""
         if isinstance(error, ApiError):
             return error
@@ -33,9 +33,7 @@ class ApiError(Exception):
             return ApiError("the server failed; see its log", status=500)
         setting = first_mentioned(str(error)) if status == 400 else None
         param = "loras" if isinstance(error, LoraError) else setting and Dialect.API.spelling(setting).name
-        return ApiError(
-            Dialect.API.respell(str(error)), param or None, status, "out_of_memory" if status == 507 else None
-        )
+        return ApiError(dialect.respell(str(error)), param or None, status, "out_of_memory" if status == 507 else None)
 
     @property
     def body(self) -> dict[str, Any]:

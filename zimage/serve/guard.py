@@ -1,8 +1,11 @@
 """Who may ask: this machine's own pages and programs, or whoever has the key."""
 
+import base64
+import contextlib
 import hmac
 import ipaddress
 import re
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -21,8 +24,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self.app, self.api_key = app, api_key
+    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str] = ()) -> None:
+        self.app, self.api_key, self.origins = app, api_key, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refused = self._refused(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
@@ -35,10 +38,21 @@ class Guard:
             return ApiError(
                 "this server answers only as localhost; start it with --api-key for other names", status=403
             )
-        if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
-            return ApiError("pages of other origins may not use this server", status=403)
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        right = scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), (self.api_key or "").encode())
+        guests = () if path.startswith("/gallery") else self.origins
+        if origin is not None and origin not in (f"http://{host}", f"https://{host}", *guests):
+            return ApiError(
+                "pages of other origins may not use this server, unless --allow-origin names them", status=403
+            )
+        right = hmac.compare_digest(_key_in(headers.get("authorization", "")), (self.api_key or "").encode())
         if self.api_key and not right and not OPEN_PATHS.fullmatch(path):
             return ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
         return None
+
+
+def _key_in(authorization: str) -> bytes:
+    """AUTOMATIC1111's clients send it as the password of any user."""
+    scheme, _, value = authorization.partition(" ")
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(value).partition(b":")[2]
+    return value.encode("latin-1") if scheme.lower() == "bearer" else b""

@@ -1,6 +1,7 @@
 """The LoRAs that requests may ask for."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,12 @@ class LoraFolder:
         if file := self.files.search(name):
             return file
         raise InputError(f"`loras` names {shown(name)}, but there is no LoRA of that name; /v1/loras lists them")
+
+    def name_of(self, file_name: str) -> str:
+        """Returns what a request calls the LoRA that a picture names. One that is not here keeps its name."""
+        listing = self.files.listing()
+        fitting = [name for name, file in listing.items() if file.name == re.split(r"[/\\]", file_name)[-1]]
+        return fitting[0] if len(fitting) == 1 else file_name
 
     def find(self, strengths: Mapping[str, float]) -> tuple[InputLora, ...]:
         return tuple(InputLora(self.file(name), strength) for name, strength in strengths.items())

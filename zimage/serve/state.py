@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from zimage.serve.errors import ApiError
 from zimage.serve.lora_folder import LoraFolder
 from zimage.serve.uploads import Arriving
-from zimage.service.jobs import Backend
+from zimage.service.jobs import Backend, ModelFacts, Progress, Unavailable
 
 KEPT_BYTES = 256 << 20
 KEPT_SECONDS = 3600
@@ -55,6 +55,15 @@ class PictureStore:
         return self.kept[name][1]
 
 
+@dataclass(eq=False)
+class Running:
+    """A request of AUTOMATIC1111's API, whose clients ask for progress and interrupt by other requests."""
+
+    task: asyncio.Task[None]
+    count: int
+    progress: Progress | None = None
+
+
 @dataclass(kw_only=True)
 class ServerState:
     backend: Backend
@@ -62,10 +71,17 @@ class ServerState:
     capacity: int = 64
     metadata: bool = True
     queued: int = 0
+    running: list[Running] = field(default_factory=list)
     metrics: Metrics = field(default_factory=Metrics)
     store: PictureStore = field(default_factory=PictureStore)
     arriving: Arriving = field(default_factory=Arriving)
     decoding: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(UPLOADS_DECODED_AT_ONCE))
+
+    async def facts(self) -> ModelFacts:
+        try:
+            return await asyncio.shield(asyncio.wrap_future(self.backend.loading))
+        except Exception:
+            raise Unavailable("the model could not be loaded; see the server's log") from None
 
     def require_room(self) -> None:
         if self.queued >= self.capacity:

@@ -1,14 +1,14 @@
 """Reads a request's body, within limits of size and time."""
 
 import asyncio
+import contextlib
 import io
 import json
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
@@ -26,80 +26,84 @@ MAX_ARRIVING_BYTES = 512 << 20
 MAX_UPLOADED_PIXELS = 50_000_000
 # Fewer clear pixels than this are left by an editor, and mark nothing.
 MIN_HOLE_SHARE = 0.001
+# A form's files, by the setting that each is.
+FILE_FIELDS = {"image": "init_image", "image[]": "init_image", "mask": "mask", "control_image": "control_image"}
 
 
 class Upload(NamedTuple):
     fields: Any
-    image: bytes | None = None
-    mask: bytes | None = None
+    files: dict[str, bytes] = {}
+    holes_are_mask: bool = False
+    """Whether, with no mask, any hole in the photo is one, as OpenAI has it."""
 
     def images(self) -> dict[str, Any]:
-        """Returns the request's pictures, checked but not kept decoded. With no mask, any hole in the photo is one."""
-        if self.image is None:
-            return {}
-        photo = _opened(self.image, "image")
-        images = {"init_image": InputImage.from_bytes(self.image)}
-        if self.mask is not None:
-            _opened(self.mask, "mask")
-            images["mask"] = InputImage.from_bytes(self.mask, "the mask")
-            decode("mask", images["mask"])
-        elif photo.has_transparency_data and np.mean(np.asarray(hole := holes(upright(photo))) >= 128) > MIN_HOLE_SHARE:
-            images["mask"] = InputImage.from_bytes(Encoding().encode(hole))
+        """Returns the request's pictures, checked but not kept decoded."""
+        images = {
+            name: InputImage.from_bytes(data, f"the {name.replace('init_', '')}") for name, data in self.files.items()
+        }
+        for name, data in self.files.items():
+            opened = open_image(io.BytesIO(data), images[name].name, MAX_UPLOADED_PIXELS)
+            if name == "mask":
+                decode(name, images[name])
+            elif name == "init_image" and self.holes_are_mask and "mask" not in images and opened.has_transparency_data:
+                hole = holes(upright(opened))
+                if np.mean(np.asarray(hole) >= 128) > MIN_HOLE_SHARE:
+                    images["mask"] = InputImage.from_bytes(Encoding().encode(hole))
         return images
-
-
-def _opened(data: bytes, name: str) -> Image.Image:
-    return open_image(io.BytesIO(data), f"the {name}", MAX_UPLOADED_PIXELS)
 
 
 class Arriving(dict[object, int]):
     """The bytes so far of each body that is on its way. A stalled one holds only those."""
 
+    @contextlib.asynccontextmanager
+    async def body(self, request: Request, max_bytes: int) -> AsyncIterator[AsyncGenerator[bytes, None]]:
+        key = object()
 
-async def receive(request: Request, edit: bool, arriving: Arriving) -> Upload:
-    key = object()
+        async def chunks() -> AsyncGenerator[bytes, None]:
+            too_large = ApiError(f"the body is larger than {max_bytes >> 20} MiB", status=413)
+            if int(request.headers.get("content-length", 0)) > max_bytes:
+                raise too_large
+            async for chunk in request.stream():
+                self[key] = self.get(key, 0) + len(chunk)
+                if self[key] > max_bytes:
+                    raise too_large
+                if sum(self.values()) > MAX_ARRIVING_BYTES:
+                    raise ApiError("too many uploads are under way; try again", status=429)
+                yield chunk
 
-    async def chunks(max_bytes: int) -> AsyncGenerator[bytes, None]:
-        async for chunk in _limited(request, max_bytes):
-            arriving[key] = arriving.get(key, 0) + len(chunk)
-            if sum(arriving.values()) > MAX_ARRIVING_BYTES:
-                raise ApiError("too many uploads are under way; try again", status=429)
-            yield chunk
-
-    try:
-        async with asyncio.timeout(UPLOAD_SECONDS):
-            return await (_from_form(request, chunks(MAX_FORM_BYTES)) if edit else _from_json(chunks(MAX_JSON_BYTES)))
-    except TimeoutError:
-        raise ApiError(f"the body did not arrive in {UPLOAD_SECONDS} s", status=408) from None
-    finally:
-        arriving.pop(key, None)
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                yield chunks()
+        except TimeoutError:
+            raise ApiError(f"the body did not arrive in {UPLOAD_SECONDS} s", status=408) from None
+        finally:
+            self.pop(key, None)
 
 
-async def _from_json(chunks: AsyncGenerator[bytes, None]) -> Upload:
-    body = b"".join([chunk async for chunk in chunks])
+async def receive_json(request: Request, arriving: Arriving, max_bytes: int = MAX_JSON_BYTES) -> Upload:
+    async with arriving.body(request, max_bytes) as chunks:
+        body = b"".join([chunk async for chunk in chunks])
     try:
         return Upload(json.loads(body))
     except (ValueError, RecursionError) as error:
         raise ApiError(f"the body is not JSON ({error})") from None
 
 
-async def _from_form(request: Request, chunks: AsyncGenerator[bytes, None]) -> Upload:
+async def receive_form(request: Request, arriving: Arriving) -> Upload:
     if not request.headers.get("content-type", "").startswith("multipart/form-data"):
         raise ApiError("an edit is sent as multipart/form-data, with the picture as a file in `image`")
-    parser = MultiPartParser(request.headers, chunks, max_files=17, max_fields=64)
     try:
-        form = await parser.parse()
+        async with arriving.body(request, MAX_FORM_BYTES) as chunks:
+            form = await MultiPartParser(request.headers, chunks, max_files=18, max_fields=128).parse()
     except (MultiPartException, ValueError) as error:
         raise ApiError(f"the form cannot be read ({error})") from None
     try:
-        images = form.getlist("image") + form.getlist("image[]")
-        masks = form.getlist("mask")
-        files = [file for file in images + masks if isinstance(file, UploadFile)]
-        if not images or len(masks) > 1 or len(files) != len(images + masks):
-            raise ApiError("an edit takes one uploaded file in `image`, and at most one in `mask`", "image")
-        files = files[len(images) - 1 :]  # A chat sends its recent pictures, and means the newest.
-        fields = _nested([item for item in form.multi_items() if item[0] not in ("image", "image[]", "mask")])
-        return Upload(fields, *[await file.read() for file in files])
+        # A chat sends its recent pictures, and means the newest.
+        last = {FILE_FIELDS[name]: value for name, value in form.multi_items() if name in FILE_FIELDS}
+        files = {name: await file.read() for name, file in last.items() if isinstance(file, UploadFile)}
+        if len(files) < len(last):
+            raise ApiError("a picture must be an uploaded file", "image")
+        return Upload(_nested([item for item in form.multi_items() if item[0] not in FILE_FIELDS]), files)
     finally:
         await form.close()
 
@@ -118,15 +122,3 @@ def _nested(items: list[tuple[str, Any]]) -> dict[str, Any]:
         else:
             entries.append({key: value} if key else value)
     return fields | lists
-
-
-async def _limited(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
-    too_large = ApiError(f"the body is larger than {max_bytes >> 20} MiB", status=413)
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
-    size = 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        if size > max_bytes:
-            raise too_large
-        yield chunk

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from zimage.errors import ZImageError
 from zimage.pictures.encoding import Encoding
@@ -23,6 +23,8 @@ class Job:
     encoding: Encoding = field(default_factory=Encoding)
     previews: int = 0
     """The number of previews that come before each picture."""
+    progress: bool = False
+    """Whether each step is reported."""
     max_pixels: int | None = None
     """The most that the model may be asked to draw at once."""
     max_output_pixels: int | None = None
@@ -40,12 +42,23 @@ class EncodedPicture:
     prompt_tokens: int = 0
 
 
+class Progress(NamedTuple):
+    picture: int
+    step: int
+    steps: int
+
+
+class ModelFacts(NamedTuple):
+    default_size: int
+    variant: str
+    has_control_net: bool
+
+
 class Backend(Protocol):
     @property
-    def loading(self) -> Future[int]:
-        """It ends with the side of the model's default picture."""
+    def loading(self) -> Future[ModelFacts]: ...
 
-    def draw(self, job: Job) -> AsyncGenerator[EncodedPicture, None]:
+    def draw(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
         """Closing the generator cancels what is not yet drawn."""
 
     def close(self) -> None: ...

@@ -10,7 +10,7 @@ from zimage.pictures.encoding import Encoding
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.service.cluster import JOBS_PER_WORKER, RayOptions, connect
-from zimage.service.jobs import Job
+from zimage.service.jobs import EncodedPicture, Job
 from zimage.service.opening import open_engine
 from zimage.service.worker import Worker
 
@@ -25,7 +25,7 @@ class BatchActor:
     async def draw(self, index: int, request: dict[str, Any]) -> tuple[int, bytes]:
         await asyncio.wrap_future(self.worker.loading)  # Its error is the one to show.
         job = Job(request=Request.from_json(request), encoding=self.encoding)
-        [picture] = [picture async for picture in self.worker.draw(job)]
+        [picture] = [each async for each in self.worker.draw(job) if isinstance(each, EncodedPicture)]
         return index, picture.data
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from PIL import Image
 
 from zimage.engine.engine import Engine
-from zimage.engine.observers import Observer, Step
+from zimage.engine.observers import Step, StepCounter
 from zimage.engine.pixels import to_pil
 from zimage.request.request import Resolved
 
 
-class Previewer(Observer):
-    """Sends previews at even intervals. `check` is called at each step, and cancels by raising."""
+class Previewer(StepCounter):
+    """Sends previews at even intervals, and reports steps. `check`, at each step, cancels by raising."""
 
     def __init__(
         self,
@@ -20,7 +20,9 @@ class Previewer(Observer):
         count: int,
         check: Callable[[], object],
         send: Callable[[Image.Image, int], None],
+        report: Callable[[int, int], None] | None,
     ) -> None:
+        self.report = report
         self.engine, self.size, self.check, self.send = engine, request.size, check, send
         steps = request.steps_that_run
         self.due = sorted({max(1, steps * part // (count + 1)) for part in range(1, count + 1)})
@@ -28,6 +30,8 @@ class Previewer(Observer):
 
     def step(self, step: Step) -> None:
         self.check()
+        if self.report:
+            self.report(self.count(step), self.steps)
         self.finished += 1
         if self.finished in self.due:
             preview = to_pil(self.engine.load().autoencoder.preview(step.denoised()))

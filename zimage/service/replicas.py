@@ -11,7 +11,7 @@ from typing import Any
 from zimage.errors import ZImageError
 from zimage.request.model import ModelSpec
 from zimage.service.cluster import JOBS_PER_WORKER, RayOptions, connect
-from zimage.service.jobs import EncodedPicture, Job, Unavailable
+from zimage.service.jobs import EncodedPicture, Job, ModelFacts, Progress, Unavailable
 from zimage.service.opening import open_engine
 from zimage.service.worker import Worker
 
@@ -21,10 +21,10 @@ class _Replica:
         self.worker = Worker(functools.partial(open_engine, ModelSpec.from_json(spec)))
         self.worker.loading.result()
 
-    def default_size(self) -> int:
+    def facts(self) -> ModelFacts:
         return self.worker.loading.result()
 
-    async def __call__(self, job: Job) -> AsyncGenerator[EncodedPicture | ZImageError, None]:
+    async def __call__(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress | ZImageError, None]:
         try:
             async with contextlib.aclosing(self.worker.draw(job)) as pictures:
                 async for picture in pictures:
@@ -41,9 +41,9 @@ class Replicas:
         self.ray = ray
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         self.name = f"zimage-{ray.get_runtime_context().get_job_id()}"
-        self.loading: Future[int] = ThreadPoolExecutor(1).submit(self._deploy, spec, options.workers, resources)
+        self.loading: Future[ModelFacts] = ThreadPoolExecutor(1).submit(self._deploy, spec, options.workers, resources)
 
-    def _deploy(self, spec: ModelSpec, count: int, resources: dict[str, Any]) -> int:
+    def _deploy(self, spec: ModelSpec, count: int, resources: dict[str, Any]) -> ModelFacts:
         serve: Any = self.ray.serve
         quiet = {"enable_access_log": False, "log_level": "ERROR"}
         serve.start(proxy_location="Disabled", logging_config=quiet)
@@ -60,9 +60,9 @@ class Replicas:
         except RuntimeError as error:
             raise ZImageError(f"a replica could not load the model: {str(error).strip().splitlines()[-1]}") from None
         self.handle = handle.options(stream=True)
-        return handle.default_size.remote().result()
+        return handle.facts.remote().result()
 
-    async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture, None]:
+    async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
         try:
             await asyncio.shield(asyncio.wrap_future(self.loading))
         except ZImageError:

@@ -15,14 +15,14 @@ from PIL import Image
 from zimage.errors import CheckpointError, InputError, ZImageError
 from zimage.request.request import Resolved
 from zimage.service.background import Background
-from zimage.service.jobs import EncodedPicture, Job, Unavailable
+from zimage.service.jobs import EncodedPicture, Job, ModelFacts, Progress, Unavailable
 
 if TYPE_CHECKING:
     from zimage.engine.engine import Engine
 
 ENCODING_THREADS = 4
 log = logging.getLogger("zimage")
-Arrival = Future[EncodedPicture] | None
+Arrival = Future[EncodedPicture] | Progress | None
 
 
 class _Cancelled(Exception):
@@ -49,15 +49,16 @@ class Worker:
         self._open_engine = open_engine
         self.loading = self._drawing.submit(self._load)
 
-    def _load(self) -> int:
+    def _load(self) -> ModelFacts:
         self.engine = self._open_engine()
         self.engine.load()
-        return self.engine.checkpoint.default_size
+        checkpoint = self.engine.checkpoint
+        return ModelFacts(checkpoint.default_size, checkpoint.variant, checkpoint.control is not None)
 
     def close(self) -> None:
         self._drawing.shutdown(wait=False, cancel_futures=True)
 
-    async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture, None]:
+    async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
         loop = asyncio.get_running_loop()
         arrivals = asyncio.Queue[Arrival]()
         if self.loading.done() and not self.loading.exception():
@@ -68,8 +69,8 @@ class Worker:
         work = self._drawing.submit(self._work, ticket)
         work.add_done_callback(lambda _: ticket.job and ticket.deliver(None))
         try:
-            while encoding := await arrivals.get():
-                yield await asyncio.wrap_future(encoding)
+            while arrival := await arrivals.get():
+                yield arrival if isinstance(arrival, Progress) else await asyncio.wrap_future(arrival)
             work.result()
         finally:
             ticket.job = None
@@ -97,13 +98,13 @@ class Worker:
             raise InputError(f"the pictures would pass {job.max_output_pixels:,} pixels in all; ask for fewer")
         for index in range(job.count):
             try:
-                self._draw(ticket, request.nth(index), index == job.count - 1)
+                self._draw(ticket, request.nth(index), index)
                 continue
             except (CheckpointError, RuntimeError):
                 log.exception("the model's files or the GPU failed, so the model is loaded again")
             self._reload()
             request = self.engine.resolve(replace(job.request, seed=request.seed))
-            self._draw(ticket, request.nth(index), index == job.count - 1)
+            self._draw(ticket, request.nth(index), index)
 
     def _reload(self) -> None:
         """Until it succeeds, `loading` shows that nothing can be drawn. Each later job tries again."""
@@ -117,11 +118,11 @@ class Worker:
             self.loading.set_exception(Unavailable(str(error)))
             raise Unavailable("the model could not be loaded; see the server's log") from None
 
-    def _draw(self, ticket: _Ticket, request: Resolved, is_last: bool) -> None:
+    def _draw(self, ticket: _Ticket, request: Resolved, index: int) -> None:
         from zimage.service.previews import Previewer  # It imports torch, which a server first listens without.
 
         job = ticket.check()
-        start = time.perf_counter()
+        start, is_last = time.perf_counter(), index == job.count - 1
 
         def send(picture: Image.Image, preview_index: int | None = None, **details: Any) -> None:
             def encode() -> EncodedPicture:
@@ -133,7 +134,10 @@ class Worker:
             ticket.check()
             ticket.deliver(self._encoding.submit(encode))
 
-        previewer = Previewer(self.engine, request, job.previews, ticket.check, send)
+        def report(step: int, steps: int) -> None:
+            ticket.deliver(Progress(index, step, steps))
+
+        previewer = Previewer(self.engine, request, job.previews, ticket.check, send, report if job.progress else None)
         generated = self.engine.generate(request, previewer, upcoming=self._waiting_prompts())
         picture = generated.to_pil()
         tokens = self.engine.checkpoint.tokenize(request.prompt)

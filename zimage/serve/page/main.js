@@ -1,168 +1,125 @@
-// Users' and the server's words reach the page only as text, never as markup.
+// Joins the form, the queue and the gallery.
 
-import { call, draw } from "./api.js";
-import { Brush } from "./brush.js";
+import { blob, json, pathOf, posting } from "./api.js";
+import { $, capitalised, complain, guarded } from "./dom.js";
+import { readFiles, setFiles, setPhoto } from "./editor.js";
+import { applicable, buildForm, field, model, readSettings, setSize, writeSettings } from "./form.js";
+import { actions, addPicture, list } from "./gallery.js";
+import { enqueue, stopFirst } from "./queue.js";
+import { loadFiles, loadText, saveText } from "./storage.js";
 
-// As multiples of the side of the model's own square picture.
-const RATIOS = { "1:1": [1, 1], "4:3": [9 / 8, 27 / 32], "3:4": [27 / 32, 9 / 8], "16:9": [5 / 4, 45 / 64], "9:16": [45 / 64, 5 / 4] };
-const MOST_PICTURES = 200;
+const VARIATION = "0.2";
+const HEALTH_MILLISECONDS = 2000;
+const STATES = { loading: "loading the model…", failed: "the model failed to load" };
+// Drawing waits until the form's files are in place, and until the server has said what each setting needs.
+let filling = loadFiles().then((files) => files && setFiles(files)).catch(complain);
+let connected = false;
 
-const $ = (id) => document.getElementById(id);
-const make = (tag, properties, ...children) => {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
-};
-const given = (id) => $(id).value.trim() || undefined;
-
-const brush = new Brush($("mask"), $("cursor"), $("brush"));
-let side = 1024;
-let photo = null;
-let drawing = null;
-
-function complain(error) {
-  $("error").hidden = !error;
-  $("error").textContent = error ? error.message[0].toUpperCase() + error.message.slice(1) : "";
-  if (error?.status === 401) {
-    $("key-field").hidden = false;
-    $("key").focus();
-  }
+async function connect() {
+  const form = await json("form");
+  if (!connected) buildForm(form);
+  connected = true;
+  if ($("error").textContent.includes("API key")) complain(null);
+  await list();
 }
 
-function settings() {
-  const ratio = RATIOS[$("form").elements.ratio.value];
-  const rows = [...$("loras").querySelectorAll(".row")].map((row) => row.querySelectorAll("input"));
-  return {
-    prompt: $("prompt").value,
-    size: photo ? "auto" : ratio.map((share) => Math.round((share * side) / 16) * 16).join("x"),
-    seed: $("lock").checked ? given("seed") : undefined,
-    steps: given("steps"),
-    guidance_scale: given("guidance"),
-    negative_prompt: given("negative"),
-    strength: photo ? given("strength") : undefined,
-    loras: rows.filter(([on]) => on.checked).map(([on, strength]) => ({ name: on.value, strength: Number(strength.value) })),
-  };
-}
-
-function describe(record, seconds) {
-  return [
-    `${record.width}×${record.height}`,
-    `seed ${record.seed}`,
-    `${record.steps} steps`,
-    record.guidance > 0 && `guidance ${record.guidance}`,
-    "strength" in record && `strength ${record.strength}`,
-    ...(record.loras ?? []).map((lora) => `${lora.name.replace(/\.safetensors$/, "")} ${lora.strength}`),
-    `${seconds.toFixed(2)} s`,
-  ].filter(Boolean).join(" · ");
-}
-
-// Returns a function that puts the form back as it is now.
-function remember() {
-  const inputs = [...$("form").querySelectorAll("input:not(#key, #file), textarea")];
-  const states = inputs.map(({ value, checked }) => ({ value, checked }));
-  return () => inputs.forEach((input, index) => Object.assign(input, states[index]));
-}
-
-function discard(card) {
-  URL.revokeObjectURL(card.querySelector("img").src);
-  card.remove();
-}
-
-async function submit(event) {
-  event.preventDefault();
-  if (drawing) return;
-  const fields = settings(), restore = remember(), card = $("card").content.firstElementChild.cloneNode(true);
-  const part = (selector) => card.querySelector(selector);
-  part(".prompt").textContent = part("img").alt = fields.prompt;
-  part(".settings").textContent = "Waiting…";
-  $("gallery").prepend(card);
+async function submit() {
   complain(null);
-  busy(new AbortController());
-  try {
-    const files = photo && { image: photo, mask: await brush.mask() };
-    for await (const { blob, zimage: record, seconds } of draw(fields, files, $("key").value, drawing.signal)) {
-      URL.revokeObjectURL(part("img").src);
-      part("img").src = URL.createObjectURL(blob);
-      part(".settings").textContent = record ? describe(record, seconds) : "Drawing…";
-      if (!record) continue;
-      $("seed").value = record.seed;
-      Object.assign(part(".download"), { href: part("img").src, download: `zimage-${record.seed}.png` });
-      part(".reuse").onclick = () => {
-        restore();
-        [$("seed").value, $("lock").checked] = [record.seed, true];
-        $("prompt").focus();
-      };
-      part(".row").hidden = false;
-    }
-    if (part(".row").hidden) throw new Error("the server stopped before the picture was finished");
-    card.scrollIntoView({ block: "nearest" });
-    [...$("gallery").querySelectorAll("figure")].slice(MOST_PICTURES).forEach(discard);
-  } catch (error) {
-    discard(card);
-    if (error.name !== "AbortError") complain(error);
-  } finally {
-    busy(null);
-  }
+  if (!connected) await connect();
+  await filling;
+  const { fields, loras } = readSettings(), files = await readFiles();
+  enqueue({ fields: applicable(fields, files), loras, files }, addPicture);
 }
 
-function busy(controller) {
-  drawing = controller;
-  $("stop").hidden = !drawing;
-  $("draw").ariaDisabled = Boolean(drawing);
+async function sourcesOf({ sources }) {
+  const pairs = Object.entries(sources).map(async ([name, hash]) => [name, await blob(`sources/${hash}`)]);
+  return Object.fromEntries(await Promise.all(pairs));
 }
 
-async function takePhoto(file) {
-  URL.revokeObjectURL($("photo").src);
-  [photo, $("file").value] = [null, ""];
-  if (file) {
-    $("photo").src = URL.createObjectURL(file);
-    try {
-      await $("photo").decode();
-      brush.fit($("photo"));
-      photo = file;
-      complain(null);
-    } catch {
-      complain(new Error(`the file ${file.name} is not a PNG, JPEG or WebP picture`));
-    }
-  }
-  [$("editor").hidden, $("drop").hidden, $("ratios").disabled] = [!photo, Boolean(photo), Boolean(photo)];
+function fill(work) {
+  complain(null);
+  filling = filling.then(work).catch(complain);
 }
 
-async function listLoras() {
-  const { data } = await (await call("v1/loras", $("key").value)).json();
-  $("loras").hidden = !data.length;
-  $("loras").replaceChildren($("loras").firstElementChild, ...data.map(({ id }) => make("div", { className: "row" },
-    make("label", { className: "check" }, make("input", { type: "checkbox", value: id }), id),
-    make("input", { type: "number", value: 1, step: 0.1, ariaLabel: `Strength of ${id}` }))));
+// Nothing changes unless all that the picture was made from is at hand.
+const reuse = (settings) => fill(async () => {
+  await setFiles(await sourcesOf(settings));
+  writeSettings(settings);
+  field("prompt").focus();
+});
+
+const edit = (load, prompt) => fill(async () => {
+  await setPhoto(await load());
+  if (prompt) field("prompt").value = prompt;
+  setSize("", "");
+  $("easel").scrollIntoView({ block: "nearest" });
+});
+
+Object.assign(actions, {
+  reuse: (entry) => reuse(entry.settings),
+  edit: (entry) => edit(() => blob(pathOf(entry)), entry.settings?.fields.prompt),
+  async vary({ settings }) {
+    const variation_seed = String(crypto.getRandomValues(new Uint32Array(1))[0]);
+    const fields = { variation: VARIATION, ...settings.fields, variation_seed };
+    enqueue({ fields, loras: settings.loras, files: await sourcesOf(settings) }, addPicture);
+  },
+  async enlarge(entry) {
+    const { fields: { prompt }, loras } = entry.settings ?? readSettings();
+    enqueue({ fields: { prompt, hires: "2" }, loras, files: { image: await blob(pathOf(entry)) } }, addPicture);
+  },
+});
+
+// A picture that has settings offers them. Any other is a photo to edit.
+async function receive(file) {
+  const settings = await json("settings", posting({ image: file })).catch(() => null);
+  if (!settings) return edit(() => file);
+  const lacking = settings.lacking?.length ? ` It will differ, for lack of ${settings.lacking.join(", ")}.` : "";
+  $("offer-text").textContent = settings.error ? capitalised(settings.error) : `“${settings.fields.prompt ?? ""}”${lacking}`;
+  $("use").hidden = Boolean(settings.error);
+  $("offer").returnValue = "";
+  $("offer").onclose = ({ target }) => {
+    if (target.returnValue === "settings") reuse(settings);
+    if (target.returnValue === "photo") edit(() => file);
+  };
+  $("offer").showModal();
 }
 
-async function awaitModel() {
+async function watchHealth() {
   const health = await fetch("health").then((response) => response.json()).catch(() => ({ status: "not reachable" }));
-  $("status").textContent = health.status === "loading" ? "loading the model…" : health.status;
-  side = health.default_size ?? side;
-  if (health.status !== "ready") setTimeout(awaitModel, 1000);
+  $("status").textContent = STATES[health.status] ?? health.status;
+  model.side = health.default_size ?? model.side;
+  if (health.has_control_net) $("control").hidden = false;
+  setTimeout(watchHealth, HEALTH_MILLISECONDS);
 }
 
-for (const name of Object.keys(RATIOS)) {
-  $("ratios").append(make("label", {}, make("input", { type: "radio", name: "ratio", value: name, checked: name === "1:1" }), name));
-}
-$("form").onsubmit = submit;
-$("seed").oninput = () => ($("lock").checked = Boolean(given("seed")));
-$("key").onchange = () => listLoras().then(() => complain(null), complain);
-$("stop").onclick = () => drawing?.abort();
-$("file").onchange = () => takePhoto($("file").files[0]);
-$("clear").onclick = () => brush.fit($("photo"));
-$("remove").onclick = () => takePhoto(null).then(() => $("file").focus());
+$("form").onsubmit = (event) => {
+  event.preventDefault();
+  guarded(submit)();
+};
+// The second click of a double click is no second prompt.
+$("draw").onclick = (event) => event.detail < 2;
+$("key").value = loadText("key") ?? "";
+$("key-field").hidden = !$("key").value;
+$("key").oninput = () => {
+  saveText("key", $("key").value);
+  connect().catch(() => {});
+};
+$("file").onchange = ({ target }) => {
+  receive(target.files[0]);
+  target.value = "";
+};
 document.onkeydown = (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit(event);
-  if (event.key === "Escape") drawing?.abort();
+  if (document.querySelector("dialog[open]") || event.repeat || event.isComposing) return;
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("form").onsubmit(event);
+  if (event.key === "Escape" && event.target !== $("search")) stopFirst();
 };
 document.ondragover = (event) => event.preventDefault();
 document.ondrop = document.onpaste = (event) => {
-  const [file] = (event.dataTransfer ?? event.clipboardData).files;
-  if (!file) return;
+  const data = event.dataTransfer ?? event.clipboardData;
+  // A word processor copies a picture of its text beside the text.
+  if (!data.files.length || event.clipboardData?.getData("text/plain").trim()) return;
   event.preventDefault();
-  takePhoto(file);
+  receive(data.files[0]);
 };
-awaitModel();
-listLoras().catch(complain);
+watchHealth();
+connect().catch(complain);

@@ -1,0 +1,147 @@
+"""What the page asks of the server: to draw into the gallery, to browse that, and to fill its form."""
+
+import asyncio
+import base64
+import io
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.requests import Request as HttpRequest
+from starlette.responses import FileResponse, Response
+
+from zimage.errors import InputError
+from zimage.pictures.encoding import Encoding
+from zimage.pictures.metadata import IMAGE_SETTINGS, Record, metadata_of, request_of, unknown_keys
+from zimage.pictures.other_tools import recipe_of
+from zimage.pictures.reading import open_image
+from zimage.request.dialects import Dialect
+from zimage.request.kinds import Choice, Switch
+from zimage.request.request import Request
+from zimage.serve import replies, uploads
+from zimage.serve.bodies import ImagesBody
+from zimage.serve.drawing import DrawingResponse
+from zimage.serve.gallery import PAGE_SIZE, Gallery
+from zimage.serve.state import ServerState
+from zimage.service.jobs import Progress
+
+PREVIEWS = 3
+# No other site may show a picture, even without reading it.
+PRIVATE = {"Cross-Origin-Resource-Policy": "same-origin", "X-Content-Type-Options": "nosniff"}
+
+
+class PageDrawing(DrawingResponse):
+    dialect = Dialect.PAGE
+
+    def __init__(self, state: ServerState, gallery: Gallery) -> None:
+        super().__init__(state)
+        self.gallery = gallery
+
+    async def receive(self, http: HttpRequest) -> uploads.Upload:
+        return await uploads.receive_form(http, self.state.arriving)
+
+    async def answer(self, http: HttpRequest, upload: uploads.Upload) -> None:
+        state, body = self.state, ImagesBody.read(upload.fields)
+        settings = body.settings() | {"loras": state.loras.find(body.lora_strengths())}
+        encoding = Encoding(".png", state.metadata)
+        job = await self.job(settings, upload, body.n, encoding=encoding, previews=PREVIEWS, progress=True)
+        sources = list(job.request.images.values()) if state.metadata else []
+        async with self.drawn(job) as arrivals:
+            async for arrival in arrivals:
+                if isinstance(arrival, Progress):
+                    event = replies.server_sent("step", arrival._asdict())
+                elif arrival.record is None:
+                    event = replies.server_sent("preview", {"png": base64.b64encode(arrival.data).decode()})
+                else:
+                    name = await asyncio.to_thread(self.gallery.add, arrival.data, arrival.record["seed"], sources)
+                    event = replies.server_sent(
+                        "picture", _entry(self.gallery, name, arrival.size, arrival.record, state)
+                    )
+                await self.stream(event)
+
+
+def router(state: ServerState, gallery: Gallery) -> APIRouter:
+    routes = APIRouter(prefix="/gallery", include_in_schema=False)
+
+    @routes.post("/draw")
+    async def draw() -> Response:
+        return PageDrawing(state, gallery)
+
+    @routes.get("/form")
+    def form() -> dict[str, Any]:
+        plain = (each for each in Request.settings().values() if each.kind.is_plain)
+        fields = [
+            {
+                "name": each.as_field.name,
+                "help": each.help,
+                "needs": each.needs,
+                "switch": isinstance(each.kind, Switch),
+            }
+            | {"choices": each.kind.titles if isinstance(each.kind, Choice) else None}
+            for each in plain
+        ]
+        return {"fields": fields, "loras": list(state.loras.files.listing())}
+
+    @routes.post("/settings")
+    async def settings(http: HttpRequest) -> dict[str, Any] | None:
+        """Returns the settings in a picture from anywhere, if it has any."""
+        data = (await uploads.receive_form(http, state.arriving)).files.get("init_image", b"")
+        async with state.decoding:
+            return await asyncio.to_thread(_settings_in, data, state)
+
+    @routes.get("/pictures")
+    def pictures(search: str = "", favourites: bool = False, before: str | None = None) -> dict[str, Any]:
+        names = gallery.page(search, favourites, before)
+        entries = [_entry(gallery, name, *gallery.details(name), state) for name in names]
+        return {"entries": entries, "more": len(names) == PAGE_SIZE}
+
+    @routes.get("/pictures/{name}")
+    def picture(name: str, small: bool = False) -> Response:
+        if small:
+            return Response(gallery.thumbnail(name), headers=PRIVATE, media_type="image/jpeg")
+        return FileResponse(gallery.file(name), headers=PRIVATE, media_type="image/png")
+
+    @routes.get("/sources/{sha256}")
+    def source(sha256: str) -> Response:
+        return FileResponse(gallery.source(sha256), headers=PRIVATE, media_type="application/octet-stream")
+
+    routes.delete("/pictures/{name}")(gallery.delete)
+    routes.post("/pictures/{name}/restore")(gallery.restore)
+    routes.put("/pictures/{name}/favourite")(gallery.set_favourite)
+    return routes
+
+
+def _entry(
+    gallery: Gallery, name: str, size: tuple[int, int], record: Record | None, state: ServerState
+) -> dict[str, Any]:
+    entry = {"name": name, "size": size, "favourite": gallery.is_favourite(name), "has_metadata": state.metadata}
+    return entry | {"settings": _settings_of(record, state) if record else None}
+
+
+def _settings_of(record: Record, state: ServerState) -> dict[str, Any]:
+    loras = [(lora["name"], lora.get("strength", 1)) for lora in record.get("loras", [])]
+    sources = {Request.settings()[key].as_field.name: record[key]["sha256"] for key in IMAGE_SETTINGS if key in record}
+    return _for_the_form(request_of(record), loras, state) | {"sources": sources, "lacking": unknown_keys(record)}
+
+
+def _settings_in(data: bytes, state: ServerState) -> dict[str, Any] | None:
+    metadata = metadata_of(open_image(io.BytesIO(data), "the file", uploads.MAX_UPLOADED_PIXELS), "the file")
+    if metadata.record:
+        return _settings_of(metadata.record, state)
+    try:
+        if recipe := recipe_of(metadata):
+            photo = ["the photo that it started from"] if "strength" in recipe.typed else []
+            lacking = [*sorted(recipe.obstacles), *photo]
+            return _for_the_form(recipe.request(), recipe.loras, state) | {"sources": {}, "lacking": lacking}
+    except InputError as error:
+        return {"error": Dialect.PAGE.respell(str(error))}
+    return None
+
+
+def _for_the_form(request: Request, loras: list[tuple[str, Any]], state: ServerState) -> dict[str, Any]:
+    """Every value is text, as the form holds it. A JavaScript number could not hold every seed."""
+    spellings = {name: Request.settings()[name].as_field for name in request.given()}
+    fields = {spelling.name: spelling.typed(getattr(request, name)) for name, spelling in spellings.items()}
+    return {
+        "fields": fields,
+        "loras": [{"name": state.loras.name_of(name), "strength": str(strength)} for name, strength in loras],
+    }
