@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -11,6 +12,11 @@ from zimage.cuda.card import imitating, is_nvidia
 
 def pytest_addoption(parser):
     parser.addoption("--as-sm", type=int, choices=[75, 80, 86, 89], help="run the GPU tests on an older card's code")
+
+
+def pytest_configure():
+    # A shell that runs the tests in the background has them ignore Ctrl-C, which their own children would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -143,12 +143,7 @@ def test_it_goes_on_after_ctrl_c_and_after_a_kill(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"a red circle {index}\n" for index in range(150)))
     out, arguments = tmp_path / "out", [*map(str, QUICK), "--prompts", tmp_path / "a.txt", "-o", tmp_path / "out"]
     for stop, after in ((signal.SIGINT, 5), (signal.SIGKILL, 40), (None, 0)):
-        process = subprocess.Popen(
-            [sys.executable, "-m", "zimage", "generate", *arguments],
-            cwd=ROOT,
-            # A shell that runs the tests in the background makes its children ignore Ctrl-C.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
+        process = subprocess.Popen([sys.executable, "-m", "zimage", "generate", *arguments], cwd=ROOT)
         while stop and len(pictures(out)) < after and process.poll() is None:
             time.sleep(0.005)
         if stop:

@@ -102,7 +102,8 @@ def test_refusals(zimage, arguments, message):
 def test_the_support_table(zimage):
     rows = {(row["op"], row["type"]): row for row in csv.DictReader(io.StringIO(zimage("ops", "support", "--csv").out))}
     assert {op for op, _ in rows} == set(ops.OPS)
-    assert list(rows["gemm", "i8/i32"].values())[2:] == ["reference", "reference", "kernel", "kernel", "kernel"]
+    assert list(rows["gemm", "i8/i32"].values())[2:] == ["reference"] + ["kernel"] * 4
+    assert list(rows["gemm", "bf16/bf16"].values())[2:] == ["reference"] * 2 + ["kernel"] * 3
     assert list(rows["attention", "bf16"].values())[2:] == ["reference"] * 4 + ["kernel"]
     assert "bf16/q4_k" in zimage("ops", "support", "get_rows").out
 

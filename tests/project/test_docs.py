@@ -39,7 +39,7 @@ def test_every_flag_is_documented():
     commands = typer.main.get_command(cli.make_app()).commands
     for command in [*commands.values(), *commands["ops"].commands.values()]:
         for option in command.params:
-            if option.param_type_name == "option":
+            if option.param_type_name == "option" and not option.hidden:
                 assert any(f"`{flag}`" in manual for flag in option.opts), option.opts
 
 

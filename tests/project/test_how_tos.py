@@ -33,11 +33,14 @@ def belongings(deep, tmp_path_factory):
     scheduler.write_text(json.dumps(json.loads(scheduler.read_text()) | {"shift": 6.0}))
     for seed, name in enumerate(["film", "detail"]):
         tiny.save(path / f"{name}.safetensors", spelled(tiny.make_lora(reference, seed)))
-    tiny.save(path / "z_image_bf16.safetensors", tiny.single_file_tensors(reference)["diffusion_model"])
+    (path / "ComfyUI/models/loras").mkdir(parents=True)
+    shutil.copy(path / "film.safetensors", path / "ComfyUI/models/loras")
+    tiny.save(path / "my-fine-tune.safetensors", tiny.single_file_tensors(reference)["diffusion_model"])
     control_net("2.1", path / "union.safetensors")
     for name in ("photo.jpg", "edges.png"):
         tiny.photo(200, 150).save(path / name)
-    box_mask((200, 150), (20, 20, 90, 70)).save(path / "hat.png")
+    for name in ("hat.png", "face.png"):
+        box_mask((200, 150), (20, 20, 90, 70)).save(path / name)
     (path / "prompts.txt").write_text("a cat\na dog\n")
     (path / "prompts.csv").write_text(blocks("batches", "csv")[0])
     return path
@@ -53,7 +56,7 @@ def test_a_page(page, belongings, zimage):
     for command in commands:
         if not {"inspect", "--model"} & set(command):
             command += "--model", "model"
-        if "--quality" in command:  # It draws 54 pictures.
+        if "--quality" in command:  # It draws dozens of pictures.
             command += "--steps", "1", "-W", "16", "-H", "16"
         result = zimage(*command)
         assert result.code == 0, (command, result.err)

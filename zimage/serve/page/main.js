@@ -52,7 +52,7 @@ const edit = (load, prompt) => fill(async () => {
   await setPhoto(await load());
   if (prompt) field("prompt").value = prompt;
   setSize("", "");
-  $("easel").scrollIntoView({ block: "nearest" });
+  $("easel").scrollIntoView({ block: "start" });
 });
 
 Object.assign(actions, {
