@@ -11,32 +11,43 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CLIENTS, REQUESTS, BARE_PICTURES = 16, 24, 8
+API_PATH, PAGE_PATH = "/v1/images/generations", "/gallery/draw"
 
 
 def _ask(url: str, index: int) -> float:
-    body = json.dumps({"prompt": f"a lovely cat, number {index}"}).encode()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, body) as response:
-        json.load(response)["data"][0]["b64_json"]
+    """The page's way sends a form, and gets steps, previews and a picture that is saved in the gallery."""
+    prompt, is_page = f"a lovely cat, number {index}", url.endswith(PAGE_PATH)
+    form = f'--end\r\nContent-Disposition: form-data; name="prompt"\r\n\r\n{prompt}\r\n--end--\r\n'
+    body, kind = (
+        (form, "multipart/form-data; boundary=end") if is_page else (json.dumps({"prompt": prompt}), "application/json")
+    )
+    request = urllib.request.Request(url, body.encode(), {"Content-Type": kind})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        assert (b"event: picture" if is_page else b"b64_json") in response.read()
     return time.perf_counter()
 
 
-def _served(engine) -> float:
+def _served(engine, path: str) -> float:
     """Counted from the first answer to the last, so that the queue's filling does not count."""
     import uvicorn
 
     from zimage.serve import app
+    from zimage.serve.gallery import Gallery
     from zimage.serve.state import ServerState
     from zimage.service.worker import Worker
 
     state, listener = ServerState(backend=Worker(lambda: engine)), app.listen("127.0.0.1", 0)
-    server = uvicorn.Server(uvicorn.Config(app.make_app(state, "random", None), log_level="warning", ws="none"))
+    folder = tempfile.TemporaryDirectory()
+    routes = app.make_app(state, "random", None, Gallery(Path(folder.name)))
+    server = uvicorn.Server(uvicorn.Config(routes, log_level="warning", ws="none"))
     (thread := threading.Thread(target=server.run, args=[[listener]])).start()
     try:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/images/generations"
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}{path}"
         times = sorted(json.loads(subprocess.check_output([sys.executable, __file__, url])))
     finally:
         server.should_exit = True
         thread.join()
+        folder.cleanup()
     return (len(times) - 1) / (times[-1] - times[0])
 
 
@@ -68,7 +79,8 @@ def measure(_: object) -> dict:
         ]
         result[quant or "bf16"] = {
             "bare": BARE_PICTURES / sum(times[2:]),
-            "served": _served(engine),
+            "served": _served(engine, API_PATH),
+            "page": _served(engine, PAGE_PATH),
             "batch": _batch(engine),
         }
     return result

@@ -273,13 +273,15 @@ def small_cards(results: dict) -> str:
 
 
 def throughput(results: dict) -> str:
+    ways = [way for way in results["throughput"]["bf16"] if way != "bare"]
     rows = (
         [name, f"{rates['bare']:.2f}"]
-        + [f"{value:.2f}" for way in ("served", "batch") for value in (rates[way], rates[way] / rates["bare"])]
+        + [f"{value:.2f}" for way in ways for value in (rates[way], rates[way] / rates["bare"])]
         for name, rates in results["throughput"].items()
     )
-    header = ["pictures a second", "bare loop", "served", "over the loop", "batch", "over the loop"]
-    return table(header, *rows)
+    return table(
+        ["pictures a second", "bare loop", *(title for way in ways for title in (way, "over the loop"))], *rows
+    )
 
 
 def capacity(results: dict) -> str:

@@ -353,6 +353,7 @@ def test_without_metadata_no_prompt_is_anywhere(zimage):
     [
         ("a.txt", "Prompt\tseed\na cat, asleep\t1\n\na dog\t2\n"),
         ("a.json", '[\n {"prompt": "a cat, asleep", "seed": 1},\n\n {"prompt": "a dog",\n "seed": 2}\n]'),
+        ("a.jsonl", '[\n {"prompt": "a cat, asleep", "seed": 1},\n\n {"prompt": "a dog", "seed": 2}]'),
     ],
 )
 def test_a_table_in_a_text_file_and_a_json_array(tmp_path, name, text):

@@ -69,6 +69,8 @@ def test_it_remembers_and_flags_win(zimage, comfy, files, monkeypatch):
         tiny.draw(pipe.to("cpu"), prompt="a cat <lora:film:0.8>", width=32, height=32, steps=2, seed=1),
         Image.open(tagged),
     )
+    config_file().write_text("models_dir = ''")
+    assert "--models-dir" not in zimage("info").out
     config_file().write_text("quantt = 'int8'")
     assert "sets 'quantt'" in zimage("info").err
 

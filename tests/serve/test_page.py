@@ -17,6 +17,7 @@ from tiny import placed, spelled
 from zimage import ZImagePipeline
 from zimage.model.dit import DiT
 from zimage.pictures.metadata import read_metadata
+from zimage.serve.page_routes import PREVIEWS
 
 BROWSER = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium on the PATH, or in CHROMIUM")
@@ -236,7 +237,8 @@ def test_the_editor_on_a_phone(visit, server):
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
-def test_the_queue(visit, server, steps):
+def test_the_queue(visit, server, steps, monkeypatch):
+    monkeypatch.setitem(PREVIEWS, "preview_gap", 0)
     page = visit(server, **PHONE)
     field(page, "prompt").fill("one")
     button(page, "Draw").dblclick()
@@ -255,6 +257,13 @@ def test_the_queue(visit, server, steps):
     steps.release(100)
     expect(page.locator("figure .prompt")).to_have_text(["three", "one"])
     expect(field(page, "seed")).to_have_value("77")
+
+
+@pytest.mark.parametrize(("gap", "previews"), [(0, 3), (3600, 0)])
+def test_a_quick_picture_gets_no_previews(server, monkeypatch, gap, previews):
+    monkeypatch.setitem(PREVIEWS, "preview_gap", gap)
+    events = server.http.post("/gallery/draw", files={"prompt": (None, "a red circle")}).text
+    assert [events.count(f"event: {name}") for name in ("step", "preview", "picture")] == [8, previews, 1]
 
 
 def test_a_dropped_picture_offers_its_settings(visit, server):

@@ -24,6 +24,7 @@ from zimage.request.seeds import MAX_PICTURES
 
 MAX_BYTES = 64 << 20
 FAULTS_SHOWN = 10
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 JSON_SEPARATOR = re.compile(r"[\s,]*")
 # Columns that name files, which are found from the folder of the file of prompts.
 FILE_COLUMNS = {"image": "init_image", "photo": "init_image", "init_image": "init_image", "mask": "mask"}
@@ -73,9 +74,9 @@ def read_prompts(path: Path, base: Request) -> list[tuple[int, Row]]:
     lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     if suffix in (".csv", ".tsv") or _starts_with_header(text):
         rows = by_line(path, _table(path, text), read_row)
-    elif suffix == ".json" and text.lstrip().startswith("["):
+    elif suffix in JSON_SUFFIXES and text.lstrip().startswith("["):
         rows = by_line(path, _json_array(path, text), lambda row: read_row(_json_cells(row)))
-    elif suffix in (".jsonl", ".ndjson", ".json"):
+    elif suffix in JSON_SUFFIXES:
         rows = by_line(path, lines, lambda line: read_row(_json_row(line)))
     else:
         rows = by_line(path, lines, lambda line: Row(replace(base, prompt=line.strip())))

@@ -61,6 +61,8 @@ def _from_file(path: Path) -> dict[str, Remembered]:
         name = key.lower().replace("-", "_")
         if name not in NAMES or isinstance(value, dict | list):
             raise InputError(f"{path} sets {shown(key)}, but can give a value only to {', '.join(NAMES)}")
+        if value == "":  # It is unset, as an empty variable is.
+            continue
         is_file = name in ModelSpec.settings() and not ModelSpec.settings()[name].kind.is_plain
         beside = path.parent / home_expanded(str(value))
         # A relative path starts at the file, so that it means the same from every folder.

@@ -24,7 +24,8 @@ from zimage.serve.gallery import PAGE_SIZE, Gallery
 from zimage.serve.state import ServerState
 from zimage.service.jobs import Progress
 
-PREVIEWS = 3
+# Each preview holds the GPU up for a moment, so a picture that comes quickly gets none.
+PREVIEWS: dict[str, Any] = {"previews": 3, "enlarge_previews": False, "preview_gap": 0.5}
 # No other site may show a picture, even without reading it.
 PRIVATE = {"Cross-Origin-Resource-Policy": "same-origin", "X-Content-Type-Options": "nosniff"}
 
@@ -43,7 +44,7 @@ class PageDrawing(DrawingResponse):
         state, body = self.state, ImagesBody.read(upload.fields)
         settings = body.settings() | {"loras": state.loras.find(body.lora_strengths())}
         encoding = Encoding(".png", state.metadata)
-        job = await self.job(settings, upload, body.n, encoding=encoding, previews=PREVIEWS, progress=True)
+        job = await self.job(settings, upload, body.n, encoding=encoding, progress=True, **PREVIEWS)
         sources = list(job.request.images.values()) if state.metadata else []
         async with self.drawn(job) as arrivals:
             async for arrival in arrivals:

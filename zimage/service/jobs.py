@@ -23,6 +23,10 @@ class Job:
     encoding: Encoding = field(default_factory=Encoding)
     previews: int = 0
     """The number of previews that come before each picture."""
+    enlarge_previews: bool = True
+    """Otherwise they have the latent's size, which is far quicker to encode."""
+    preview_gap: float = 0
+    """A preview is left out if it would come within so many seconds of the start, or of the last one."""
     progress: bool = False
     """Whether each step is reported."""
     max_pixels: int | None = None

@@ -126,10 +126,11 @@ class Worker:
 
         def send(picture: Image.Image, preview_index: int | None = None, **details: Any) -> None:
             def encode() -> EncodedPicture:
-                data = job.encoding.encode(
-                    picture, threads=is_last and preview_index is None and len(self._waiting) < 2
-                )
-                return EncodedPicture(data=data, size=picture.size, preview_index=preview_index, **details)
+                is_preview = preview_index is not None
+                enlarge = is_preview and job.enlarge_previews
+                shown = picture.resize(request.size, Image.Resampling.BILINEAR) if enlarge else picture
+                data = job.encoding.encode(shown, threads=is_last and not is_preview and len(self._waiting) < 2)
+                return EncodedPicture(data=data, size=shown.size, preview_index=preview_index, **details)
 
             ticket.check()
             ticket.deliver(self._encoding.submit(encode))
@@ -137,7 +138,7 @@ class Worker:
         def report(step: int, steps: int) -> None:
             ticket.deliver(Progress(index, step, steps))
 
-        previewer = Previewer(self.engine, request, job.previews, ticket.check, send, report if job.progress else None)
+        previewer = Previewer(self.engine, request, job, ticket.check, send, report)
         generated = self.engine.generate(request, previewer, upcoming=self._waiting_prompts())
         picture = generated.to_pil()
         tokens = self.engine.checkpoint.tokenize(request.prompt)
