@@ -108,8 +108,10 @@ def from_python(setting: str, source: Any) -> InputImage:
 
 
 def _converted(setting: str, image: Image.Image, name: str) -> Image.Image:
-    if setting != "mask":
-        return as_rgb(image)
+    return as_mask(image, name) if setting == "mask" else as_rgb(image)
+
+
+def as_mask(image: Image.Image, name: str) -> Image.Image:
     from zimage.pictures.masks import has_white, marked_part  # NumPy is slow to import.
 
     grey = marked_part(_in_eight_bits(upright(image)))

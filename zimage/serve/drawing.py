@@ -16,7 +16,7 @@ from zimage.request.lora_tags import with_tagged_loras
 from zimage.request.request import Request
 from zimage.request.seeds import consecutive_seeds
 from zimage.serve import replies
-from zimage.serve.bodies import MAX_LORAS, MAX_OUTPUT_PIXELS, MAX_PIXELS
+from zimage.serve.bodies import MAX_LORAS, MAX_OUTPUT_PIXELS, MAX_PIXELS, OpenAiFields
 from zimage.serve.errors import ApiError
 from zimage.serve.state import ServerState
 from zimage.serve.uploads import Upload
@@ -66,9 +66,11 @@ class DrawingResponse(Response):
         finally:
             state.metrics.requests.labels(status).inc()
 
-    async def job(self, settings: dict[str, Any], upload: Upload, count: int, **details: Any) -> Job:
+    async def job(self, body: OpenAiFields, upload: Upload, **details: Any) -> Job:
         """Returns a job within the server's limits. `details` are other fields of `Job`."""
-        settings["seed"] = consecutive_seeds(settings.get("seed"), count)[0]
+        settings = body.settings()
+        settings["loras"] = self.state.loras.find(body.lora_strengths())
+        settings["seed"] = consecutive_seeds(settings.get("seed"), body.n)[0]
         if upload.files:
             async with self.state.decoding:
                 settings |= await asyncio.to_thread(upload.images)
@@ -76,7 +78,7 @@ class DrawingResponse(Response):
         if len(request.loras or ()) > MAX_LORAS:
             raise ApiError(f"there are more than {MAX_LORAS} LoRAs; leave some out", "loras")
         request.check_combination()
-        return Job(request=request, count=count, max_pixels=MAX_PIXELS, max_output_pixels=MAX_OUTPUT_PIXELS, **details)
+        return Job(request=request, count=body.n, max_pixels=MAX_PIXELS, max_output_pixels=MAX_OUTPUT_PIXELS, **details)
 
     def drawn(self, job: Job) -> contextlib.aclosing[AsyncGenerator[EncodedPicture | Progress, None]]:
         return contextlib.aclosing(self._counted(job))

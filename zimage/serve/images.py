@@ -21,9 +21,8 @@ class Generation(DrawingResponse):
     async def answer(self, http: HttpRequest, upload: uploads.Upload) -> Response | None:
         body = ImagesBody.read(upload.fields)
         job = await self.job(
-            body.settings() | {"loras": self.state.loras.find(body.lora_strengths())},
+            body,
             upload,
-            body.n,
             encoding=Encoding(f".{body.output_format}", self.state.metadata, body.output_compression),
             previews=body.partial_images if body.stream else 0,
         )

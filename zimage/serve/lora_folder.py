@@ -1,8 +1,9 @@
 """The LoRAs that requests may ask for."""
 
+import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,11 +26,19 @@ class LoraFolder:
             return file
         raise InputError(f"`loras` names {shown(name)}, but there is no LoRA of that name; /v1/loras lists them")
 
-    def name_of(self, file_name: str) -> str:
-        """Returns what a request calls the LoRA that a picture names. One that is not here keeps its name."""
-        listing = self.files.listing()
-        fitting = [name for name, file in listing.items() if file.name == re.split(r"[/\\]", file_name)[-1]]
-        return fitting[0] if len(fitting) == 1 else file_name
+    def namer(self) -> Callable[[str], str]:
+        """Returns what a request calls the LoRA that a picture names. One that is not here keeps its name.
+
+        The folder is walked at most once, however many pictures are described.
+        """
+        listing = functools.cache(self.files.listing)
+
+        def name_of(file_name: str) -> str:
+            wanted = re.split(r"[/\\]", file_name)[-1]
+            fitting = [name for name, file in listing().items() if file.name == wanted]
+            return fitting[0] if len(fitting) == 1 else file_name
+
+        return name_of
 
     def find(self, strengths: Mapping[str, float]) -> tuple[InputLora, ...]:
         return tuple(InputLora(self.file(name), strength) for name, strength in strengths.items())

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastapi import APIRouter
@@ -42,9 +43,8 @@ class PageDrawing(DrawingResponse):
 
     async def answer(self, http: HttpRequest, upload: uploads.Upload) -> None:
         state, body = self.state, ImagesBody.read(upload.fields)
-        settings = body.settings() | {"loras": state.loras.find(body.lora_strengths())}
         encoding = Encoding(".png", state.metadata)
-        job = await self.job(settings, upload, body.n, encoding=encoding, progress=True, **PREVIEWS)
+        job = await self.job(body, upload, encoding=encoding, progress=True, **PREVIEWS)
         sources = list(job.request.images.values()) if state.metadata else []
         async with self.drawn(job) as arrivals:
             async for arrival in arrivals:
@@ -54,9 +54,8 @@ class PageDrawing(DrawingResponse):
                     event = replies.server_sent("preview", {"png": base64.b64encode(arrival.data).decode()})
                 else:
                     name = await asyncio.to_thread(self.gallery.add, arrival.data, arrival.record["seed"], sources)
-                    event = replies.server_sent(
-                        "picture", _entry(self.gallery, name, arrival.size, arrival.record, state)
-                    )
+                    [entry] = _entries(self.gallery, {name: (arrival.size, arrival.record)}, state)
+                    event = replies.server_sent("picture", entry)
                 await self.stream(event)
 
 
@@ -87,12 +86,12 @@ def router(state: ServerState, gallery: Gallery) -> APIRouter:
         """Returns the settings in a picture from anywhere, if it has any."""
         data = (await uploads.receive_form(http, state.arriving)).files.get("init_image", b"")
         async with state.decoding:
-            return await asyncio.to_thread(_settings_in, data, state)
+            return await asyncio.to_thread(_settings_in, data, state.loras.namer())
 
     @routes.get("/pictures")
     def pictures(search: str = "", favourites: bool = False, before: str | None = None) -> dict[str, Any]:
         names = gallery.page(search, favourites, before)
-        entries = [_entry(gallery, name, *gallery.details(name), state) for name in names]
+        entries = _entries(gallery, {name: gallery.details(name) for name in names}, state)
         return {"entries": entries, "more": len(names) == PAGE_SIZE}
 
     @routes.get("/pictures/{name}")
@@ -111,38 +110,43 @@ def router(state: ServerState, gallery: Gallery) -> APIRouter:
     return routes
 
 
-def _entry(
-    gallery: Gallery, name: str, size: tuple[int, int], record: Record | None, state: ServerState
-) -> dict[str, Any]:
-    entry = {"name": name, "size": size, "favourite": gallery.is_favourite(name), "has_metadata": state.metadata}
-    return entry | {"settings": _settings_of(record, state) if record else None}
+def _entries(
+    gallery: Gallery, details: Mapping[str, tuple[tuple[int, int], Record | None]], state: ServerState
+) -> list[dict[str, Any]]:
+    """Describes each picture, from its size and its record."""
+    lora_name = state.loras.namer()
+    return [
+        {"name": name, "size": size, "favourite": gallery.is_favourite(name), "has_metadata": state.metadata}
+        | {"settings": _settings_of(record, lora_name) if record else None}
+        for name, (size, record) in details.items()
+    ]
 
 
-def _settings_of(record: Record, state: ServerState) -> dict[str, Any]:
+def _settings_of(record: Record, lora_name: Callable[[str], str]) -> dict[str, Any]:
     loras = [(lora["name"], lora.get("strength", 1)) for lora in record.get("loras", [])]
     sources = {Request.settings()[key].as_field.name: record[key]["sha256"] for key in IMAGE_SETTINGS if key in record}
-    return _for_the_form(request_of(record), loras, state) | {"sources": sources, "lacking": unknown_keys(record)}
+    return _for_the_form(request_of(record), loras, lora_name) | {"sources": sources, "lacking": unknown_keys(record)}
 
 
-def _settings_in(data: bytes, state: ServerState) -> dict[str, Any] | None:
+def _settings_in(data: bytes, lora_name: Callable[[str], str]) -> dict[str, Any] | None:
     metadata = metadata_of(open_image(io.BytesIO(data), "the file", uploads.MAX_UPLOADED_PIXELS), "the file")
     if metadata.record:
-        return _settings_of(metadata.record, state)
+        return _settings_of(metadata.record, lora_name)
     try:
         if recipe := recipe_of(metadata):
             photo = ["the photo that it started from"] if "strength" in recipe.typed else []
             lacking = [*sorted(recipe.obstacles), *photo]
-            return _for_the_form(recipe.request(), recipe.loras, state) | {"sources": {}, "lacking": lacking}
+            return _for_the_form(recipe.request(), recipe.loras, lora_name) | {"sources": {}, "lacking": lacking}
     except InputError as error:
         return {"error": Dialect.PAGE.respell(str(error))}
     return None
 
 
-def _for_the_form(request: Request, loras: list[tuple[str, Any]], state: ServerState) -> dict[str, Any]:
+def _for_the_form(request: Request, loras: list[tuple[str, Any]], lora_name: Callable[[str], str]) -> dict[str, Any]:
     """Every value is text, as the form holds it. A JavaScript number could not hold every seed."""
     spellings = {name: Request.settings()[name].as_field for name in request.given()}
     fields = {spelling.name: spelling.typed(getattr(request, name)) for name, spelling in spellings.items()}
     return {
         "fields": fields,
-        "loras": [{"name": state.loras.name_of(name), "strength": str(strength)} for name, strength in loras],
+        "loras": [{"name": lora_name(name), "strength": str(strength)} for name, strength in loras],
     }

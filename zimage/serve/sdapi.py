@@ -58,7 +58,7 @@ class Txt2Img(DrawingResponse):
             fields = {name: value for name, value in fields.items() if name not in SAMPLING_FIELDS}
         body = ImagesBody.read(fields)
         encoding = Encoding(".png", self.state.metadata)
-        pictures = await self._draw(await self.job(body.settings(), upload, body.n, encoding=encoding, progress=True))
+        pictures = await self._draw(await self.job(body, upload, encoding=encoding, progress=True))
         images = [base64.b64encode(picture.data).decode() for picture in pictures]
         reply = {"images": images, "parameters": fields, "info": json.dumps(_info(pictures))}
         return Response(json.dumps(reply), media_type="application/json")

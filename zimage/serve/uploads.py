@@ -15,7 +15,7 @@ from starlette.requests import Request
 
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.masks import holes
-from zimage.pictures.reading import decode, open_image, upright
+from zimage.pictures.reading import as_mask, open_image, upright
 from zimage.request.inputs import InputImage
 from zimage.serve.errors import ApiError
 
@@ -44,7 +44,7 @@ class Upload(NamedTuple):
         for name, data in self.files.items():
             opened = open_image(io.BytesIO(data), images[name].name, MAX_UPLOADED_PIXELS)
             if name == "mask":
-                decode(name, images[name])
+                as_mask(opened, images[name].name)
             elif name == "init_image" and self.holes_are_mask and "mask" not in images and opened.has_transparency_data:
                 hole = holes(upright(opened))
                 if np.mean(np.asarray(hole) >= 128) > MIN_HOLE_SHARE:
