@@ -90,6 +90,13 @@ def keyword(name: str, annotation: object) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
+def with_parameters(wrapper: Command, added: list[inspect.Parameter]) -> Command:
+    """Shows Typer the wrapped command's parameters, and then these."""
+    signature = inspect.signature(wrapper)
+    wrapper.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *added])  # type: ignore[attr-defined]
+    return wrapper
+
+
 def ray_options(flag: str, count: int | None, address: str | None) -> RayOptions | None:
     if count is not None:
         return RayOptions(Integer(1, 10_000, "give the number of GPUs").check(flag, count), address)
@@ -111,7 +118,4 @@ def with_imitation(command: Command) -> Command:
         with imitating(sm):
             return command(**arguments)
 
-    signature = inspect.signature(command)
-    flag = keyword("as_sm", AsSm)
-    imitate_and_run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), flag])  # type: ignore[attr-defined]
-    return imitate_and_run
+    return with_parameters(imitate_and_run, [keyword("as_sm", AsSm)])

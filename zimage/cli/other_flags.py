@@ -1,12 +1,11 @@
 """stable-diffusion.cpp's flags that change no picture, and have nothing to do here. They are accepted and hidden."""
 
 import functools
-import inspect
 from typing import Annotated, Any
 
 from typer import Option
 
-from zimage.cli.options import Command, keyword
+from zimage.cli.options import Command, keyword, with_parameters
 from zimage.request.kinds import Choice
 
 SWITCHES = (
@@ -35,6 +34,4 @@ def with_other_flags(command: Command) -> Command:
             Choice.of([value]).parse(flags[0], typed[name] or value)
         command(**arguments)
 
-    signature = inspect.signature(command)
-    drop_and_run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *hidden])  # type: ignore[attr-defined]
-    return drop_and_run
+    return with_parameters(drop_and_run, hidden)

@@ -44,11 +44,12 @@ class PromptRun:
 
         for index, request in enumerate(self.requests):
             resolved = engine.resolve(request)
-            self.encoding.check(engine.record(resolved), resolved.output_size)
+            record = engine.record(resolved)
+            self.encoding.check(record, resolved.output_size)
             if index:  # The first is checked while the weights load.
                 engine.checkpoint.check_prompts(request)
             else:
-                notice_other_weights(self.recorded, engine.record(resolved))
+                notice_other_weights(self.recorded, record)
                 announce(engine, resolved)
         tasks = (Task(request.nth(index), self.destination) for request in self.requests for index in range(self.count))
         return _save_and_print(draw_here(engine, tasks, self.encoding, ProgressBar()))

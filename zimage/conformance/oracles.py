@@ -142,7 +142,6 @@ def cpy(source: Operand, destination: Operand) -> Operand:
     return destination
 
 
-# Each op that is judged by its bits has one.
 def _unpack_low_bits(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> Tensor:
     bits = len(levels).bit_length() - 1
     planes = np.split(np.unpackbits(data.numpy(), 1, bitorder="little"), [out.shape[1] * PLANES[bits][0]], 1)
@@ -152,6 +151,7 @@ def _unpack_low_bits(data: Tensor, levels: Tensor, group_scales: Tensor, out: Te
     return torch.from_numpy(np.rint(values).clip(-127, 127).astype(np.int8))
 
 
+# Each op that is judged by its bits has one.
 ORACLES: dict[str, Callable[..., Any]] = {
     "unpack_low_bits": _unpack_low_bits,
     "quantize": encode,

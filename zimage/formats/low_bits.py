@@ -17,7 +17,3 @@ class LowBits(NamedTuple):
     """[2 ** bits] in FP32."""
     group_scales: Tensor
     """[rows, groups] in FP8 or FP32."""
-
-    @property
-    def bits(self) -> int:
-        return len(self.levels).bit_length() - 1

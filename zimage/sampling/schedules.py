@@ -4,9 +4,11 @@ import bisect
 import functools
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 
+Level = TypeVar("Level", float, torch.Tensor)
 # ComfyUI picks its levels from a table of so many.
 TABLE = 1000
 BETA = 0.6
@@ -24,10 +26,10 @@ def get_schedule(steps: int, shift: float, levels: Sequence[float] = (), strengt
     unshifted = unshifted[steps - math.ceil(kept) :]
     if kept % 1:
         unshifted[0] = torch.lerp(unshifted[1], unshifted[0], kept % 1)
-    return list((shift * unshifted / (1 + (shift - 1) * unshifted)).tolist())
+    return list(shifted(unshifted, shift).tolist())
 
 
-def shifted(level: float, shift: float) -> float:
+def shifted(level: Level, shift: float) -> Level:
     return shift * level / (1 + (shift - 1) * level)
 
 

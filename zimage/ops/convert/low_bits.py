@@ -7,6 +7,7 @@ from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.formats.low_bits import PLANES
+from zimage.formats.numbers import unpack
 from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.launching import ceil_div
 from zimage.ops.core.op import Op, require
@@ -36,14 +37,9 @@ def reference(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -
     """The first three are as in `formats.low_bits.LowBits`. out: [rows, width] of INT8."""
     low, high = PLANES[_bits(data, levels, group_scales, out)]
     split = out.shape[1] * low // 8
-
-    def fields(plane: Tensor, bits: int) -> Tensor:
-        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-        return (plane[..., None] >> shifts & (1 << bits) - 1).flatten(1)
-
-    indices = fields(data[:, :split], low)
+    indices = unpack(data[:, :split], low, 1)
     if high:
-        indices |= fields(data[:, split:], high) << low
+        indices |= unpack(data[:, split:], high, 1) << low
     values = levels[indices.int()].view(*group_scales.shape, -1) * group_scales.float()[..., None]
     return out.copy_(values.round_().clamp_(-127, 127).flatten(1))
 
