@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from zimage.errors import ZImageError
+from zimage.importing import importing
 from zimage.version import __version__
 
 # Each is the function, or the group, in the module of its name.
@@ -69,7 +70,9 @@ def main() -> None:
 
     notices.start_command()
     try:
-        make_app(arguments[:1])(arguments, prog_name="zimage")
+        with importing():
+            app = make_app(arguments[:1])
+        app(arguments, prog_name="zimage")
     except ZImageError as error:
         notices.tell(f"error: {error}")
         sys.exit(1)

@@ -1,5 +1,7 @@
 """What a mask marks. People paint white on black, erase a hole, or paint on a clear layer, and all three are read."""
 
+from typing import cast
+
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -37,7 +39,7 @@ def holes(image: Image.Image) -> Image.Image:
 
 
 def has_white(mask: Image.Image) -> bool:
-    return any(mask.histogram()[128:])
+    return cast(int, mask.getextrema()[1]) >= 128
 
 
 def covering(mask: Image.Image, size: tuple[int, int]) -> Image.Image:

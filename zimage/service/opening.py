@@ -1,10 +1,9 @@
 """Opens an engine in a process that is zimage's own."""
 
-import gc
-import importlib
 from typing import TYPE_CHECKING
 
 from zimage.cuda.wake import wake_first_gpu
+from zimage.importing import importing
 from zimage.request.model import ModelSpec
 
 if TYPE_CHECKING:
@@ -15,16 +14,10 @@ def open_engine(spec: ModelSpec, random_weights: bool = False) -> "Engine":
     """The slow imports are made as quick as they can be, and torch's allocator is held to `max_vram`."""
     if spec.device in (None, "cuda", "cuda:0"):
         wake_first_gpu()
-    # What importing creates lives for ever: the collector would walk it again and again, and once more at exit.
-    gc.disable()
-    try:
-        importlib.import_module("zimage.engine.engine")
-    finally:
-        gc.freeze()
-        gc.enable()
-    from zimage.checkpoint.checkpoint import random_checkpoint
-    from zimage.devices import cap_memory
-    from zimage.engine.engine import Engine
+    with importing():
+        from zimage.checkpoint.checkpoint import random_checkpoint
+        from zimage.devices import cap_memory
+        from zimage.engine.engine import Engine
 
     engine = Engine(random_checkpoint(), spec) if random_weights else Engine.open(spec)
     if spec.max_vram:
