@@ -121,7 +121,7 @@ class Kernel:
         config.blockDimX = threads
         config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = self.shared_bytes
-        config.hStream = torch.cuda.current_stream(self.device).cuda_stream
+        config.hStream = torch.cuda.current_stream(self.device.index).cuda_stream
         config.attrs = [self.early_start]
         config.numAttrs = 1
         values = [_argument(value) for value in arguments]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from zimage.devices import GIB
 from zimage.engine.runner import ModelRunner
 from zimage.model.positions import patchify
 from zimage.sampling.denoising import Denoise, Prediction, model_times
@@ -12,6 +13,9 @@ from zimage.sampling.denoising import Denoise, Prediction, model_times
 STEPS_MODULATED_AT_ONCE = 8
 # A step of fewer tokens times width squared is quicker to run than to launch, so it is worth a graph.
 LAUNCH_BOUND_WORK = 1600 * 3840**2
+# In eight bits a step has more launches and less time for them. A graph's memory serves nothing else.
+EIGHT_BIT_LAUNCH_BOUND_WORK = 3 * LAUNCH_BOUND_WORK
+ROOM_FOR_LARGE_GRAPHS = 8 * GIB
 
 
 class Control(NamedTuple):
@@ -33,11 +37,15 @@ class Denoiser:
 
     def for_caption(self, caption: Tensor) -> Denoise:
         rope = self.dit.rope(len(caption), *self.grid)
-        tokens = self.grid[0] * self.grid[1] + len(caption)
-        launch_bound = tokens * self.dit.config.dim**2 < LAUNCH_BOUND_WORK
-        graphed = launch_bound and not self.runner.plan.streamed_blocks and not self.control
+        graphed = self._is_worth_a_graph(self.grid[0] * self.grid[1] + len(caption))
         forward = functools.partial(self.runner.graphs.run, self.dit) if graphed else self.dit
         return lambda x, sigma: Prediction(x, sigma, forward(x, caption, rope, *self._conditioning(sigma)))
+
+    def _is_worth_a_graph(self, tokens: int) -> bool:
+        plan, limit = self.runner.plan, LAUNCH_BOUND_WORK
+        if self.runner.networks.eight_bits and plan.spare_bytes > ROOM_FOR_LARGE_GRAPHS:
+            limit = EIGHT_BIT_LAUNCH_BOUND_WORK
+        return tokens * self.dit.config.dim**2 < limit and not plan.streamed_blocks and not self.control
 
     def _conditioning(self, sigma: float) -> tuple[Any, ...]:
         """Returns the transformer's arguments that depend only on the noise level."""

@@ -40,6 +40,7 @@ class Networks:
         reader: Reader,
     ) -> None:
         self.plan, self.device, self.precision = plan, reader.device, precision
+        self.eight_bits = bool(quant) or "int8" in checkpoint.transformer.modes
         self.merger = Merger(checkpoint.transformer, self.device, loras)
         self.refills: Refills = {}
         """These refill the transformer's weights that lie outside its blocks."""
