@@ -141,10 +141,10 @@ DEVICE void consume(int half, const Convolution& conv) {
         backlog.start(conv, tile);
         named_wait(1 + half, WARPGROUP);  // Every warp has read the pixels staged before.
         UNROLL for (int pixel = 0; pixel < PIXELS; pixel += 8) {
-            float a[4], b[4];
+            Fragment x;
             UNROLL for (int i = 0; i < 4; ++i)
-                a[i] = first[pixel / 2 + i] + bias[i / 2], b[i] = second[pixel / 2 + i] + bias[2 + i / 2];
-            stage_columns(backlog.staging, pixel, a, b);
+                x[i] = first[pixel / 2 + i] + bias[i / 2], x[4 + i] = second[pixel / 2 + i] + bias[2 + i / 2];
+            stage_columns(backlog.staging, pixel, Packed<Operand>::of(x));
         }
         named_wait(1 + half, WARPGROUP);  // Every warp has staged its features.
     }

@@ -25,7 +25,8 @@ extern "C" __global__ void qk_norm_rope(T* qkv, i64 stride, const float* weights
     const Fragment mine[2] = {load(rope), half_split ? load(rope + 8) : Fragment{}};
     UNROLL for (int it = 0; it < ITERATIONS; ++it) {
         const Fragment weight = load(weights + (column(it) >= q_width) * head_dim + within);
-        Fragment x = normalise_head(runs[it].unpack(), weight, lanes, eps);
+        Fragment x = runs[it].unpack();
+        x = normalise_head(x, weight, lane_sum(sum_of_squares(x), lanes) / (8 * lanes) + eps);
         if (half_split) {
             const float sign = within < head_dim / 2 ? -1 : 1;
             UNROLL for (int i = 0; i < 8; ++i)

@@ -3,13 +3,13 @@
 // out[tokens, features] = scale * epilogue(x[tokens, depth] * weight[rows, depth]^T), from OPERAND to RESULT.
 //
 // A tile takes four slabs of 64 weight rows. Slabs 0 and 1 make one half of its output features, 2 and 3 the other.
-// The main loop rounds each half to 16 bits and stages it in shared memory, a row a token; `Staging::write_out` then
-// passes it through the epilogue in fragments of 8 features. An epilogue has:
-//   GATED    whether a half's two slabs are gate and up, joined in FP32 by `combine`, or features side by side
-//   fetch    what a fragment needs from global memory, apart so that several loads can be in flight
-//   apply    the finished fragment
+// Products pass through the epilogue in fragments of 8 features of one token. An epilogue has:
+//   GATED       whether a half's two slabs are gate and up, joined in FP32 by `combine`, or features side by side
+//   normalises  whether the half with this feature is a head that goes through `apply`, with its sum of squares
+//   weights_of  what `apply` needs from global memory for these features, whatever the token
+//   fetch       what it needs for this token, apart so that several loads can be in flight
 // The macro EPILOGUE picks one, and ENTRY names the kernel, so that a profile tells them apart.
-// A 32-bit result is the sums themselves, with no staging and no epilogue.
+// A 32-bit result is the sums themselves, with no epilogue.
 // Eight-bit operands with a 16-bit result are SCALED: each sum is first multiplied by its token's and its row's scale.
 // `scale` keeps a result within FP16's range, and the next product undoes it. BF16 operands do without it.
 #pragma once
@@ -34,6 +34,9 @@ struct Problem {
     int tokens, features, depth;
     int band;  // Rows of tiles that are finished together, so that their part of x stays in L2.
 
+    DEVICE void write(int token, int feature, const Packed<Out>& x) const {
+        if (token < tokens && feature < features) store_global(out + i64(token) * features + feature, x);
+    }
     DEVICE void write_sum(int token, int feature, Sum sum) const {
         if (token < tokens && feature < features) sums[i64(token) * features + feature] = sum;
     }
@@ -41,9 +44,10 @@ struct Problem {
 
 struct Plain {
     static constexpr bool GATED = false;
-    struct Fetched {};
-    DEVICE Fetched fetch(int token, int feature) const { return {}; }
-    DEVICE Packed<Out> apply(Packed<Out> x, Fetched, int feature) const { return x; }
+    DEVICE bool normalises(int feature) const { return false; }
+    DEVICE Fragment weights_of(int feature) const { return {}; }
+    DEVICE Fragment fetch(int token, int feature) const { return {}; }
+    DEVICE Fragment apply(const Fragment& x, float squares, const Fragment&, const Fragment&) const { return x; }
 };
 
 // weight: [2 * features, depth], the gate's rows first.
@@ -66,14 +70,15 @@ struct QkNormRope {
     int q_width, k_width;
     float eps;
 
-    using Fetched = Fragment;
-    DEVICE Fetched fetch(int token, int feature) const {
-        return feature < q_width + k_width ? load(rope + i64(token) * HEAD_DIM + feature % HEAD_DIM) : Fragment{};
+    DEVICE bool normalises(int feature) const { return feature < q_width + k_width; }
+    DEVICE Fragment weights_of(int feature) const {
+        return load(weights + (feature >= q_width) * HEAD_DIM + feature % HEAD_DIM);
     }
-    DEVICE Packed<Out> apply(Packed<Out> x, const Fetched& fetched, int feature) const {
-        if (feature >= q_width + k_width) return x;
-        const Fragment weight = load(weights + (feature >= q_width) * HEAD_DIM + feature % HEAD_DIM);
-        return Packed<Out>::of(apply_rope(normalise_head(x.unpack(), weight, HEAD_DIM / 8, eps), fetched));
+    DEVICE Fragment fetch(int token, int feature) const {
+        return load(rope + i64(token) * HEAD_DIM + feature % HEAD_DIM);
+    }
+    DEVICE Fragment apply(const Fragment& x, float squares, const Fragment& weight, const Fragment& fetched) const {
+        return apply_rope(normalise_head(x, weight, squares / HEAD_DIM + eps), fetched);
     }
 };
 
@@ -108,38 +113,5 @@ struct Tiles {
         const int first_row = index / (band * columns) * band, within = index % (band * columns);
         const int tall = min(band, rows - first_row);
         return {(first_row + within % tall) * height, within / tall * TILE_FEATURES};
-    }
-};
-
-// One half of a tile in shared memory, which 128 threads write out in passes of PASS_ROWS tokens.
-struct Staging : StagedRows<HALF_FEATURES / 8, Out> {
-    static constexpr int LANES = HALF_FEATURES / 8, PASS_ROWS = 128 / LANES;
-
-    // The tile's place in out: the token and feature of row 0, and how many rows are real.
-    int token = 0, feature = 0, rows = 0;
-
-    // Rows past the end repeat the last one: their lanes must stay for the epilogue's shuffles.
-    DEVICE int my_row(int first) const { return first + threadIdx.x % 128 / LANES; }
-    DEVICE int my_feature() const { return feature + threadIdx.x % LANES * 8; }
-
-    DEVICE Epilogue::Fetched fetch(const Epilogue& epilogue, int first) const {
-        return epilogue.fetch(token + min(my_row(first), rows - 1), my_feature());
-    }
-    // The pass that starts at row `first`.
-    DEVICE void write_pass(const Problem& problem, const Epilogue& epilogue, int first,
-                           const Epilogue::Fetched& fetched) const {
-        const auto staged = load_packed(at(min(my_row(first), rows - 1), threadIdx.x % LANES));
-        const auto finished = epilogue.apply(staged, fetched, my_feature());
-        if (my_row(first) < rows && my_feature() < problem.features)
-            store(problem.out + i64(token + my_row(first)) * problem.features + my_feature(), finished);
-    }
-    // Every pass from row `first` on, with the fetches of AT_ONCE passes in flight.
-    template <int AT_ONCE>
-    DEVICE void write_out(const Problem& problem, const Epilogue& epilogue, int first) const {
-        for (; first < rows; first += AT_ONCE * PASS_ROWS) {
-            Epilogue::Fetched fetched[AT_ONCE];
-            UNROLL for (int i = 0; i < AT_ONCE; ++i) fetched[i] = fetch(epilogue, first + i * PASS_ROWS);
-            UNROLL for (int i = 0; i < AT_ONCE; ++i) write_pass(problem, epilogue, first + i * PASS_ROWS, fetched[i]);
-        }
     }
 };

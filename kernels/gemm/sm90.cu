@@ -4,8 +4,9 @@
 // among the multiprocessors. Blocks are persistent. The two of a cluster take the same weight rows, of which each
 // loads half for both, and neighbouring runs of TOKENS tokens.
 //
-// Warpgroup 0 loads. Warpgroups 1 and 2 each multiply two slabs by the tokens, and stage their half of the tile.
-// They write it out during the next tile, a pass at a time, while the tensor cores are busy.
+// The first warp loads. Warpgroups 1 and 2 each multiply two slabs by the tokens, round their half of the tile to 16
+// bits, and stage it in shared memory, a row a token. The other three warps pass those rows through the epilogue and
+// write them out during the next tile.
 //
 // Shared memory, 227 KiB: STAGES * (256 + TOKENS) * 128 bytes of ring, any scales, and the rest for staging.
 // x and weight have 16-byte aligned rows; features is a multiple of 8.
@@ -16,8 +17,10 @@ constexpr int BARRIERS = SHARED_BYTES - 16 * STAGES;
 constexpr int SLAB_BYTES = SLAB_ROWS * BOX_ROW_BYTES;
 using Stages = Ring<STAGES, SLABS * SLAB_BYTES + TOKENS * BOX_ROW_BYTES, 0, BARRIERS>;
 
+constexpr int LANES = HALF_FEATURES / 8, WRITERS = WARPGROUP - 32;
+using Rows = StagedRows<LANES, Out>;
 constexpr int TOKEN_SCALES = BARRIERS - (SCALED ? 2 * TOKENS * sizeof(float) : 0);
-constexpr int ROOM = (TOKEN_SCALES - Stages::END) / (2 * Staging::ROW_BYTES) / 8 * 8;
+constexpr int ROOM = (TOKEN_SCALES - Stages::END) / (2 * Rows::ROW_BYTES) / 8 * 8;
 constexpr int STAGED_ROWS = ROOM < TOKENS ? ROOM : TOKENS;
 static_assert(THREADS == 3 * WARPGROUP, "one warpgroup loads, and two multiply");
 static_assert(STAGED_ROWS >= 8, "the ring leaves no room for staging");
@@ -42,26 +45,58 @@ DEVICE void produce(const TensorMap& x, const TensorMap& weight, const Problem& 
     }
 }
 
-// Staged rows that are still to be written out.
-struct Backlog {
-    Staging staging;
-    int done = 0;
-    Epilogue::Fetched next;
+// One half of a tile in shared memory.
+struct Staging : Rows {
+    int half;
 
-    DEVICE void fetch(const Epilogue& epilogue) {
-        if (done < staging.rows) next = staging.fetch(epilogue, done);
-    }
-    // One pass. What the next one needs is fetched a step ahead.
-    DEVICE void work(const Problem& problem, const Epilogue& epilogue) {
-        if (done >= staging.rows) return;
-        staging.write_pass(problem, epilogue, done, next);
-        done += Staging::PASS_ROWS;
-        fetch(epilogue);
-    }
-    DEVICE void finish(const Problem& problem, const Epilogue& epilogue) {
-        staging.write_out<TOKENS <= 160 ? 3 : 1>(problem, epilogue, done);
+    DEVICE explicit Staging(int half)
+        : Rows{shared_memory + Stages::END + half * STAGED_ROWS * ROW_BYTES}, half(half) {}
+
+    // The warpgroup of this half hands its rows to the writers, and they hand them back.
+    DEVICE void hand_over() const { named_arrive(3 + half, WARPGROUP + WRITERS); }
+    DEVICE void take_over() const { named_wait(3 + half, WARPGROUP + WRITERS); }
+    DEVICE void hand_back() const { named_arrive(5 + half, WARPGROUP + WRITERS); }
+    DEVICE void take_back() const { named_wait(5 + half, WARPGROUP + WRITERS); }
+
+    // COUNT threads write out the tile's tokens from `begin` to `end`, with the loads of AT_ONCE passes in flight.
+    // Rows past the end repeat the last one: their lanes must stay for the shuffles.
+    template <int COUNT, int AT_ONCE>
+    DEVICE void write_out(const Problem& problem, const Epilogue& epilogue, int2 tile, int begin, int end) const {
+        const int me = thread() % COUNT, token = tile.x + cluster_rank() * TOKENS + begin;
+        const int feature = tile.y + half * HALF_FEATURES + me % LANES * 8;
+        const int rows = min(end - begin, problem.tokens - token);
+        const bool normalises = epilogue.normalises(feature);
+        const Fragment weights = normalises ? epilogue.weights_of(feature) : Fragment{};
+        NO_UNROLL for (int first = 0; first < rows; first += AT_ONCE * COUNT / LANES) {
+            const auto row = [&](int pass) { return first + (pass * COUNT + me) / LANES; };
+            Packed<Out> x[AT_ONCE];
+            UNROLL for (int i = 0; i < AT_ONCE; ++i) x[i] = load_packed(at(min(row(i), rows - 1), me % LANES));
+            if (normalises) {
+                Fragment fetched[AT_ONCE];
+                UNROLL for (int i = 0; i < AT_ONCE; ++i)
+                    fetched[i] = epilogue.fetch(token + min(row(i), rows - 1), feature);
+                UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+                    const float squares = lane_sum(sum_of_squares(x[i].unpack()), LANES);
+                    x[i] = Packed<Out>::of(epilogue.apply(x[i].unpack(), squares, weights, fetched[i]));
+                }
+            }
+            UNROLL for (int i = 0; i < AT_ONCE; ++i)
+                if (row(i) < rows) problem.write(token + row(i), feature, x[i]);
+        }
     }
 };
+
+// After a block's last tile its warpgroups have nothing else to do, so they write that one out themselves.
+DEVICE void write_behind(const Problem& problem, const Epilogue& epilogue) {
+    const Tiles tiles = tiles_of(problem);
+    for (int index = cluster_index(); index + cluster_count() < tiles.count(); index += cluster_count())
+        NO_UNROLL for (int half = 0; half < 2; ++half) {
+            const Staging staging(half);
+            staging.take_over();
+            staging.write_out<WRITERS, 2>(problem, epilogue, tiles[index], TOKENS - STAGED_ROWS, TOKENS);
+            staging.hand_back();
+        }
+}
 
 // A tile's scales are loaded before its products. The tokens' reach the threads that need them through shared memory.
 struct Scales {
@@ -86,54 +121,52 @@ struct Scales {
     }
 };
 
-// Eight tokens of both slabs' accumulators become the staged rows from `row` on.
-template <typename E, typename Rows>
-DEVICE void stage(const Rows& staging, int row, const Sum* first, const Sum* second, const Scales& scales,
-                  float2 tokens) {
-    float a[4], b[4];
+// Returns this thread's part of eight tokens, from both slabs' accumulators.
+template <typename E>
+DEVICE Packed<Out, LANES / 2> rounded(const Sum* first, const Sum* second, const Scales& scales, float2 tokens) {
+    Values<LANES / 2> x;
     UNROLL for (int i = 0; i < 4; ++i) {
-        a[i] = first[i] * (i % 2 ? tokens.y : tokens.x) * scales.rows[0][i / 2];
-        b[i] = second[i] * (i % 2 ? tokens.y : tokens.x) * scales.rows[1][i / 2];
+        x[i] = first[i] * (i % 2 ? tokens.y : tokens.x) * scales.rows[0][i / 2];
+        const float other = second[i] * (i % 2 ? tokens.y : tokens.x) * scales.rows[1][i / 2];
+        if constexpr (E::GATED) x[i] = E::combine(x[i], other);
+        else x[4 + i] = other;
     }
-    if constexpr (E::GATED) {
-        float joined[4];
-        UNROLL for (int i = 0; i < 4; ++i) joined[i] = E::combine(a[i], b[i]);
-        stage_columns(staging, row, joined);
-    } else {
-        stage_columns(staging, row, a, b);
-    }
+    return Packed<Out, LANES / 2>::of(x);
 }
 
 DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) {
     Stages ring;
     const Tiles tiles = tiles_of(problem);
-    Backlog backlog = {{{shared_memory + Stages::END + half * STAGED_ROWS * Staging::ROW_BYTES}}};
+    const Staging staging(half);
     Sum first[TOKENS / 2], second[TOKENS / 2];
 
     for (int index = cluster_index(); index < tiles.count(); index += cluster_count()) {
-        const Scales scales(problem, tiles[index], half);
-        Stages previous = ring;
-        for (int k = 0; k < problem.depth; k += BOX_COLUMNS) {
+        const int2 tile = tiles[index];
+        const Scales scales(problem, tile, half);
+        const auto multiply = [&](bool accumulate) {
             const u64 slabs = describe(ring.buffer() + 2 * half * SLAB_BYTES);
             const u64 tokens = describe(ring.buffer() + SLABS * SLAB_BYTES);
             ring.await();
             wgmma_begin();
             UNROLL for (int bytes = 0; bytes < BOX_ROW_BYTES; bytes += 32) {
-                wgmma(first, advanced(slabs, bytes), advanced(tokens, bytes), k || bytes);
-                wgmma(second, advanced(slabs, SLAB_BYTES + bytes), advanced(tokens, bytes), k || bytes);
+                wgmma(first, advanced(slabs, bytes), advanced(tokens, bytes), accumulate || bytes);
+                wgmma(second, advanced(slabs, SLAB_BYTES + bytes), advanced(tokens, bytes), accumulate || bytes);
             }
             wgmma_commit();
-            wgmma_await<1>();
-            if (k) previous.release();
-            previous = ring;
+        };
+        multiply(false);  // It is apart, so that the compiler knows the last tile's registers to be free.
+        NO_UNROLL for (int k = BOX_COLUMNS; k < problem.depth; k += BOX_COLUMNS) {
+            const Stages previous = ring;
             ring.advance();
-            // The halves take turns, so that one keeps the tensor cores busy.
-            if (k / BOX_COLUMNS % 2 == half) backlog.work(problem, epilogue);
+            multiply(true);
+            wgmma_await<1>();
+            previous.release();
         }
-        const int2 tile = tiles[index];
+        if (!RAW_SUMS && index >= cluster_count()) staging.take_back();
         wgmma_await<0>();
         pin(first), pin(second);
-        previous.release();
+        ring.release();
+        ring.advance();
         scales.share(half);
         if (RAW_SUMS) {
             const int token = tile.x + cluster_rank() * TOKENS + threadIdx.x % 4 * 2;
@@ -142,27 +175,29 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
                 problem.write_sum(token + i / 4 * 8 + i % 2, feature + i / 2 % 2 * 8, first[i]);
                 problem.write_sum(token + i / 4 * 8 + i % 2, feature + i / 2 % 2 * 8 + SLAB_ROWS, second[i]);
             }
+            continue;
         }
 
-        // If the tile does not fit, it is staged in rounds, the short one first, and only the last is deferred.
-        UNROLL for (int end = (TOKENS - 1) % STAGED_ROWS + 1; !RAW_SUMS && end <= TOKENS; end += STAGED_ROWS) {
-            const int begin = end > STAGED_ROWS ? end - STAGED_ROWS : 0;
-            backlog.finish(problem, epilogue);
-            named_wait(1 + half, WARPGROUP);  // Every warp has read the rows staged before, and shared its scales.
-            UNROLL for (int row = 0; row < STAGED_ROWS; row += 8)
-                if (begin + row < end)
-                    stage<Epilogue>(backlog.staging, row, first + (begin + row) / 2, second + (begin + row) / 2,
-                                    scales, Scales::of_tokens(half, begin + row));
-            named_wait(1 + half, WARPGROUP);  // Every warp has staged its features.
-            const int token = tile.x + cluster_rank() * TOKENS + begin;
-            backlog.staging = {{backlog.staging.memory}, token, tile.y + half * HALF_FEATURES,
-                               min(end - begin, problem.tokens - token)};
-            backlog.done = 0;
+        named_wait(1 + half, WARPGROUP);  // Every warp has shared its scales.
+        Packed<Out, LANES / 2> columns[TOKENS / 8];
+        UNROLL for (int i = 0; i < TOKENS / 8; ++i) {
+            columns[i] = rounded<Epilogue>(first + 4 * i, second + 4 * i, scales, Scales::of_tokens(half, 8 * i));
+            pin(columns[i].words);
         }
-        backlog.next = {};
-        backlog.fetch(epilogue);
+        // If the tile does not fit, it is staged in rounds, the short one first, and only the last is deferred.
+        UNROLL for (int end = (TOKENS - 1) % STAGED_ROWS + 1; end <= TOKENS; end += STAGED_ROWS) {
+            const int begin = end > STAGED_ROWS ? end - STAGED_ROWS : 0;
+            if (begin) named_wait(1 + half, WARPGROUP);  // Every warp has read the rows staged before.
+            UNROLL for (int row = 0; row < STAGED_ROWS; row += 8)
+                if (begin + row < end) stage_columns(staging, row, columns[(begin + row) / 8]);
+            if (end == TOKENS && index + cluster_count() < tiles.count()) {
+                staging.hand_over();
+            } else {
+                named_wait(1 + half, WARPGROUP);  // Every warp has staged its features.
+                staging.write_out<WARPGROUP, 3>(problem, epilogue, tile, begin, end);
+            }
+        }
     }
-    backlog.finish(problem, epilogue);
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1)
@@ -174,10 +209,11 @@ ENTRY(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap wei
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
-        shrink_registers<40>();
+        shrink_registers<72>();
         if (threadIdx.x == 0) produce(x, weight, problem);
+        else if (!RAW_SUMS && threadIdx.x >= 32) write_behind(problem, epilogue);
     } else {
-        grow_registers<232>();
+        grow_registers<216>();
         consume(warpgroup - 1, problem, epilogue);
     }
     cluster_sync();  // A block's barriers must outlive the other block's arrivals.

@@ -1,9 +1,10 @@
-// RMSNorm of one head, then RoPE, on a head that is spread over `lanes` neighbouring lanes.
+// RMSNorm and RoPE, on a fragment of one head.
 #pragma once
 #include "primitives/numbers.cuh"
 
-DEVICE Fragment normalise_head(Fragment x, const Fragment& weight, int lanes, float eps) {
-    const float inverse_rms = rsqrtf(lane_sum(sum_of_squares(x), lanes) / (8 * lanes) + eps);
+// `variance` is the mean of the whole head's squares, plus eps.
+DEVICE Fragment normalise_head(Fragment x, const Fragment& weight, float variance) {
+    const float inverse_rms = rsqrtf(variance);
     UNROLL for (int i = 0; i < 8; ++i) x[i] *= inverse_rms * weight[i];
     return x;
 }

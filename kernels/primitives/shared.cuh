@@ -6,6 +6,13 @@ extern __shared__ __align__(1024) unsigned char shared_memory[];
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
+// This is threadIdx.x, read anew. What the compiler derives from that would hold registers throughout a loop.
+DEVICE u32 thread() {
+    u32 index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
+}
+
 // Named barrier `id` opens once `threads` threads have arrived or are waiting. __syncthreads() owns id 0.
 DEVICE void named_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }

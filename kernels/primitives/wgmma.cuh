@@ -60,6 +60,8 @@ DEVICE void pin(u32 (&a)[COUNT]) {
                      INSTRUCTION(N) "%" #A ", %" #B ", add" OF_OPERAND(OPTIONS) "; }" \
                      : ACCUMULATORS(N) : "l"(a), "l"(b), "r"(int(accumulate)));    \
     }
+DEFINE_WGMMA(32, 16, 17, 18)
+DEFINE_WGMMA(64, 32, 33, 34)
 DEFINE_WGMMA(96, 48, 49, 50)
 DEFINE_WGMMA(112, 56, 57, 58)
 DEFINE_WGMMA(128, 64, 65, 66)
@@ -82,19 +84,19 @@ DEVICE void wgmma_unsigned(Sum (&d)[64], const u32 (&a)[4], u64 b, bool accumula
                  : ACCUMULATORS(128) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)));
 }
 
-// Eight columns of two accumulators, rounded and transposed: they become rows `row` to `row + 7`, of 128 values.
+// Eight columns of two accumulators, transposed: they become rows `row` to `row + 7`, of 128 values.
 template <typename T>
-DEVICE void stage_columns(const StagedRows<16, T>& staged, int row, const float* a, const float* b) {
+DEVICE void stage_columns(const StagedRows<16, T>& staged, int row, const Packed<T, 8>& x) {
     const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
     const int fragment = 2 * warp + lane / 8 % 2 + lane / 16 * 8;
     const u32 to = shared_address(staged.at(lane % 8, fragment)) + row * staged.ROW_BYTES;
-    store_transposed(to, T::pack(a[0], a[1]), T::pack(a[2], a[3]), T::pack(b[0], b[1]), T::pack(b[2], b[3]));
+    store_transposed(to, x.words[0], x.words[1], x.words[2], x.words[3]);
 }
 
 // The same for one accumulator, and rows of 64 values.
 template <typename T>
-DEVICE void stage_columns(const StagedRows<8, T>& staged, int row, const float* a) {
+DEVICE void stage_columns(const StagedRows<8, T>& staged, int row, const Packed<T, 4>& x) {
     const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
     const u32 to = shared_address(staged.at(lane % 8, 2 * warp + lane / 8 % 2)) + row * staged.ROW_BYTES;
-    store_transposed(to, T::pack(a[0], a[1]), T::pack(a[2], a[3]));
+    store_transposed(to, x.words[0], x.words[1]);
 }

@@ -66,7 +66,9 @@ def test_every_tiling_of_mma_sync(trial, compiled, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(main_loops, "choose_tiling", lambda *shape: shapes.append(shape) or tilings(*shape)[0])
         expect_a_pass(trial, GPU)
-    for tiling in {each for count in (4, 170) for each in tilings(*shapes[0][:3], count)}:
+    candidates = {each for count in (4, 170) for each in tilings(*shapes[0][:3], count)}
+    assert any(each.splits > 2 and each.whole_waves > 1 for each in candidates)
+    for tiling in candidates:
         monkeypatch.setattr(main_loops, "choose_tiling", lambda *_, tiling=tiling: tiling)
         with ops.policy(demand=True, hopper=False):
             results.append(trial.op(*trial.arguments(GPU)))
@@ -79,7 +81,8 @@ def test_every_tiling_of_mma_sync(trial, compiled, monkeypatch):
 def test_every_tile(trial, compiled, monkeypatch):
     if card(GPU).sm != 90:
         pytest.skip("needs a Hopper card")
-    for tile in tiles_for(1 if trial.variant.other in ("int8", "fp8") else trial.variant.dtype.itemsize):
+    operand_bytes = 1 if trial.variant.other in ("int8", "fp8") else trial.variant.dtype.itemsize
+    for tile in tiles_for(operand_bytes, normalises=trial.op is ops.qkv_gemm):
         monkeypatch.setattr(main_loops, "choose_tile", lambda *_, tile=tile: tile)
         expect_a_pass(trial, GPU)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from zimage.cuda.card import card, is_nvidia
 from zimage.errors import InputError
 from zimage.ops.core.cases import Case, Draw
-from zimage.ops.core.launching import has_aligned_rows
+from zimage.ops.core.launching import TENSOR_CORE_SM, has_aligned_rows
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.operands import needs_gradient
 from zimage.ops.core.variants import TYPE_NAMES, TYPES, Variant
@@ -45,7 +45,7 @@ def reference(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Te
     dtype = _result_type(x, weight, dtype)
     if dtype != torch.int32:
         widens = dtype != x.dtype and x.numel() > 0 and not needs_gradient(x, weight)
-        if widens and is_nvidia(x.device) and card(x.device).sm >= 80:
+        if widens and is_nvidia(x.device) and card(x.device).sm >= TENSOR_CORE_SM[x.dtype]:
             # cuBLAS on the tensor cores, which truncate their FP32 sums: about 1e-9 of the result for each term.
             return torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=dtype).view(*x.shape[:-1], len(weight))
         return F.linear(x.to(dtype), weight.to(dtype))
@@ -113,7 +113,7 @@ gemm = Op(
         for result in results
     },
     (
-        _case("past every edge", (353, 208), 528),
+        _case("past every edge", (353, 720), 528),
         _case("odd sizes, more axes", (3, 5, 37), 21),
         _case("a vector", (16,), 8),
         _case("several waves of shallow tiles", (2100, 32), 2304),

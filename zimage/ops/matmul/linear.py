@@ -94,7 +94,7 @@ def product_case(name: str, tokens: int, depth: int, rows: int, size: float = 1,
 
 AWKWARD_PRODUCTS = (
     product_case("one token", 1, 8, 16),
-    product_case("past every edge", 353, 200, 528),
+    product_case("past every edge", 353, 712, 528),
     product_case("strided", 130, 448, 256, strided=True),
     product_case("beyond FP16", 40, 128, 144, size=1e5),
     product_case("several waves of shallow tiles", 2500, 72, 4400),

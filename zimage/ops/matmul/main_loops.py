@@ -45,7 +45,7 @@ from zimage.ops.matmul.tiles import (
 # Below this a product is bound by reading its weights, which cuBLAS spreads over more multiprocessors.
 MIN_TOKENS = 512
 SM75_THREADS = 256
-SM80_SHARED_BYTES = 96 * 1024
+SM80_SHARED_BYTES = 98 * 1024
 SM90_THREADS = 384
 SM90_SHARED_BYTES = 227 * 1024
 OPERANDS = {**TYPE_NAMES, torch.float8_e4m3fn: "e4m3"}
@@ -59,10 +59,14 @@ class Problem(ctypes.Structure):
     ]
 
 
+class Matrix(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), ("row_bytes", ctypes.c_uint32)]
+
+
 class Schedule(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_void_p) for name in ("partials", "arrivals")),
-        *((name, ctypes.c_int) for name in ("height", "whole_tiles", "splits")),
+        *((name, ctypes.c_int) for name in ("height", "full_rows", "whole_tiles", "splits", "wave", "whole_waves")),
     ]
 
 
@@ -71,6 +75,7 @@ class Epilogue(ctypes.Structure):
 
     op: str
     gated = False
+    normalises = False
 
 
 @functools.cache
@@ -80,7 +85,9 @@ def _source(epilogue: type[Epilogue], operand: torch.dtype, result: torch.dtype,
     if tile is None:
         macros |= {"STRIP": STRIP, "STRIPS": STRIPS, "STEP_BYTES": STEP_BYTES, "THREADS": SM75_THREADS}
         macros |= {"SHARED_BYTES": SM80_SHARED_BYTES, "SM75_SHARED_BYTES": SM75_SHARED_BYTES}
-        return Source.of("gemm/sm75.cu", Problem, Schedule, epilogue, oldest_sm=TENSOR_CORE_SM[operand], **macros)
+        return Source.of(
+            "gemm/sm75.cu", Matrix, Problem, Schedule, epilogue, oldest_sm=TENSOR_CORE_SM[operand], **macros
+        )
     macros |= {"TOKENS": tile.tokens, "STAGES": tile.stages, "THREADS": SM90_THREADS, "SHARED_BYTES": SM90_SHARED_BYTES}
     return hopper_source("gemm/sm90.cu", Problem, epilogue, **macros)
 
@@ -88,7 +95,9 @@ def _source(epilogue: type[Epilogue], operand: torch.dtype, result: torch.dtype,
 def sources(
     epilogue: type[Epilogue], operand: torch.dtype = torch.bfloat16, result: torch.dtype = torch.bfloat16
 ) -> tuple[Source, ...]:
-    return tuple(_source(epilogue, operand, result, tile) for tile in (None, *tiles_for(operand.itemsize)))
+    return tuple(
+        _source(epilogue, operand, result, tile) for tile in (None, *tiles_for(operand.itemsize, epilogue.normalises))
+    )
 
 
 def projection_sources(epilogue: type[Epilogue], ends_branch: bool = False) -> dict[Variant, tuple[Source, ...]]:
@@ -150,7 +159,7 @@ def _scaled(x: Operand) -> tuple[Tensor, Tensor | None]:
 
 def _wgmma(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
     multiprocessors = card(x.device).multiprocessors
-    tile = choose_tile(len(x), len(weight), multiprocessors, x.itemsize)
+    tile = choose_tile(len(x), len(weight), multiprocessors, tiles_for(x.itemsize, epilogue.normalises))
     problem.band = band_rows(len(x), problem.depth * x.itemsize, CLUSTER * tile.tokens)
     kernel(_source(type(epilogue), x.dtype, dtype, tile), epilogue.op, x.device, SM90_SHARED_BYTES)(
         whole_clusters(x.device),
@@ -162,23 +171,27 @@ def _wgmma(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtyp
     )
 
 
-def _stride_in_runs(matrix: Tensor) -> int:
-    runs = matrix.stride(0) * matrix.itemsize // 16
-    require(runs * len(matrix) < 1 << 32, "an operand spans more than 64 GiB")
-    return runs
+def _matrix(tensor: Tensor) -> Matrix:
+    row_bytes = tensor.stride(0) * tensor.itemsize
+    require(row_bytes < 1 << 32, "an operand's rows are more than 4 GiB apart")
+    return Matrix(tensor.data_ptr(), row_bytes)
 
 
 def _mma_sync(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
     own = card(x.device)
     depth_bytes = problem.depth * x.itemsize
     tiling = choose_tiling(len(x), len(weight), depth_bytes, own.multiprocessors)
-    problem.band = band_rows(max(1, len(x) // tiling.height) * tiling.height, depth_bytes, tiling.height)
+    if own.sm < 80:  # Its blocks take one job each.
+        tiling = tiling._replace(whole_waves=1)
+    full_rows = len(x) // tiling.height
+    problem.band = band_rows(max(1, full_rows) * tiling.height, depth_bytes, tiling.height)
     partials = arrivals = None
     if split_tiles := tiling.tiles - tiling.whole_tiles:
         partials = x.new_empty((split_tiles, tiling.splits, STRIPS * STRIP, WEIGHT_ROWS), dtype=torch.float32)
         arrivals = x.new_zeros(split_tiles, dtype=torch.int32)
-    schedule = Schedule(address(partials), address(arrivals), tiling.height, tiling.whole_tiles, tiling.splits)
+    counts = tiling.height, full_rows, tiling.whole_tiles, tiling.splits, tiling.wave, tiling.whole_waves
+    schedule = Schedule(address(partials), address(arrivals), *counts)
     shared_bytes = SM80_SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES
     kernel(_source(type(epilogue), x.dtype, dtype, None), epilogue.op, x.device, shared_bytes)(
-        tiling.blocks, SM75_THREADS, x, _stride_in_runs(x), weight, _stride_in_runs(weight), problem, schedule, epilogue
+        tiling.blocks, SM75_THREADS, _matrix(x), _matrix(weight), problem, schedule, epilogue
     )

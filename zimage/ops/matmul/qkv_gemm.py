@@ -21,6 +21,7 @@ class QkNormRope(main_loops.Epilogue):
         ("eps", ctypes.c_float),
     ]
     op = "qkv_gemm"
+    normalises = True
 
 
 def _scaled(heads: Heads, scale: float) -> Heads:
@@ -78,7 +79,7 @@ qkv_gemm = Op(
         _case("512x512", 1056, 3840, 30, 30),
         _case("1024x1024", 4128, 3840, 30, 30),
         _case("one token", 1, 64, 1, 1),
-        _case("past every edge, large eps", 353, 200, 3, 1, eps=0.5),
+        _case("past every edge, large eps", 353, 712, 3, 1, eps=0.5),
         _case("several waves of shallow tiles", 2500, 72, 11, 11),
         fp16_case("scaled", lambda draw: (*_case("", 40, 128, 2, 2, eps=0.5).arguments(draw), 1 / 256)),
     ),

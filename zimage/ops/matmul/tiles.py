@@ -23,20 +23,23 @@ TILES = (Tile(96, 4), Tile(112, 4), Tile(128, 4), Tile(136, 4), Tile(144, 3), Ti
 TILE_OVERHEAD = 16
 
 
-def tiles_for(operand_bytes: int) -> tuple[Tile, ...]:
-    """wgmma takes integers only in multiples of 16 tokens."""
-    return tuple(tile for tile in TILES if operand_bytes == 2 or tile.tokens % 16 == 0)
+@functools.cache
+def tiles_for(operand_bytes: int, normalises: bool = False) -> tuple[Tile, ...]:
+    """wgmma takes bytes only in multiples of 16 tokens. Their scales and a norm leave no registers for the widest."""
+    if operand_bytes == 2:
+        return TILES
+    return tuple(tile for tile in (TILES[:-1] if normalises else TILES) if tile.tokens % 16 == 0)
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_tile(tokens: int, weight_rows: int, multiprocessors: int, operand_bytes: int = 2) -> Tile:
+def choose_tile(tokens: int, weight_rows: int, multiprocessors: int, tiles: tuple[Tile, ...] = TILES) -> Tile:
     """Returns the tile whose waves end soonest. Most of the difference is the last wave's idle multiprocessors."""
 
     def cost(tile: Tile) -> int:
         pairs = ceil_div(tokens, CLUSTER * tile.tokens) * ceil_div(weight_rows, WEIGHT_ROWS)
         return ceil_div(pairs, multiprocessors // CLUSTER) * (tile.tokens + TILE_OVERHEAD)
 
-    return min(tiles_for(operand_bytes), key=cost)
+    return min(tiles, key=cost)
 
 
 def band_rows(tokens: int, depth_bytes: int, row_tokens: int) -> int:
@@ -49,6 +52,8 @@ def band_rows(tokens: int, depth_bytes: int, row_tokens: int) -> int:
 STRIP = 32
 STRIPS = 4
 STEP_BYTES = 64
+# A split has whole laps of the four stages.
+LAP_STEPS = 4
 MAX_SPLITS = 4
 # Costs are in units of one strip's step, and are fitted to INT8 on an H100.
 # A step also copies the weights, and a block also starts and ends.
@@ -65,10 +70,18 @@ class Tiling(NamedTuple):
     whole_tiles: int
     """Those after these are split along the depth."""
     splits: int
+    wave: int
+    whole_waves: int
+    """So many times `wave` tiles go to blocks that stay for all of them."""
 
     @property
     def blocks(self) -> int:
-        return self.whole_tiles + (self.tiles - self.whole_tiles) * self.splits
+        jobs = self.whole_tiles + (self.tiles - self.whole_tiles) * self.splits
+        return jobs - (self.whole_waves - 1) * self.wave
+
+
+def _laps(depth_bytes: int) -> int:
+    return ceil_div(depth_bytes, LAP_STEPS * STEP_BYTES)
 
 
 def tilings(tokens: int, weight_rows: int, depth_bytes: int, multiprocessors: int) -> list[Tiling]:
@@ -76,11 +89,12 @@ def tilings(tokens: int, weight_rows: int, depth_bytes: int, multiprocessors: in
     candidates, columns = [], ceil_div(weight_rows, WEIGHT_ROWS)
     for height in range(STRIPS * STRIP, 0, -STRIP):
         tiles = ceil_div(tokens, height) * columns
-        in_whole_waves = tokens // height * columns // multiprocessors * multiprocessors
-        candidates.append(Tiling(height, tiles, tiles, 1))
-        for splits in range(2, min(MAX_SPLITS, depth_bytes // STEP_BYTES) + 1):
+        whole_waves = tokens // height * columns // multiprocessors
+        in_whole_waves, waves = whole_waves * multiprocessors, (multiprocessors, max(1, whole_waves))
+        candidates.append(Tiling(height, tiles, tiles, 1, *waves))
+        for splits in range(2, min(MAX_SPLITS, _laps(depth_bytes)) + 1):
             if in_whole_waves < tiles:
-                candidates.append(Tiling(height, tiles, in_whole_waves, splits))
+                candidates.append(Tiling(height, tiles, in_whole_waves, splits, *waves))
     return candidates
 
 
@@ -91,7 +105,7 @@ def choose_tiling(tokens: int, weight_rows: int, depth_bytes: int, multiprocesso
     def block_cost(tile_tokens: int, splits: int) -> float:
         strips = ceil_div(tile_tokens, STRIP)
         joining = PARTIALS_PER_STRIP * (1 + splits) if splits > 1 else 0
-        steps = depth_bytes / STEP_BYTES / splits
+        steps = LAP_STEPS * ceil_div(_laps(depth_bytes), splits)
         return steps * (strips + STEP_OVERHEAD) + BLOCK_OVERHEAD + strips * (EPILOGUE_PER_STRIP + joining)
 
     def cost(tiling: Tiling) -> float:
