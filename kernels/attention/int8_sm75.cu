@@ -8,40 +8,32 @@
 //
 // Shared memory: STAGES windows, and the queries' codes. SM75 has room for one, and holds the next in registers.
 #include "attention/int8.cuh"
-#include "primitives/mma.cuh"
 
 constexpr int STAGES = HAS_ASYNC_COPIES ? 2 : 1;
 constexpr int MAX_THREADS = (HAS_ASYNC_COPIES && __CUDA_ARCH__ < 10 * FIRST_SHORT_SM ? 3 : 2) * UNIT_THREADS;
 static_assert(STAGES * TILE_BYTES + MAX_THREADS / 2 * HEAD_DIM <= (HAS_ASYNC_COPIES ? SHARED_BYTES : SM75_SHARED_BYTES),
               "the windows and the queries must fit");
 
-// This is threadIdx.x, read anew. What the compiler derives from that would hold registers throughout the loop.
-DEVICE int thread() {
-    u32 index;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-    return index;
-}
-
 // Window n is what the warps read between two meetings: the bytes from the values of tile n - 1 to the keys of tile n.
+// The first two units copy it.
 struct Windows {
-    static constexpr int KEYS_AT = TILE_BYTES - KEYS * HEAD_DIM, RUNS = (TILE_BYTES - 1) / (16 * MAX_THREADS) + 1;
+    static constexpr int KEYS_AT = TILE_BYTES / 2, COPIERS = 2 * UNIT_THREADS, RUNS = TILE_BYTES / (16 * COPIERS);
     const Tile* tiles;
     int count, threads;
     Packed<u8, 16> on_the_way[RUNS];
 
     DEVICE static u8* stage(int window) { return shared_memory + window % STAGES * TILE_BYTES; }
     DEVICE void start(int window) {
-        if (window > count) return;
-        const u8* source = reinterpret_cast<const u8*>(tiles + window) - KEYS_AT;
-        const int begin = window ? 0 : KEYS_AT, end = window < count ? TILE_BYTES : KEYS_AT;
-        if (HAS_ASYNC_COPIES) {
-            NO_UNROLL for (int at = begin + 16 * thread(); at < end; at += 16 * threads)
-                copy_async(shared_address(stage(window)) + at, source + at);
-            commit_copies();
-        } else {
-            UNROLL for (int i = 0, at = 16 * threadIdx.x; i < RUNS; ++i, at += 16 * MAX_THREADS)
-                if (at >= begin && at < end) on_the_way[i] = load_packed<16>(source + at);
+        const int me = thread();
+        if (window > count || me >= COPIERS) return;
+        const u8* source = reinterpret_cast<const u8*>(tiles + window) - KEYS_AT + 16 * me;
+        const u32 target = shared_address(stage(window)) + 16 * me;
+        UNROLL for (int i = 0, at = 0; i < RUNS; ++i, at += 16 * COPIERS) {
+            if (window == (at < KEYS_AT ? 0 : count)) continue;
+            if (HAS_ASYNC_COPIES) copy_async(target + at, source + at);
+            else on_the_way[i] = load_packed<16>(source + at);
         }
+        if (HAS_ASYNC_COPIES) commit_copies();
     }
     // Waits for this window, and starts to copy the next.
     DEVICE void advance_to(int window) {
@@ -49,8 +41,8 @@ struct Windows {
             await_copies<0>();
         } else {
             named_wait(1, threads);  // Every warp has finished with the last window.
-            UNROLL for (int i = 0, at = 16 * threadIdx.x; i < RUNS; ++i, at += 16 * MAX_THREADS)
-                if (at < TILE_BYTES) store(stage(window) + at, on_the_way[i]);
+            UNROLL for (int i = 0; i < RUNS; ++i)
+                store(stage(window) + 16 * (threadIdx.x + i * COPIERS), on_the_way[i]);
         }
         named_wait(1, threads);  // This window has arrived, and any other stage is free.
         start(window + 1);
@@ -73,12 +65,13 @@ DEVICE void multiply(int* sums, const u32 (&a)[4], u32 b, int row, int step) {
 }
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
-attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, Work work) {
+attention_int8(const T* q, i64 stride, Quantized quantized, T* out, Work work) {
     const Item item(work);
-    if (threadIdx.x >= item.units * UNIT_THREADS) return;
+    const int threads = max(item.units * UNIT_THREADS, Windows::COPIERS);
+    if (threadIdx.x >= threads) return;
     const bool meets_early = threadIdx.x / UNIT_THREADS != 1;
     u8* queries = shared_memory + STAGES * TILE_BYTES;
-    Windows windows = {tiles + item.head * item.tiles, item.tiles, item.units * UNIT_THREADS};
+    Windows windows = {quantized.tiles + item.head * item.tiles, item.tiles, threads};
     await_previous_kernel();
 
     windows.start(0);
@@ -87,7 +80,7 @@ attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, Work work) {
     NO_UNROLL for (int index = 0; index < item.tiles; ++index) {
         const u32 me = thread(), keys = first_fragment(Windows::stage(index) + Windows::KEYS_AT);
         const u32 first_query = shared_address(queries) + swizzled(me / 32 * 16 + me % 16, me / 16 % 2 * 16);
-        const float key_scale = windows.tiles[index].key_scales[me % 4];
+        const float key_scale = quantized.key_scales[4 * (item.head * item.tiles + index) + me % 4];
         int scores[KEYS / 2];
         UNROLL for (int& score : scores) score = __float_as_uint(ROUNDER);
         UNROLL for (int step = 0; step < HEAD_DIM / 32; ++step) {
@@ -97,18 +90,17 @@ attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, Work work) {
         }
         if (meets_early) windows.advance_to(index + 1);
         u32 p[KEYS / 32][4];
-        rows.softmax<true>(scores, key_scale, work.tokens - index * KEYS, p);
+        rows.softmax<true, KEYS>(scores, key_scale, work.tokens - index * KEYS, p);
         if (!meets_early) windows.advance_to(index + 1);
 
         const u32 values = first_fragment(Windows::stage(index + 1));
-        const float* value_scales = reinterpret_cast<const float*>(Windows::stage(index + 1) + HEAD_DIM * KEYS);
         UNROLL for (int run = 0; run < 4; ++run) {
             int sums[16] = {};
             UNROLL for (int step = 0; step < KEYS / 32; ++step)
                 UNROLL for (int row = 0; row < 32; row += 16)
                     multiply<u8>(sums + row / 2, p[step], values, 32 * run + row, step);
-            rows.accumulate(run, sums, value_scales);
+            rows.accumulate(16 * run, sums);
         }
     }
-    rows.write_out(out, work);
+    rows.write_out(out, quantized, work);
 }

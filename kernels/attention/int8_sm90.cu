@@ -8,60 +8,78 @@
 #include "attention/int8.cuh"
 #include "primitives/wgmma.cuh"
 
-constexpr int STAGES = 5, TILES_AHEAD = 3, BARRIERS = SHARED_BYTES - 1024;
+constexpr int STAGES = 6, TILES_AHEAD = 3, BARRIERS = SHARED_BYTES - 1024;
 using Tiles = Ring<STAGES, TILE_BYTES, 0, BARRIERS>;
 static_assert(CLUSTER == 1 && Tiles::END + 3 * UNIT_QUERIES * HEAD_DIM <= BARRIERS, "the queries must fit");
 
+template <int COUNT>
+struct Width {
+    static constexpr int VALUE = COUNT;
+};
+
+// Calls `attend(width, index, keys)` for each tile. Only the first `width` keys of a short last tile are multiplied.
+template <typename Attend>
+DEVICE void for_each_tile(int keys, Attend attend) {
+    int index = 0;
+    NO_UNROLL for (; keys > KEYS; keys -= KEYS) attend(Width<KEYS>{}, index++, KEYS);
+    if (keys <= 32) attend(Width<32>{}, index, keys);
+    else if (keys <= 64) attend(Width<64>{}, index, keys);
+    else attend(Width<KEYS>{}, index, keys);
+}
+
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1)
-attention_int8(const T* q, i64 stride, const Tile* tiles, T* out, Work work) {
+attention_int8(const T* q, i64 stride, Quantized quantized, T* out, Work work) {
     const Item item(work);
     const int warpgroup = warpgroup_index(), count = item.tiles;
     u8* queries = shared_memory + Tiles::END;
-    tiles += item.head * count;
     if (threadIdx.x == 0) Tiles::init(4 * item.units);
     publish_barriers();
     await_previous_kernel();
     if (warpgroup >= item.units) return;
 
     const auto start_copy = [&](int index) {
-        const Tiles ring = Tiles::at(index);
-        ring.claim(USED_TILE_BYTES);
-        load_bytes(ring.buffer(), tiles + index, USED_TILE_BYTES, ring.filled());
+        if (threadIdx.x == 0 && index < count) {
+            const Tiles ring = Tiles::at(index);
+            ring.claim();
+            load_bytes(ring.buffer(), quantized.tiles + item.head * count + index, TILE_BYTES, ring.filled());
+        }
+        __syncwarp();
     };
-    if (threadIdx.x == 0)
-        for (int index = 0; index < min(TILES_AHEAD, count); ++index) start_copy(index);
+    UNROLL for (int index = 0; index < TILES_AHEAD; ++index) start_copy(index);
     Rows rows(q + item.first * stride + item.head * HEAD_DIM, stride, work.tokens - item.first, queries);
     publish_to_wgmma();
     named_wait(1 + warpgroup, WARPGROUP);  // Every warp has written its queries.
 
-    for (int index = 0; index < count; ++index) {
-        if (threadIdx.x == 0 && index + TILES_AHEAD < count) start_copy(index + TILES_AHEAD);
-        __syncwarp();
+    const u64 a = describe(shared_address(queries) + warpgroup * 64 * HEAD_DIM);
+    const float* key_scales = quantized.key_scales + 4 * item.head * count + quad_lane();
+    Tiles::at(0).await();
+    // A warp's time is the sum of its waits, so whatever can be is done while a product runs.
+    for_each_tile(work.tokens, [&](auto width, int index, int real_keys) {
+        constexpr int WIDTH = decltype(width)::VALUE;
         const Tiles ring = Tiles::at(index);
-        const Tile& tile = reinterpret_cast<const Tile*>(shared_memory)[ring.slot];
-        const u64 a = describe(shared_address(queries) + warpgroup * 64 * HEAD_DIM), keys = describe(ring.buffer());
-        int scores[KEYS / 2];
-        ring.await();
+        const u64 keys = describe(ring.buffer());
+        const float key_scale = key_scales[4 * index];
+        int scores[WIDTH / 2], sums[HEAD_DIM / 2];
         wgmma_begin();
         UNROLL for (int bytes = 0; bytes < HEAD_DIM; bytes += 32)
             wgmma(scores, advanced(a, bytes), advanced(keys, bytes), bytes);
         wgmma_commit();
+        start_copy(index + TILES_AHEAD);
+        if (index + 1 < count) Tiles::at(index + 1).await();
         wgmma_await<0>();
         pin(scores);
 
-        u32 p[KEYS / 32][4];
-        rows.softmax<false>(scores, tile.key_scales[quad_lane()], work.tokens - index * KEYS, p);
-        int (&sums)[HEAD_DIM / 2] = scores;
+        u32 p[WIDTH / 32][4];
+        rows.softmax<false, WIDTH>(scores, key_scale, real_keys, p);
         UNROLL for (auto& step : p) pin(step);
         wgmma_begin();
-        UNROLL for (int step = 0; step < KEYS / 32; ++step)
-            wgmma_unsigned(sums, p[step], advanced(keys, sizeof(tile.keys) + 32 * step), step);
+        UNROLL for (int step = 0; step < WIDTH / 32; ++step)
+            wgmma_unsigned(sums, p[step], advanced(keys, KEYS * HEAD_DIM + 32 * step), step);
         wgmma_commit();
         wgmma_await<0>();
         pin(sums);
-        UNROLL for (int run = 0; run < 4; ++run) rows.accumulate(run, sums + 16 * run, tile.value_scales);
-        __syncwarp();  // Every lane has read the tile's scales.
         ring.release();
-    }
-    rows.write_out(out, work);
+        rows.accumulate(0, sums);
+    });
+    rows.write_out(out, quantized, work);
 }

@@ -12,13 +12,14 @@
 #include "primitives/wgmma.cuh"
 
 constexpr int CONSUMERS = QUERIES / 64;
-constexpr int QUERY_BOX_BYTES = QUERIES * BOX_ROW_BYTES, KEY_BOX_BYTES = KEYS * BOX_ROW_BYTES;
+constexpr int QUERY_BOX_BYTES = 64 * BOX_ROW_BYTES, KEY_BOX_BYTES = KEYS * BOX_ROW_BYTES;
 constexpr int WARP_STAGING_BYTES = 16 * BOX_ROW_BYTES;
 constexpr float LOG2_SCALE = LOG2_E / 11.313708498984761f;  // sqrt(HEAD_DIM)
 constexpr int BARRIERS = SHARED_BYTES - 1024;
-using QueryRing = Ring<1, 2 * QUERY_BOX_BYTES, 0, BARRIERS>;
+// Each warpgroup has a slot of its own, so that its next queries load while the others finish.
+using QueryRing = Ring<CONSUMERS, 2 * QUERY_BOX_BYTES, 0, BARRIERS>;
 // A slot holds what one turn needs: a run of keys, then the values of the run before it.
-using TurnRing = Ring<3, 4 * KEY_BOX_BYTES, QueryRing::END, BARRIERS + 16>;
+using TurnRing = Ring<3, 4 * KEY_BOX_BYTES, QueryRing::END, BARRIERS + 16 * CONSUMERS>;
 static_assert(TurnRing::END + 4 * CONSUMERS * WARP_STAGING_BYTES <= BARRIERS, "staging must end before the barriers");
 static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP, "one warpgroup loads, and each other has 64 queries");
 static_assert(HEAD_DIM == CLUSTER * BOX_COLUMNS, "each block of a cluster loads one box of a head");
@@ -36,75 +37,99 @@ DEVICE int first_query(Work work, int index) {
 DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, Work work) {
     QueryRing queries;
     TurnRing ring;
-    for (int index = dealt(work, 0); index < work.count(); index = next_item(work, index), queries.advance()) {
-        const int column = work.head(index) * HEAD_DIM, my_column = column + cluster_rank() * BOX_COLUMNS;
-        queries.claim();
-        UNROLL for (int box = 0; box < 2; ++box)
-            load_box(queries.buffer() + box * QUERY_BOX_BYTES, q, first_query(work, index), column + box * BOX_COLUMNS,
-                     queries.filled());
+    for (int item = dealt(work, 0); item < work.count(); item = next_item(work, item)) {
+        const int column = work.head(item) * HEAD_DIM, my_column = column + cluster_rank() * BOX_COLUMNS;
+        const int query = first_query(work, item);
         for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
             const bool keys = key < work.tokens, values = key > 0;
             const u32 to = ring.buffer() + cluster_rank() * KEY_BOX_BYTES;
             ring.claim((keys + values) * 2 * KEY_BOX_BYTES);
             if (keys) broadcast_box(to, k, key, my_column, ring.filled());
             if (values) broadcast_box(to + 2 * KEY_BOX_BYTES, v, key - KEYS, my_column, ring.filled());
+            // The first keys have a free slot before the queries have.
+            NO_UNROLL for (int i = 0; !key && i < CONSUMERS; ++i, queries.advance()) {
+                queries.claim();
+                UNROLL for (int box = 0; box < 2; ++box)
+                    load_box(queries.buffer() + box * QUERY_BOX_BYTES, q, query + 64 * i, column + box * BOX_COLUMNS,
+                             queries.filled());
+            }
         }
     }
 }
 
+// A turn's barrier joins the warpgroup that passes it, the one that takes it, and the warp that watches the ring.
+constexpr int TURN_THREADS = 2 * WARPGROUP + 32;
+
+// This warp holds back each round of turns until its slot is full, so that no warpgroup spends time on asking.
+DEVICE void watch(Work work) {
+    TurnRing ring;
+    for (int item = dealt(work, 0); item < work.count(); item = next_item(work, item))
+        for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
+            ring.await();
+            named_wait(1, TURN_THREADS);
+            UNROLL for (int consumer = 1; consumer < CONSUMERS; ++consumer) named_arrive(1 + consumer, TURN_THREADS);
+        }
+    named_wait(1, TURN_THREADS);
+}
+
 // A thread's share of 64 queries: two rows, each spread over four lanes.
 struct Rows {
-    float scores[KEYS / 2], o[HEAD_DIM / 2], row_max[2], row_sum[2];
+    float scores[KEYS / 2], o[HEAD_DIM / 2], row_sum[2];
+    float shift[2];  // It is minus the row's maximum, in powers of two.
     u32 p[KEYS / 4];
 
     DEVICE void reset() {
         UNROLL for (float& value : o) value = 0;
-        row_max[0] = row_max[1] = -1e30f;
+        shift[0] = shift[1] = 1e30f;
         row_sum[0] = row_sum[1] = 0;
     }
-    DEVICE void start_qk(u32 queries, u32 keys) {
+    // A run has WIDTH keys, which is KEYS for all but a short last one.
+    template <int WIDTH>
+    DEVICE static void start_qk(float (&scores)[WIDTH / 2], u32 queries, u32 keys) {
         const u64 a = describe(queries), b = describe(keys);
         UNROLL for (int i = 0; i < HEAD_DIM / 16; ++i)
             wgmma(scores, advanced(a, i / 4 * QUERY_BOX_BYTES + i % 4 * 32),
                   advanced(b, i / 4 * KEY_BOX_BYTES + i % 4 * 32), i);
     }
+    template <int WIDTH>
     DEVICE void start_pv(u32 values) {
         const u64 b = describe(values, KEY_BOX_BYTES);
-        UNROLL for (int i = 0; i < KEYS / 16; ++i)
+        UNROLL for (int i = 0; i < WIDTH / 16; ++i)
             wgmma_from_registers(o, p + 4 * i, advanced(b, 16 * i * BOX_ROW_BYTES));
     }
-    // Makes p from the scores of the first `keys` keys, and rescales o and row_sum to the new maximum.
-    DEVICE void softmax(int keys) {
-        if (keys < KEYS) {
+    // Makes p from the scores of the first `keys` keys.
+    template <int WIDTH>
+    DEVICE void softmax(int keys = WIDTH) {
+        if (keys < WIDTH) {
             keys -= threadIdx.x % 4 * 2;
-            UNROLL for (int i = 0; i < KEYS / 2; ++i)
+            UNROLL for (int i = 0; i < WIDTH / 2; ++i)
                 if (i / 4 * 8 + i % 2 >= keys) scores[i] = __uint_as_float(0xff800000);
         }
-        float rescale[2];
-        UNROLL for (int row = 0; row < 2; ++row) {
-            float new_max = row_max[row];
-            UNROLL for (int i = 2 * row; i < KEYS / 2; i += 4)
-                new_max = fmaxf(new_max, fmaxf(scores[i], scores[i + 1]));
-            new_max = fmaxf(new_max, exchange(new_max, 1));
-            new_max = fmaxf(new_max, exchange(new_max, 2));
-            rescale[row] = exp2_approx((row_max[row] - new_max) * LOG2_SCALE);
-            row_max[row] = new_max;
-            row_sum[row] *= rescale[row];
-        }
-        UNROLL for (int pair = 0; pair < KEYS / 4; ++pair) {
-            const float shift = -row_max[pair % 2] * LOG2_SCALE;
-            const float a = exp2_approx(fmaf(scores[2 * pair], LOG2_SCALE, shift));
-            const float b = exp2_approx(fmaf(scores[2 * pair + 1], LOG2_SCALE, shift));
+        float highest[2] = {scores[0], scores[2]};
+        UNROLL for (int pair = 0; pair < WIDTH / 4; ++pair)
+            highest[pair % 2] = fmaxf(highest[pair % 2], fmaxf(scores[2 * pair], scores[2 * pair + 1]));
+        const float lag = fmaxf(fmaf(highest[0], LOG2_SCALE, shift[0]), fmaf(highest[1], LOG2_SCALE, shift[1]));
+        const bool rescales = __any_sync(0xffffffff, lag > MAX_LAG);
+        float rescale[2] = {1, 1};
+        if (rescales)
+            UNROLL for (int row = 0; row < 2; ++row) {
+                const float of_two = fmaxf(highest[row], exchange(highest[row], 1));
+                const float new_shift = fminf(shift[row], -LOG2_SCALE * fmaxf(of_two, exchange(of_two, 2)));
+                rescale[row] = exp2_approx(new_shift - shift[row]);
+                shift[row] = new_shift;
+                row_sum[row] *= rescale[row];
+            }
+        UNROLL for (int pair = 0; pair < WIDTH / 4; ++pair) {
+            const float a = exp2_approx(fmaf(scores[2 * pair], LOG2_SCALE, shift[pair % 2]));
+            const float b = exp2_approx(fmaf(scores[2 * pair + 1], LOG2_SCALE, shift[pair % 2]));
             row_sum[pair % 2] += a + b;
             p[pair] = Operand::pack(a, b);
         }
-        // After the first few runs a new maximum is rare.
-        if (__any_sync(0xffffffff, rescale[0] != 1 || rescale[1] != 1))
-            UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) o[i] *= rescale[i / 2 % 2];
+        if (rescales) UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) o[i] *= rescale[i / 2 % 2];
     }
     // A warp's 16 rows go through its own staging, half a head at a time, so that stores are whole lines.
     DEVICE void write_out(StagedRows<8, Operand> staging, Operand* out, int stride, int rows) {
-        const int lane = threadIdx.x % 32;
+        const int lane = thread() % 32;
         const float inverse[2] = {1 / lane_sum(row_sum[0], 4), 1 / lane_sum(row_sum[1], 4)};
         const auto pair = [&](int i) {
             return Operand::pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
@@ -123,72 +148,93 @@ struct Rows {
     }
 };
 
-DEVICE void consume(int consumer, Operand* out, Work work) {
+struct Consumer {
+    int index;
     QueryRing queries;
     TurnRing ring;
     Rows rows;
-    const auto take_turn = [&] { named_wait(1 + consumer, 2 * WARPGROUP); };
-    const auto pass_turn = [&] { named_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP); };
-    const auto multiply = [&](bool values, bool keys) {
-        ring.await();
-        if (values) pin(rows.o), pin(rows.p);
+
+    DEVICE void take_turn() const { named_wait(1 + index, TURN_THREADS); }
+    DEVICE void pass_turn() const { named_arrive(index == CONSUMERS - 1 ? 1 : 2 + index, TURN_THREADS); }
+
+    // One turn: p times so many values of the last run, and the queries times so many keys of the next.
+    template <int VALUES, int NEW_KEYS>
+    DEVICE void multiply() {
+        if (VALUES) pin(rows.o), pin(reinterpret_cast<u32(&)[VALUES ? VALUES / 4 : 1]>(rows.p));
         take_turn();
         wgmma_begin();
-        if (values) rows.start_pv(ring.buffer() + 2 * KEY_BOX_BYTES);
-        if (values && keys) {
+        rows.start_pv<VALUES>(ring.buffer() + 2 * KEY_BOX_BYTES);
+        if (VALUES && NEW_KEYS) {
             // The new scores take the registers of the old p.
             wgmma_commit();
             wgmma_await<0>();
             wgmma_begin();
         }
-        if (keys) rows.start_qk(queries.buffer() + consumer * 64 * BOX_ROW_BYTES, ring.buffer());
+        float scores[NEW_KEYS ? NEW_KEYS / 2 : 1];
+        if constexpr (NEW_KEYS) rows.start_qk<NEW_KEYS>(scores, queries.buffer(), ring.buffer());
         wgmma_commit();
         pass_turn();
-        wgmma_await<0>();
-        if (values) pin(rows.o);
-        if (keys) pin(rows.scores);
-        ring.release();
+        const TurnRing used = ring;
         ring.advance();
-    };
-
-    if (consumer == CONSUMERS - 1) pass_turn();
-    for (int index = dealt(work, 0); index < work.count(); index = next_item(work, index), queries.advance()) {
-        queries.await();
-        if (consumer >= work.units(index)) {  // It has no queries, but the others count on its turns.
-            queries.release();
-            for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
-                ring.await();
-                take_turn();
-                pass_turn();
-                ring.release();
-            }
-            continue;
-        }
-        multiply(false, true);
-        rows.reset();
-        int left = work.tokens;
-        for (; left > KEYS; left -= KEYS) {
-            rows.softmax(KEYS);
-            multiply(true, true);
-        }
-        queries.release();
-        rows.softmax(left);
-        multiply(true, false);
-
-        const int warp = threadIdx.x / 32 - 4, query = first_query(work, index) + 16 * warp;
-        const int stride = work.heads * HEAD_DIM;
-        rows.write_out({shared_memory + TurnRing::END + warp * WARP_STAGING_BYTES},
-                       out + i64(query) * stride + work.head(index) * HEAD_DIM, stride, work.tokens - query);
+        wgmma_await<0>();
+        if (VALUES) pin(rows.o);
+        if (NEW_KEYS) pin(scores);
+        UNROLL for (int i = 0; i < NEW_KEYS / 2; ++i) rows.scores[i] = scores[i];
+        used.release();
     }
-    if (consumer == 0) take_turn();
-}
+    template <int WIDTH>
+    DEVICE void last_run(int keys) {
+        if (WIDTH < KEYS) multiply<KEYS, WIDTH>();
+        queries.release();
+        rows.softmax<WIDTH>(keys);
+        multiply<WIDTH, 0>();
+    }
+    DEVICE void attend(int keys) {
+        multiply<0, KEYS>();
+        rows.reset();
+        for (; keys > KEYS + 64; keys -= KEYS) {
+            rows.softmax<KEYS>();
+            multiply<KEYS, KEYS>();
+        }
+        if (keys <= KEYS) return last_run<KEYS>(keys);
+        rows.softmax<KEYS>();
+        if (keys <= KEYS + 32) last_run<32>(keys - KEYS);
+        else last_run<64>(keys - KEYS);
+    }
+    // It has no queries, but the others count on its turns.
+    DEVICE void stand_by(int keys) {
+        queries.release();
+        for (int key = 0; key < keys + KEYS; key += KEYS, ring.advance()) {
+            take_turn();
+            pass_turn();
+            ring.release();
+        }
+    }
+
+    DEVICE void run(Operand* out, Work work) {
+        if (index == CONSUMERS - 1) pass_turn();
+        for (int item = dealt(work, 0); item < work.count(); item = next_item(work, item), queries.lap ^= 1) {
+            queries.await();
+            if (index >= work.units(item) || first_query(work, item) + 64 * index >= work.tokens) {
+                stand_by(work.tokens);
+                continue;
+            }
+            attend(work.tokens);
+            const int warp = thread() / 32 - 4, query = first_query(work, item) + 16 * warp;
+            const int stride = work.heads * HEAD_DIM;
+            rows.write_out({shared_memory + TurnRing::END + warp * WARP_STAGING_BYTES},
+                           out + i64(query) * stride + work.head(item) * HEAD_DIM, stride, work.tokens - query);
+        }
+        if (index == 0) take_turn();
+    }
+};
 
 extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1)
 attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
           Operand* out, Work work) {
     if (threadIdx.x == 0) {
         prefetch(q), prefetch(k), prefetch(v);
-        QueryRing::init(4 * CONSUMERS), TurnRing::init(4 * CONSUMERS);
+        QueryRing::init(4), TurnRing::init(4 * CONSUMERS);
     }
     publish_barriers();
     await_previous_kernel();
@@ -197,9 +243,12 @@ attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap
     if (warpgroup == 0) {
         shrink_registers<32>();
         if (threadIdx.x == 0) produce(q, k, v, work);
+        else if (threadIdx.x / 32 == 1) watch(work);
     } else {
         grow_registers<160>();
-        consume(warpgroup - 1, out, work);
+        Consumer consumer;
+        consumer.queries.slot = consumer.index = warpgroup - 1;
+        consumer.run(out, work);
     }
     cluster_sync();  // A block's barriers must outlive the other block's arrivals.
 }

@@ -4,6 +4,8 @@
 #include "primitives/numbers.cuh"
 
 constexpr int HEAD_DIM = 128;
+// Floats have range to spare, so a row's maximum may lag by so many powers of two. That makes rescaling rare.
+constexpr float MAX_LAG = 8;
 
 struct Work {
     int tokens, heads, tall_items, short_items;

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.launch import kernel, tensor_map
-from zimage.ops.attention_work import Work, choose_work
+from zimage.ops.attention_work import UNIT_QUERIES, Work, choose_work
 from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.launching import CLUSTER, half_sources, on_hopper, require_rows, whole_clusters
 from zimage.ops.core.op import Cost, Op, require
@@ -69,8 +69,8 @@ def launch(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.d
     kernel(SOURCES[Variant(q.dtype)][0], "attention", q.device, SHARED_BYTES)(
         whole_clusters(q.device),
         THREADS,
-        *(tensor_map(q.flatten(1), QUERIES), tensor_map(k.flatten(1), KEYS), tensor_map(v.flatten(1), KEYS)),
-        *(out, choose_work(tokens, heads, 64 * CLUSTER, whole_clusters(q.device) // CLUSTER)),
+        *(tensor_map(q.flatten(1), UNIT_QUERIES), tensor_map(k.flatten(1), KEYS), tensor_map(v.flatten(1), KEYS)),
+        *(out, choose_work(tokens, heads, UNIT_QUERIES * CLUSTER, whole_clusters(q.device) // CLUSTER)),
     )
     return out
 
@@ -102,6 +102,8 @@ attention = Op(
         attention_case("one token", 1, 1),
         attention_case("a caption", 32, 30),
         attention_case("past every edge", 385, 3),
+        attention_case("a last run of 40 keys", 232, 2),
+        attention_case("a last run of 74 keys", 170, 2),
         attention_case("peaked", 500, 2, size=8),
         attention_case("several waves", 200, 140),
     ),

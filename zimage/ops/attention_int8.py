@@ -1,5 +1,6 @@
 """Softmax attention whose two products take eight bits. kernels/attention/int8.cuh describes the scheme."""
 
+import ctypes
 import functools
 import math
 from dataclasses import replace
@@ -14,23 +15,29 @@ from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.formats.codec import encode_scaled
 from zimage.ops.attention import attention, attention_case, exact_attention, require_heads
-from zimage.ops.attention_work import Work, choose_work
+from zimage.ops.attention_work import UNIT_QUERIES, Work, choose_work
 from zimage.ops.core.cases import Case, Draw
-from zimage.ops.core.launching import HALF_TYPES, SM75_SHARED_BYTES, ceil_div, hopper_source, on_hopper
-from zimage.ops.core.op import Op
+from zimage.ops.core.launching import HALF_TYPES, SM75_SHARED_BYTES, TENSOR_CORE_SM, ceil_div, hopper_source, on_hopper
+from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 
 KEYS = 128
 MEAN_SAMPLES = 64
 # A set bit flips the sign of its channel. Without that, the rotation would gather a constant head into one value.
 SIGNS = (0x5A3C96E1, 0xC7183B6D, 0x2E94F1A8, 0x9B6750D3)
-TILE_BYTES = 33 * 1024
+TILE_BYTES = 32 * 1024
+# So many blocks find the range of each head's values.
+PARTS = 8
+STATISTICS_BYTES = (2 * PARTS + 1) * 128 * 4
 TILE_THREADS = 256
-UNIT_QUERIES = 64
 FIRST_SHORT_SM = 100
-SHARED_BYTES = 90 * 1024
-SM90_SHARED_BYTES = 190 * 1024
+SHARED_BYTES = 88 * 1024
+SM90_SHARED_BYTES = 217 * 1024
 MAX_SCORES = 1 << 26
+
+
+class Quantized(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_void_p) for name in ("tiles", "key_scales", "lowest", "steps")]
 
 
 def _rotation(dim: int, device: torch.device) -> Tensor:
@@ -59,14 +66,16 @@ def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     queries = _rounded(q.float() @ rotation, -1)
     # Of each 16 keys of a tile, each run of four has the same scale as in the other 16s.
     keys = _rounded(((k[padded] - mean) @ rotation).view(-1, KEYS // 16, 4, 4, heads, dim), 1, 3, 5)
-    values = _rounded(v[padded].float().view(-1, KEYS, heads, dim), 1)
+    lowest, highest = v.float().aminmax(dim=0)
+    step = (highest - lowest) / 255
+    values = lowest + step * ((v[padded] - lowest) / step.clamp_min(torch.finfo().tiny)).round()
     outs = []
     for some in queries.split(max(1, MAX_SCORES // (heads * len(places)))):
         scores = torch.einsum("qhd,khd->hqk", some, keys.flatten(0, 3)).unflatten(2, (-1, KEYS)) / dim**0.5
         tile_max = scores.amax(3, keepdim=True)
         p = (255 * (scores - tile_max).exp()).round() * (tile_max - tile_max.amax(2, keepdim=True)).exp()
         p = p.flatten(2) * (places < tokens)
-        outs.append(torch.einsum("hqk,khd->qhd", p / p.sum(2, keepdim=True), values.flatten(0, 1)))
+        outs.append(torch.einsum("hqk,khd->qhd", p / p.sum(2, keepdim=True), values))
     return torch.cat(outs).flatten(1).to(q.dtype)
 
 
@@ -75,28 +84,41 @@ def _sources(dtype: torch.dtype) -> tuple[Source, Source, Source]:
     macros: dict[str, Any] = {"ELEMENT": TYPE_NAMES[dtype], "KEYS": KEYS, "TILE_BYTES": TILE_BYTES}
     macros |= {"UNIT_QUERIES": UNIT_QUERIES, "FIRST_SHORT_SM": FIRST_SHORT_SM}
     macros |= {f"SIGNS_{index}": hex(word) for index, word in enumerate(SIGNS)}
-    tiles = Source.of("attention/int8_tiles.cu", THREADS=TILE_THREADS, MEAN_SAMPLES=MEAN_SAMPLES, **macros)
+    of_tiles = {"THREADS": TILE_THREADS, "MEAN_SAMPLES": MEAN_SAMPLES, "PARTS": PARTS, **macros}
+    of_mma_sync = {"SHARED_BYTES": SHARED_BYTES, "SM75_SHARED_BYTES": SM75_SHARED_BYTES, **macros}
+    oldest = TENSOR_CORE_SM[dtype]  # The rotation is a product in this type.
     return (
-        tiles,
         Source.of(
-            "attention/int8_sm75.cu", Work, SHARED_BYTES=SHARED_BYTES, SM75_SHARED_BYTES=SM75_SHARED_BYTES, **macros
+            "attention/int8_tiles.cu", Quantized, oldest_sm=oldest, STATISTICS_BYTES=STATISTICS_BYTES, **of_tiles
         ),
+        Source.of("attention/int8_sm75.cu", Work, oldest_sm=oldest, **of_mma_sync),
         hopper_source(
             "attention/int8_sm90.cu", Work, CLUSTER=1, OPERAND="i8", SHARED_BYTES=SM90_SHARED_BYTES, **macros
         ),
     )
 
 
+def _quantize(source: Source, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    """Returns the fields of `Quantized`."""
+    tokens, heads, dim = k.shape
+    count = ceil_div(tokens, KEYS)
+    statistics = k.new_empty((heads, STATISTICS_BYTES), dtype=torch.uint8)
+    tiles = k.new_empty((heads, count, TILE_BYTES), dtype=torch.uint8)
+    fields = tiles, *(k.new_empty((heads, size), dtype=torch.float32) for size in (4 * count, dim, dim))
+    inputs = k, k.stride(0), v, v.stride(0), statistics
+    kernel(source, "attention_statistics", k.device)((PARTS + 1, heads), TILE_THREADS, *inputs, tokens)
+    quantized = Quantized(*map(Tensor.data_ptr, fields))
+    kernel(source, "attention_tiles", k.device)((count, 2 * heads), TILE_THREADS, *inputs, quantized, tokens)
+    return fields
+
+
 def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     require_heads(q, k, v)
     tokens, heads, dim = q.shape
     quantizer, mma_sync, wgmma = _sources(q.dtype)
-    count = ceil_div(tokens, KEYS)
-    tiles = q.new_empty((heads, count, TILE_BYTES), dtype=torch.uint8)
-    kernel(quantizer, "attention_tiles", q.device)(
-        (2 * count, heads), TILE_THREADS, k, k.stride(0), v, v.stride(0), tiles, tokens
-    )
     own = card(q.device)
+    require(quantizer.runs_on(own.sm), f"the card has no tensor cores for {q.dtype}")
+    fields = _quantize(quantizer, k, v)
     source, shared_bytes = mma_sync, SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES
     if on_hopper(q.device):
         source, shared_bytes = wgmma, SM90_SHARED_BYTES
@@ -106,7 +128,7 @@ def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         units, work = 2, Work(tokens, heads, 0, ceil_div(tokens, 2 * UNIT_QUERIES))
     out = q.new_empty((tokens, heads * dim))
     kernel(source, "attention_int8", q.device, shared_bytes)(
-        work.count, 2 * UNIT_QUERIES * units, q, q.stride(0), tiles, out, work
+        work.count, 2 * UNIT_QUERIES * units, q, q.stride(0), Quantized(*map(Tensor.data_ptr, fields)), out, work
     )
     return out
 

@@ -5,6 +5,8 @@ import functools
 
 from zimage.ops.core.launching import ceil_div
 
+# So many queries go to each warpgroup.
+UNIT_QUERIES = 64
 # The time of a short item over that of a tall one, as measured on an H100.
 SHORT_ITEM_COST = 0.72
 MAX_CANDIDATES = 8
