@@ -216,6 +216,20 @@ def test_an_edit_keeps_the_photos_colour_profile_and_not_its_place(zimage):
 
 
 @pytest.mark.parametrize(
+    "settings", [{"strength": 0}, {"strength": 0.5}, {"mask_image": Image.new("L", (70, 70), 255)}]
+)
+def test_a_callers_photo_is_not_changed_and_lends_no_metadata(settings):
+    given = photo(70, 70)
+    given.info = {"comment": "private"}
+    before = given.tobytes()
+    [picture] = ZImagePipeline.from_pretrained("demo")("a red circle", image=given, num_inference_steps=2, **settings)[
+        0
+    ]
+    assert "comment" not in picture.info
+    assert (given.tobytes(), given.info) == (before, {"comment": "private"})
+
+
+@pytest.mark.parametrize(
     ("size", "given", "expected"),
     [
         ((4032, 3024), (None, None), (1168, 880)),

@@ -1,6 +1,8 @@
 """Masks, resizing and encoding, with no model."""
 
 import io
+import multiprocessing
+import os
 import random
 
 import numpy as np
@@ -15,6 +17,7 @@ from zimage.pictures import fitting
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.masks import covering
 from zimage.pictures.reading import from_python
+from zimage.pictures.threads import in_parallel
 
 SIZE = 120, 90
 
@@ -114,3 +117,11 @@ def test_a_replaced_picture_keeps_its_mode(tmp_path):
     path = save_picture(photo(16, 16), tmp_path / "a.png")
     path.chmod(0o600)
     assert save_picture(photo(16, 16), path).stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_has_threads_of_its_own():
+    assert in_parallel(abs, range(-50, 0))[0] == 50
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(in_parallel, (abs, [-1, -2])).get(timeout=30) == [1, 2]

@@ -47,10 +47,11 @@ class Generated:
     """There is none for a picture from embeddings, whose prompt is not known, or for one that was stopped early."""
 
     def to_pil(self) -> Image.Image:
-        """Returns the picture with its record, and with its photo's colour profile, in its `info`."""
+        """Returns the picture with its record, and with its photo's colour profile, in its `info`, and nothing else."""
         image = to_pil(self.output)
         photo = self.request.init_image
-        image.info = dict(photo.image.info) if photo else {}
+        profile = photo and photo.image.info.get("icc_profile")
+        image.info = {"icc_profile": profile} if profile else {}
         if self.record:
             image.info |= info_entries(self.record)
         return image

@@ -121,8 +121,11 @@ def as_mask(image: Image.Image, name: str) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """An RGB picture keeps its values and its colour profile. Nothing else of the file's metadata goes on."""
+    """An RGB picture keeps its values and its colour profile. It may be returned as it is, so only read it."""
     image = upright(image)
+    if image.mode == "RGB" and not image.has_transparency_data:
+        image.load()  # Several threads will read it.
+        return image
     profile = image.info.get("icc_profile")
     if image.mode == "CMYK" and profile:
         image = _cmyk_to_srgb(image, profile)
