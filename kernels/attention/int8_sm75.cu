@@ -23,6 +23,8 @@ struct Windows {
     Packed<u8, 16> on_the_way[RUNS];
 
     DEVICE static u8* stage(int window) { return shared_memory + window % STAGES * TILE_BYTES; }
+    // Warps come to this from two places in the code, which named_wait's instruction does not allow.
+    DEVICE void meet() const { asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory"); }
     DEVICE void start(int window) {
         const int me = thread();
         if (window > count || me >= COPIERS) return;
@@ -40,11 +42,11 @@ struct Windows {
         if (HAS_ASYNC_COPIES) {
             await_copies<0>();
         } else {
-            named_wait(1, threads);  // Every warp has finished with the last window.
+            meet();  // Every warp has finished with the last window.
             UNROLL for (int i = 0; i < RUNS; ++i)
                 store(stage(window) + 16 * (threadIdx.x + i * COPIERS), on_the_way[i]);
         }
-        named_wait(1, threads);  // This window has arrived, and any other stage is free.
+        meet();  // This window has arrived, and any other stage is free.
         start(window + 1);
     }
 };

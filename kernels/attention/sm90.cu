@@ -57,21 +57,6 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
     }
 }
 
-// A turn's barrier joins the warpgroup that passes it, the one that takes it, and the warp that watches the ring.
-constexpr int TURN_THREADS = 2 * WARPGROUP + 32;
-
-// This warp holds back each round of turns until its slot is full, so that no warpgroup spends time on asking.
-DEVICE void watch(Work work) {
-    TurnRing ring;
-    for (int item = dealt(work, 0); item < work.count(); item = next_item(work, item))
-        for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
-            ring.await();
-            named_wait(1, TURN_THREADS);
-            UNROLL for (int consumer = 1; consumer < CONSUMERS; ++consumer) named_arrive(1 + consumer, TURN_THREADS);
-        }
-    named_wait(1, TURN_THREADS);
-}
-
 // A thread's share of 64 queries: two rows, each spread over four lanes.
 struct Rows {
     float scores[KEYS / 2], o[HEAD_DIM / 2], row_sum[2];
@@ -154,12 +139,13 @@ struct Consumer {
     TurnRing ring;
     Rows rows;
 
-    DEVICE void take_turn() const { named_wait(1 + index, TURN_THREADS); }
-    DEVICE void pass_turn() const { named_arrive(index == CONSUMERS - 1 ? 1 : 2 + index, TURN_THREADS); }
+    DEVICE void take_turn() const { named_wait(1 + index, 2 * WARPGROUP); }
+    DEVICE void pass_turn() const { named_arrive(index == CONSUMERS - 1 ? 1 : 2 + index, 2 * WARPGROUP); }
 
     // One turn: p times so many values of the last run, and the queries times so many keys of the next.
     template <int VALUES, int NEW_KEYS>
     DEVICE void multiply() {
+        ring.await();
         if (VALUES) pin(rows.o), pin(reinterpret_cast<u32(&)[VALUES ? VALUES / 4 : 1]>(rows.p));
         take_turn();
         wgmma_begin();
@@ -205,6 +191,7 @@ struct Consumer {
     DEVICE void stand_by(int keys) {
         queries.release();
         for (int key = 0; key < keys + KEYS; key += KEYS, ring.advance()) {
+            ring.await();
             take_turn();
             pass_turn();
             ring.release();
@@ -243,7 +230,6 @@ attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap
     if (warpgroup == 0) {
         shrink_registers<32>();
         if (threadIdx.x == 0) produce(q, k, v, work);
-        else if (threadIdx.x / 32 == 1) watch(work);
     } else {
         grow_registers<160>();
         Consumer consumer;

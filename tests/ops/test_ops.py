@@ -1,5 +1,6 @@
 """Every declared case, as `zimage ops test` runs it. On a GPU the kernel is demanded, so no fallback passes."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -47,6 +48,27 @@ def test_reference(trial):
 @pytest.mark.parametrize("trial", [on_gpu(t) for op in ops.OPS.values() for t in trials(op, GPU) if t.sources])
 def test_kernel(trial, compiled):
     expect_a_pass(trial, GPU)
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str)
+class TestEightBitAttention:
+    def attend(self, device, q, k, v):
+        with ops.policy(demand=device != CPU):
+            return ops.attention_int8(*(x.to(device, torch.float16) for x in (q, k, v))).float().cpu()
+
+    def test_a_mean_in_the_values_costs_no_precision(self, device):
+        q, k, v = torch.randn(3, 200, 2, 128, generator=torch.Generator().manual_seed(0))
+        errors = [(self.attend(device, q, k, v + mean) - mean - ops.attention(q, k, v)).norm() for mean in (0, 3)]
+        assert errors[1] < 1.1 * errors[0]
+
+    @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+    @pytest.mark.parametrize("operand", range(3))
+    def test_what_is_not_finite_is_not_hidden(self, device, operand, bad):
+        heads = torch.randn(3, 200, 2, 128, generator=torch.Generator().manual_seed(0))
+        heads[operand, 130, 1, 7] = bad
+        first, second = self.attend(device, *heads).chunk(2, dim=1)
+        assert first.isfinite().all()
+        assert not second.isfinite().all()
 
 
 AWKWARD_PRODUCTS = [
