@@ -232,7 +232,8 @@ struct Scales {
     DEVICE void load(const Problem& problem, int2 tile) {
         const int lane = thread() % 32;
         UNROLL for (int i = 0; i < 2; ++i) {
-            rows[i] = row_scale(problem, slab_row(problem, tile.y, 2 * warp_half(thread()) + i) + warp_row(thread()) + lane, i);
+            rows[i] = row_scale(
+                problem, slab_row(problem, tile.y, 2 * warp_half(thread()) + i) + warp_row(thread()) + lane, i);
             tokens[i] = token_scale(problem, tile.x + (2 * i + lane / 16) * STRIP + warp_token(thread()) + lane % 16);
         }
     }
