@@ -50,6 +50,20 @@ def test_the_ending_chooses_the_format(generate, name, kind):
     assert Image.open(generate("-o", name).out.strip()).format == kind
 
 
+def test_a_choice_may_be_typed_in_capitals(generate, zimage):
+    assert generate("--format", "JPG").out.endswith(".jpg\n")
+    assert zimage("convert", "--model", "demo", "--quant", "Q8_0", "-o", "a.gguf", "--device", "cpu").out == "a.gguf\n"
+
+
+def test_ctrl_c_has_the_shells_exit_status(generate, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Reader, "read", interrupt)
+    result = generate()
+    assert (result.code, result.files) == (130, [])
+
+
 def test_a_failed_write_keeps_the_old_picture(generate, monkeypatch):
     def fsync(descriptor):
         if files.os.fstat(descriptor).st_size:
@@ -135,14 +149,14 @@ def imported_by(*arguments):
 @pytest.mark.parametrize("arguments", [["--help"], ["generate", "-p", "a cat", "-W", 9000]])
 def test_help_and_bad_flags_do_not_wait_for_torch(arguments):
     modules = imported_by(*arguments)
-    assert "typer" in modules
-    assert "torch" not in modules
+    assert "click" in modules
+    assert modules.isdisjoint({"torch", "numpy", "pydantic"})
 
 
 def test_a_picture_imports_no_slow_library(folder, tmp_path):
     modules = imported_by("generate", "-p", "a cat", "--model", folder, "-W", 16, "-H", 16, "-o", tmp_path / "a.png")
     assert (tmp_path / "a.png").exists()
-    assert modules.isdisjoint({"transformers", "diffusers", "huggingface_hub", "torch._dynamo", "sympy"})
+    assert modules.isdisjoint({"transformers", "diffusers", "huggingface_hub", "torch._dynamo", "sympy", "pydantic"})
 
 
 def test_inspect_says_what_else_a_picture_carries(zimage):

@@ -5,7 +5,6 @@ import re
 import ops_doc
 import performance_doc
 import pytest
-import typer
 from tiny import ROOT
 
 from zimage import cli
@@ -36,7 +35,7 @@ def test_links_lead_somewhere_and_tables_have_headers(page):
 
 def test_every_flag_is_documented():
     manual = (ROOT / "docs/command-line.md").read_text("utf-8")
-    commands = typer.main.get_command(cli.make_app()).commands
+    commands = cli.make_app().commands
     for command in [*commands.values(), *commands["ops"].commands.values()]:
         for option in command.params:
             if option.param_type_name == "option" and not option.hidden:

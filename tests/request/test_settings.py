@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-import typer
 
 from zimage import ZImagePipeline, cli
 from zimage.errors import InputError
@@ -21,9 +20,7 @@ from zimage.serve.bodies import ImagesBody
 
 @pytest.mark.parametrize("setting", Request.settings().values(), ids=lambda setting: setting.name)
 def test_each_front_end_has_each_setting(setting):
-    flags = {
-        flag for option in typer.main.get_command(cli.make_app()).commands["generate"].params for flag in option.opts
-    }
+    flags = {flag for option in cli.make_app().commands["generate"].params for flag in option.opts}
     assert setting.as_flag.name in flags
     if setting.kind.is_plain:
         assert {setting.as_field.name, setting.argument} <= FIELDS.keys() & ImagesBody.model_fields.keys()

@@ -4,15 +4,14 @@ import importlib
 import io
 import sys
 from collections.abc import Collection
-from typing import Annotated
 
-import typer
+import click
 
 from zimage.errors import ZImageError
 from zimage.importing import importing
 from zimage.version import __version__
 
-# Each is the function, or the group, in the module of its name.
+# Each is the command, or the group, in the module of its name.
 COMMANDS = {
     "generate": "Draw pictures, 1024x1024 by default, and print their files' names.",
     "serve": "Keep the model warm behind the OpenAI images API, with a page to draw in.",
@@ -24,37 +23,33 @@ COMMANDS = {
     "info": "Say what runs on this machine, and why.",
     "ops": "Check, time and list the library's ops.",
 }
+INTERRUPTED = 130
 
 
-def make_app(loaded: Collection[str] = COMMANDS) -> typer.Typer:
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # Click would give it the status of any failure.
+            ctx.exit(INTERRUPTED)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+def make_app(loaded: Collection[str] = COMMANDS) -> click.Group:
     """The commands that are not `loaded` are only listed, so a run imports no more than it needs."""
-    app = typer.Typer(
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
+    app = Commands(
+        help="Z-Image Turbo text-to-image on fused CUDA kernels.",
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback()(_root)
     for name, summary in COMMANDS.items():
-        module = importlib.import_module(f"zimage.cli.{name}") if name in loaded else None
-        if group := getattr(module, "app", None):
-            app.add_typer(group, name=name, help=summary)
-        else:
-            app.command(name, help=summary, cls=getattr(module, "COMMAND_CLASS", None))(getattr(module, name, _root))
-    return app
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"zimage {__version__}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Z-Image Turbo text-to-image on fused CUDA kernels."""
+        command = click.Command(name)
+        if name in loaded:
+            command = getattr(importlib.import_module(f"zimage.cli.{name}"), name)
+        command.help = command.short_help = summary
+        app.add_command(command, name)
+    return click.version_option(__version__, message="zimage %(version)s", help="Print the version.")(app)
 
 
 def main() -> None:

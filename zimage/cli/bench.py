@@ -3,9 +3,9 @@
 import json
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Option
+import click
 
 from zimage.bench.protocol import BENCH_STEPS, WARM_UP_STEPS, bench_request
 from zimage.cli import options
@@ -30,18 +30,25 @@ PROFILED_KERNELS = 12
 TIMED_STEPS = Integer(WARM_UP_STEPS + 1, MAX_STEPS, f"the protocol has {BENCH_STEPS}")
 
 
-@options.with_flags(Request, only=["width", "height", "progressive", "cache"])
-@options.with_flags(ModelSpec, without=["control_net"])
+@click.command()
+@options.with_flags("asked", Request, only=["width", "height", "progressive", "cache"])
+@click.option("--steps", type=int, metavar="N", help=f"[default: {BENCH_STEPS}; with --quality, the model's]")
+@click.option("--random-weights", is_flag=True, help="The full-size model, with no file.")
+@options.as_json
+@click.option("--profile", is_flag=True, help="Show where a picture's time goes, for one size.")
+@click.option("--quality", is_flag=True, help="Compare each inexact mode's pictures with BF16's.")
+@click.option("--output", "-o", metavar="FILE", help="For --quality's sheet.")
+@options.with_flags("spec", ModelSpec, without=["control_net"])
 @options.with_imitation
 def bench(
     *,
     asked: Request,
-    steps: Annotated[int | None, Option(help=f"[default: {BENCH_STEPS}; with --quality, the model's]")] = None,
-    random_weights: Annotated[bool, Option("--random-weights", help="The full-size model, with no file.")] = False,
-    as_json: options.AsJson = False,
-    profile: Annotated[bool, Option("--profile", help="Show where a picture's time goes, for one size.")] = False,
-    quality: Annotated[bool, Option("--quality", help="Compare each inexact mode's pictures with BF16's.")] = False,
-    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="For --quality's sheet.")] = None,
+    steps: int | None,
+    random_weights: bool,
+    as_json: bool,
+    profile: bool,
+    quality: bool,
+    output: str | None,
     spec: ModelSpec,
 ) -> None:
     if (quality and (profile or random_weights)) or (output and not quality):

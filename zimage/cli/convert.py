@@ -1,10 +1,8 @@
 """`zimage convert`"""
 
-import enum
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+import click
 
 from zimage import files
 from zimage.cli import options
@@ -15,16 +13,16 @@ from zimage.notices import printable
 from zimage.request.model import QUANT_MODES, ModelSpec
 
 SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")
-Format = enum.StrEnum("Format", list(dict.fromkeys(SAFETENSORS_MODES + QUANT_MODES)))  # type: ignore[misc]
+MODES = click.Choice(list(dict.fromkeys(SAFETENSORS_MODES + QUANT_MODES)), case_sensitive=False)
 
 
-@options.with_flags(ModelSpec, only=["model", "variant", "diffusion_model", "models_dir", "device"])
-def convert(
-    *,
-    quant: Annotated[Format, Option(help="int8, fp8 and nvfp4 make ComfyUI's safetensors, and the others GGUF.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .safetensors or .gguf file.")],
-    spec: ModelSpec,
-) -> None:
+@click.command()
+@click.option(
+    "--quant", type=MODES, required=True, help="int8, fp8 and nvfp4 make ComfyUI's safetensors, and the others GGUF."
+)
+@click.option("--output", "-o", type=Path, required=True, metavar="FILE", help="A .safetensors or .gguf file.")
+@options.with_flags("spec", ModelSpec, only=["model", "variant", "diffusion_model", "models_dir", "device"])
+def convert(*, quant: str, output: Path, spec: ModelSpec) -> None:
     output = home_expanded(output)
     endings = (".safetensors", ".sft") if quant in SAFETENSORS_MODES else (".gguf",)
     if output.suffix.lower() not in endings:
@@ -51,7 +49,7 @@ def convert(
         bar.update()
 
     with tqdm(unit=" tensors") as bar, devices.working(where, "converting", "try --device cpu"), files.writing(output):
-        files.write_atomically(output.resolve(), converted(part, variant_of(spec, part), str(quant), where, count))
+        files.write_atomically(output.resolve(), converted(part, variant_of(spec, part), quant, where, count))
     print(printable(str(output)))
 
 

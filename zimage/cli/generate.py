@@ -1,16 +1,15 @@
 """`zimage generate`"""
 
-import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
 
-from typer import Option
+import click
 
 from zimage.batch.prompt_files import Row, by_line, read_prompts
 from zimage.cli import options
 from zimage.cli.announcing import open_model
+from zimage.cli.options import option
 from zimage.cli.other_flags import with_other_flags
 from zimage.cli.recall import recall
 from zimage.cli.remembered import remembered, with_defaults
@@ -32,73 +31,80 @@ from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
 
-COMMAND_CLASS = options.GroupedCommand
 WARM_MINUTES = Number(0, 7 * 24 * 60, "try 10")
+FORMATS = click.Choice(["png", "jpg", "webp"], case_sensitive=False)
 
 
-class Format(enum.StrEnum):
-    PNG = "png"
-    JPG = "jpg"
-    WEBP = "webp"
-
-
-def _option(group: str, text: str, *names: str, **details: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel=group, **details)
-
-
+@click.command(cls=options.GroupedCommand)
+@option("Picture", "--prompt", "-p", multiple=True, help="What to draw. It may be given several times.")
+@options.with_flags("request", Request, without=["prompt"])
+@option(
+    "Picture",
+    "--from",
+    "origin",
+    type=Path,
+    metavar="FILE",
+    help="Draw this picture again, ours or another tool's. Any flag overrides.",
+)
+@option("Picture", "--without", multiple=True, metavar="NAME", help="Drop this setting of --from's picture.")
+@option(
+    "Output", "--output", "-o", metavar="FILE", help="A .png, .jpg or .webp, or a folder. [default: zimage-SEED.png]"
+)
+@option("Output", "--format", type=FORMATS, help="The format of the files in a folder. [default: png]")
+@options.no_metadata
+@option(
+    "Exploring",
+    "--batch-count",
+    "-b",
+    default=1,
+    metavar="N",
+    help="Pictures to draw of each prompt, with consecutive seeds. [default: 1]",
+)
+@option("Exploring", "--grid", is_flag=True, help="Also save a contact sheet.")
+@option(
+    "Exploring",
+    "--sweep",
+    multiple=True,
+    metavar="SETTING=VALUES",
+    help="Make a labelled grid, such as steps=4,8,12. Once or twice.",
+)
+@option(
+    "Many pictures",
+    "--prompts",
+    type=Path,
+    metavar="FILE",
+    help="One prompt a line, or .csv or .jsonl with settings. Needs -o FOLDER.",
+)
+@option("Many pictures", "--workers", type=int, metavar="N", help="Draw --prompts on so many GPUs, on Ray.")
+@options.ray_address
+@options.with_flags("spec", ModelSpec)
+@option(
+    "Model", "--lora-model-dir", type=Path, metavar="FOLDER", help="Where named LoRAs are. [default: in --models-dir]"
+)
+@option(
+    "Model", "--keep-warm", metavar="MINUTES", help="Leave the model loaded for later commands, until so long idle."
+)
 @with_other_flags
-@options.with_flags(Request, without=["prompt"])
-@options.with_flags(ModelSpec)
 def generate(
     *,
-    prompt: Annotated[
-        list[str] | None,
-        _option("Picture", "What to draw. It may be given several times.", "--prompt", "-p", metavar="TEXT"),
-    ] = None,
+    prompt: Sequence[str],
     request: Request,
-    origin: Annotated[
-        Path | None,
-        _option(
-            "Picture", "Draw this picture again, ours or another tool's. Any flag overrides.", "--from", metavar="FILE"
-        ),
-    ] = None,
-    without: Annotated[
-        list[str] | None, _option("Picture", "Drop this setting of --from's picture.", metavar="NAME")
-    ] = None,
-    output: Annotated[
-        str | None,
-        _option(
-            "Output", "A .png, .jpg or .webp, or a folder. [default: zimage-SEED.png]", "--output", "-o", metavar="FILE"
-        ),
-    ] = None,
-    format: Annotated[Format | None, _option("Output", "The format of the files in a folder. [default: png]")] = None,
-    no_metadata: options.NoMetadata = False,
-    batch_count: Annotated[
-        int, _option("Exploring", "Pictures to draw of each prompt, with consecutive seeds.", "--batch-count", "-b")
-    ] = 1,
-    grid: Annotated[bool, _option("Exploring", "Also save a contact sheet.", "--grid")] = False,
-    sweep: Annotated[
-        list[str] | None,
-        _option("Exploring", "Make a labelled grid, such as steps=4,8,12. Once or twice.", metavar="SETTING=VALUES"),
-    ] = None,
-    prompts: Annotated[
-        Path | None,
-        _option(
-            "Many pictures", "One prompt a line, or .csv or .jsonl with settings. Needs -o FOLDER.", metavar="FILE"
-        ),
-    ] = None,
-    workers: Annotated[int | None, _option("Many pictures", "Draw --prompts on so many GPUs, on Ray.")] = None,
-    ray_address: options.RayAddress = None,
+    origin: Path | None,
+    without: Sequence[str],
+    output: str | None,
+    format: str | None,
+    no_metadata: bool,
+    batch_count: int,
+    grid: bool,
+    sweep: Sequence[str],
+    prompts: Path | None,
+    workers: int | None,
+    ray_address: str | None,
     spec: ModelSpec,
-    lora_model_dir: Annotated[
-        Path | None, _option("Model", "Where named LoRAs are. [default: in --models-dir]", metavar="FOLDER")
-    ] = None,
-    keep_warm: Annotated[
-        str | None,
-        _option("Model", "Leave the model loaded for later commands, until so long idle.", metavar="MINUTES"),
-    ] = None,
+    lora_model_dir: Path | None,
+    keep_warm: str | None,
 ) -> None:
-    axes = parse_sweeps(sweep or [])
+    axes = parse_sweeps(sweep)
     if prompt:
         request = replace(request, prompt=prompt[0])
     if bool(prompt or any(axis.name == "prompt" for axis in axes)) == bool(prompts) and (prompts or not origin):
@@ -109,7 +115,7 @@ def generate(
         raise InputError("--workers shares out a file of prompts; give one with --prompts")
     if without and not origin:
         raise InputError("--without drops a setting of --from's picture; give one, or leave it out")
-    if axes and (prompts or batch_count > 1 or len(prompt or []) > 1):
+    if axes and (prompts or batch_count > 1 or len(prompt) > 1):
         raise InputError("--sweep varies one picture; to vary its seed or its prompt, sweep seed=1,2,3 or prompt=A|B")
     Integer(1, MAX_PICTURES, "leave it out for one picture").check("--batch-count", batch_count)
     ray = options.ray_options("--workers", workers, ray_address)
@@ -124,9 +130,7 @@ def generate(
     request = replace(with_named_loras(replace(request, prompt=None), loras), prompt=request.prompt)
     recorded: Record = {}
     if origin:
-        request, spec, recorded = recall(
-            home_expanded(origin), request, replace(spec, models_dir=models), without or ()
-        )
+        request, spec, recorded = recall(home_expanded(origin), request, replace(spec, models_dir=models), without)
     request = decode_images(request)
     rows = read_prompts(file := home_expanded(prompts), request) if prompts else []
     controlled = any(each.control_image for each in (request, *(row.request for _, row in rows)))
@@ -143,7 +147,7 @@ def generate(
         encoding = Encoding(f".{format}" if format else _usual_suffix(rows), not no_metadata)
         work = FileRun(file, rows, request.seed, batch_count, home_expanded(output), encoding, spec, ray)
     else:
-        requests = _requests(request, prompt or [], batch_count, axes, loras)
+        requests = _requests(request, prompt, batch_count, axes, loras)
         destination, encoding = _output(
             output, 1 if axes else len(requests) * batch_count, format, not no_metadata, request
         )
@@ -166,7 +170,9 @@ def _warm_minutes(typed: str | None) -> float:
     return WARM_MINUTES.parse("--keep-warm", typed or 0)
 
 
-def _requests(request: Request, prompts: list[str], count: int, axes: list[Axis], loras: NamedFiles) -> list[Request]:
+def _requests(
+    request: Request, prompts: Sequence[str], count: int, axes: list[Axis], loras: NamedFiles
+) -> list[Request]:
     """Returns a request for each prompt, or for each cell of a grid. All have their seeds."""
     seeds = consecutive_seeds(request.seed, count * max(1, len(prompts)))[::count]
     texts = prompts or [request.prompt or ""]
@@ -188,7 +194,7 @@ def _usual_suffix(rows: list[tuple[int, Row]]) -> str:
 
 
 def _output(
-    output: str | None, count: int, format: Format | None, metadata: bool, request: Request
+    output: str | None, count: int, format: str | None, metadata: bool, request: Request
 ) -> tuple[Destination, Encoding]:
     destination = choose_destination(output, count, f"zimage.{format or 'png'}")
     if destination.exact:

@@ -1,5 +1,7 @@
 """`zimage info`"""
 
+import click
+
 from zimage import files
 from zimage.cli import options
 from zimage.cli.remembered import config_file, remembered, with_defaults
@@ -8,7 +10,8 @@ from zimage.notices import printable
 from zimage.request.model import ModelSpec
 
 
-@options.with_flags(ModelSpec, only=["device", "dtype"])
+@click.command()
+@options.with_flags("spec", ModelSpec, only=["device", "dtype"])
 def info(*, spec: ModelSpec) -> None:
     from zimage import devices
     from zimage.bench.timing import versions

@@ -3,9 +3,9 @@
 import json
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument
+import click
 
 from zimage.files import home_expanded, reading
 from zimage.notices import printable
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 SIZES = ("layers", "dim", "head_dim", "ffn_dim", "widths", "places", "refining")
 
 
-def inspect(file: Annotated[Path, Argument(help="A picture, or a safetensors or GGUF file.")]) -> None:
+@click.command(epilog="FILE is a picture, or a safetensors or GGUF file.")
+@click.argument("file", type=Path)
+def inspect(file: Path) -> None:
     with reading(file), home_expanded(file).open("rb") as stream:
         opening = stream.read(12)
     is_picture = opening.startswith((b"\x89PNG", b"\xff\xd8\xff")) or opening[8:] == b"WEBP" or opening[4:8] == b"ftyp"

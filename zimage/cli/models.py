@@ -1,5 +1,7 @@
 """`zimage models`"""
 
+import click
+
 from zimage.cli import options
 from zimage.cli.remembered import config_file, with_defaults
 from zimage.errors import InputError
@@ -9,7 +11,8 @@ from zimage.request.folders import SUBFOLDERS, NamedFiles
 from zimage.request.model import ModelSpec
 
 
-@options.with_flags(ModelSpec, only=["models_dir"])
+@click.command()
+@options.with_flags("spec", ModelSpec, only=["models_dir"])
 def models(*, spec: ModelSpec) -> None:
     folder = with_defaults(spec, own_model=True).located().models_dir
     if not folder:

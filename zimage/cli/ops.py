@@ -4,10 +4,10 @@ import csv
 import json
 import sys
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import typer
-from typer import Argument, Option
+import click
 
 from zimage.cli import options
 from zimage.cli.terminal import print_table
@@ -18,14 +18,16 @@ from zimage.request.model import ModelSpec
 if TYPE_CHECKING:
     from zimage.conformance.timing import Timing
 
-app = typer.Typer(no_args_is_help=True)
-Names = Annotated[list[str] | None, Argument(metavar="[OP]...", help="[default: all]", show_default=False)]
+ops = click.Group()
+with_names = click.argument("names", nargs=-1, metavar="[OP]...")
+ALL_BY_DEFAULT = "With no OP, it takes them all."
 
 
-@app.command()
-@options.with_flags(ModelSpec, only=["device"])
+@ops.command(epilog=ALL_BY_DEFAULT)
+@with_names
+@options.with_flags("spec", ModelSpec, only=["device"])
 @options.with_imitation
-def test(names: Names = None, *, spec: ModelSpec) -> None:
+def test(*, names: Sequence[str], spec: ModelSpec) -> None:
     """Check every declared case: kernels on a GPU, references on a CPU."""
     from zimage import devices
     from zimage.conformance.checking import Outcome, check
@@ -48,13 +50,15 @@ def test(names: Names = None, *, spec: ModelSpec) -> None:
     for (outcome, reason), count in sorted(total.items()):
         print(f"{count:6} {outcome}{f': {reason}' if reason else ''}")
     if total[Outcome.FAILED, ""]:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
-@app.command()
-@options.with_flags(ModelSpec, only=["device"])
+@ops.command(epilog=ALL_BY_DEFAULT)
+@with_names
+@options.with_flags("spec", ModelSpec, only=["device"])
+@options.as_json
 @options.with_imitation
-def bench(names: Names = None, *, spec: ModelSpec, as_json: options.AsJson = False) -> None:
+def bench(*, names: Sequence[str], spec: ModelSpec, as_json: bool) -> None:
     """Time the large cases on a GPU, beside torch and a plain copy."""
     from zimage import devices
     from zimage.bench.timing import versions
@@ -91,8 +95,10 @@ def _cells(times: "Timing") -> list[str]:
     return [*rates, *(f"{seconds / times.seconds:.2f}x" if seconds else "-" for seconds in times[2:])]
 
 
-@app.command()
-def support(names: Names = None, as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False) -> None:
+@ops.command(epilog=ALL_BY_DEFAULT)
+@with_names
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+def support(*, names: Sequence[str], as_csv: bool) -> None:
     """Print what each backend runs, for each op and type."""
     from zimage.conformance import support as table
     from zimage.conformance.trials import choose_ops

@@ -1,12 +1,10 @@
 """Flags, made from the declarations of the settings."""
 
 import functools
-import inspect
 from collections.abc import Callable, Collection
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
-from typer.core import TyperCommand
+import click
 
 from zimage.errors import InputError
 from zimage.request.kinds import Choice, Integer, Switch
@@ -15,86 +13,69 @@ from zimage.request.settings import Declared, Setting, check_all
 from zimage.service.cluster import RayOptions
 
 Command = Callable[..., None]
-NoMetadata = Annotated[
-    bool, Option("--no-metadata", help="Keep the prompt and settings out of the pictures.", rich_help_panel="Output")
-]
-RayAddress = Annotated[
-    str | None,
-    Option(metavar="HOST:PORT", help="A running Ray cluster. [default: this machine]", rich_help_panel="Many pictures"),
-]
-IMITATED_SMS = Choice.of(("75", "80", "86", "89"))
-AsSm = Annotated[
-    str | None, Option(metavar="75|80|86|89", help="Run an older card's code on this one. The times stay this card's.")
-]
-AsJson = Annotated[bool, Option("--json", help="Print one object.")]
+Decorator = Callable[[Command], Command]
 
+IMITATED_SMS = Choice.of(("75", "80", "86", "89"))
 GROUPS = ("Picture", "Output", "Exploring", "Photos", "Guidance", "Sampling", "Many pictures", "Model", "Options")
 
 
-class GroupedCommand(TyperCommand):
-    """Its help has a heading for each task. Typer does that only through Rich, which is slow to import."""
+class GroupedOption(click.Option):
+    def __init__(self, *arguments: Any, group: str, **details: Any) -> None:
+        super().__init__(*arguments, **details)
+        self.group = group
 
-    def format_options(self, ctx: Any, formatter: Any) -> None:
+
+class GroupedCommand(click.Command):
+    """Its help has a heading for each task."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for group in GROUPS:
-            own = (
-                each for each in self.get_params(ctx) if (getattr(each, "rich_help_panel", None) or "Options") == group
-            )
+            own = (each for each in self.get_params(ctx) if getattr(each, "group", "Options") == group)
             with formatter.section(group):
                 formatter.write_dl([record for each in own if (record := each.get_help_record(ctx))])
 
 
+def option(group: str, *names: str, **details: Any) -> Decorator:
+    return click.option(*names, cls=GroupedOption, group=group, **details)
+
+
+no_metadata = option("Output", "--no-metadata", is_flag=True, help="Keep the prompt and settings out of the pictures.")
+ray_address = option(
+    "Many pictures", "--ray-address", metavar="HOST:PORT", help="A running Ray cluster. [default: this machine]"
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one object.")
+
+
 def with_flags(
-    declared: type[Declared], only: Collection[str] | None = None, without: Collection[str] = ()
-) -> Callable[[Command], Command]:
-    """Gives a command a flag for each setting, in place of its parameter of the type `declared`."""
+    parameter: str, declared: type[Declared], only: Collection[str] | None = None, without: Collection[str] = ()
+) -> Decorator:
+    """Gives a command a flag for each setting. They reach it together, as its `parameter` of the type `declared`."""
     settings = [each for name, each in declared.settings().items() if name in (only or [name]) and name not in without]
 
     def decorate(command: Command) -> Command:
-        parameters = list(inspect.signature(command).parameters.values())
-        [replaced] = [parameter for parameter in parameters if parameter.annotation is declared]
-
         @functools.wraps(command)
         def parse_and_run(**arguments: Any) -> None:
             typed = {each: arguments.pop(each.name) for each in settings}
             parsers = {
-                s.name: functools.partial(s.as_flag.parse, text) for s, text in typed.items() if text is not None
+                each.name: functools.partial(each.as_flag.parse, text)
+                for each, text in typed.items()
+                if text not in (None, ())
             }
-            command(**arguments, **{replaced.name: declared(**check_all(parsers))})
+            command(**arguments, **{parameter: declared(**check_all(parsers))})
 
-        at = parameters.index(replaced)
-        parameters[at : at + 1] = (
-            _parameter(each, each.group or ("Model" if declared is ModelSpec else "Picture")) for each in settings
-        )
-        # Typer reads both.
-        parse_and_run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        parse_and_run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        for each in reversed(settings):
+            _flag(each, each.group or ("Model" if declared is ModelSpec else "Picture"))(parse_and_run)
         return parse_and_run
 
     return decorate
 
 
-def _parameter(setting: Setting, group: str) -> inspect.Parameter:
-    if isinstance(setting.kind, Switch):
-        flag = setting.as_flag.name
-        switch = Option(
-            f"{flag}/--no-{flag.removeprefix('--')}", help=setting.help, show_default=False, rich_help_panel=group
-        )
-        return keyword(setting.name, Annotated[bool | None, switch])
-    names = setting.as_flag.name, *setting.other_flags
-    option = Option(*names, metavar=setting.kind.metavar, help=setting.help, show_default=False, rich_help_panel=group)
-    annotation = Annotated[list[str] | None, option] if setting.kind.repeats else Annotated[str | None, option]
-    return keyword(setting.name, annotation)
-
-
-def keyword(name: str, annotation: object) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-def with_parameters(wrapper: Command, added: list[inspect.Parameter]) -> Command:
-    """Shows Typer the wrapped command's parameters, and then these."""
-    signature = inspect.signature(wrapper)
-    wrapper.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *added])  # type: ignore[attr-defined]
-    return wrapper
+def _flag(setting: Setting, group: str) -> Decorator:
+    flag, kind = setting.as_flag.name, setting.kind
+    if isinstance(kind, Switch):
+        return option(group, f"{flag}/--no-{flag.removeprefix('--')}", setting.name, default=None, help=setting.help)
+    names = flag, *setting.other_flags, setting.name
+    return option(group, *names, metavar=kind.metavar, multiple=kind.repeats, help=setting.help)
 
 
 def ray_options(flag: str, count: int | None, address: str | None) -> RayOptions | None:
@@ -108,8 +89,13 @@ def ray_options(flag: str, count: int | None, address: str | None) -> RayOptions
 def with_imitation(command: Command) -> Command:
     """Gives a command `--as-sm`."""
 
+    @click.option(
+        "--as-sm",
+        metavar=IMITATED_SMS.metavar,
+        help="Run an older card's code on this one. The times stay this card's.",
+    )
     @functools.wraps(command)
-    def imitate_and_run(as_sm: str | None = None, **arguments: Any) -> None:
+    def imitate_and_run(as_sm: str | None, **arguments: Any) -> None:
         if as_sm is None:
             return command(**arguments)
         sm = int(IMITATED_SMS.parse("--as-sm", as_sm))
@@ -118,4 +104,4 @@ def with_imitation(command: Command) -> Command:
         with imitating(sm):
             return command(**arguments)
 
-    return with_parameters(imitate_and_run, [keyword("as_sm", AsSm)])
+    return imitate_and_run

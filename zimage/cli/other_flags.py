@@ -1,11 +1,11 @@
 """stable-diffusion.cpp's flags that change no picture, and have nothing to do here. They are accepted and hidden."""
 
 import functools
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
+import click
 
-from zimage.cli.options import Command, keyword, with_parameters
+from zimage.cli.options import Command
 from zimage.request.kinds import Choice
 
 SWITCHES = (
@@ -13,25 +13,18 @@ SWITCHES = (
     *("--fa", "--diffusion-fa", "--vae-tiling", "--vae-conv-direct", "--diffusion-conv-direct"),
 )
 WITH_VALUES = ("-t", "--threads", "--vae-tile-size", "--vae-tile-overlap", "--lora-apply-mode")
-# Any other value of these would change the picture.
-ONLY_VALUES = {"rng": (["--rng"], "cpu"), "mode": (["--mode", "-M"], "img_gen")}
 
 
 def with_other_flags(command: Command) -> Command:
-    hidden = [
-        keyword("switches", Annotated[int | None, Option(*SWITCHES, count=True, hidden=True)]),
-        keyword("with_values", Annotated[list[str] | None, Option(*WITH_VALUES, hidden=True)]),
-        *(
-            keyword(name, Annotated[str | None, Option(*flags, hidden=True)])
-            for name, (flags, _) in ONLY_VALUES.items()
-        ),
-    ]
-
+    @click.option(*SWITCHES, "switches", count=True, hidden=True, expose_value=False)
+    @click.option(*WITH_VALUES, "with_values", multiple=True, hidden=True, expose_value=False)
+    @click.option("--rng", hidden=True)
+    @click.option("--mode", "-M", hidden=True)
     @functools.wraps(command)
-    def drop_and_run(**arguments: Any) -> None:
-        typed = {parameter.name: arguments.pop(parameter.name) for parameter in hidden}
-        for name, (flags, value) in ONLY_VALUES.items():
-            Choice.of([value]).parse(flags[0], typed[name] or value)
+    def check_and_run(rng: str | None, mode: str | None, **arguments: Any) -> None:
+        # Any other value of these would change the picture.
+        Choice.of(["cpu"]).parse("--rng", rng or "cpu")
+        Choice.of(["img_gen"]).parse("--mode", mode or "img_gen")
         command(**arguments)
 
-    return with_parameters(drop_and_run, hidden)
+    return check_and_run

@@ -1,6 +1,6 @@
 """Every way in which an op is declared to be tried."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +43,9 @@ class Trial:
         return None if self.hopper or card(device).sm == 90 else "this card runs it anyway"
 
 
-def choose_ops(names: Iterable[str] | None) -> list[Op[..., Any]]:
-    for name in names or ():
+def choose_ops(names: Sequence[str]) -> list[Op[..., Any]]:
+    """Returns the named ops, or with no names all."""
+    for name in names:
         if name not in OPS:
             raise InputError(f"there is no op {name!r}; try one of {', '.join(sorted(OPS))}")
     return [OPS[name] for name in dict.fromkeys(names or sorted(OPS))]
