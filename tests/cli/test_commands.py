@@ -1,6 +1,7 @@
 """The command line, as a user types it."""
 
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -157,6 +158,41 @@ def test_a_picture_imports_no_slow_library(folder, tmp_path):
     modules = imported_by("generate", "-p", "a cat", "--model", folder, "-W", 16, "-H", 16, "-o", tmp_path / "a.png")
     assert (tmp_path / "a.png").exists()
     assert modules.isdisjoint({"transformers", "diffusers", "huggingface_hub", "torch._dynamo", "sympy", "pydantic"})
+
+
+ENDING = """
+import atexit, os, sys, threading, time
+from zimage import __main__ as process
+
+class Library:
+    def __del__(self, write=os.write):
+        write(1, b"unloaded")
+
+def main():
+    threading.Thread(target=lambda: (time.sleep(0.05), print("thread"))).start()
+    atexit.register(print, "handler")
+    sys.exit(int(sys.argv[1]))
+
+sys.library, process.main = Library(), main
+process.run()
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "status", "variables", "last"),
+    [
+        ("zimage", 0, {}, ""),
+        ("zimage", 3, {}, "unloaded"),
+        ("zimage", 0, {"CUDA_INJECTION64_PATH": "profiler.so"}, "unloaded"),
+        ("notebook", 0, {}, "unloaded"),
+    ],
+)
+def test_a_success_skips_only_the_unloading(tmp_path, program, status, variables, last):
+    (tmp_path / program).write_text(ENDING)
+    environment = os.environ | {"PYTHONUNBUFFERED": "", "PYTHONPATH": str(ROOT)} | variables
+    command = [sys.executable, tmp_path / program, str(status)]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout) == (status, f"thread\nhandler\n{last}")
 
 
 def test_inspect_says_what_else_a_picture_carries(zimage):
