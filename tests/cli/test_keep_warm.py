@@ -17,6 +17,7 @@ import pytest
 from tiny import ROOT
 
 from zimage.cli.warm import client, contact
+from zimage.request.model import ModelSpec
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
 DRAW = ["generate", "--model", "demo", "--device", "cpu", "-p", "a red circle", "-W", 32, "-H", 32, "--seed", 1]
@@ -109,6 +110,15 @@ def test_it_gives_way_survives_a_kill_and_ends_when_idle(zimage, tmp_path):
     assert zimage(*draw, "--keep-warm", 0.03).code == 0
     wait_for_the_end(warm_pid())
     assert not (contact.folder() / "contact.json").exists()
+
+
+def test_an_environment_is_the_same_under_each_name_of_its_python(monkeypatch):
+    spec = ModelSpec(model="demo")
+    first = contact.identity(spec)
+    monkeypatch.setattr(sys, "executable", f"{sys.executable}3")
+    assert contact.identity(spec) == first
+    monkeypatch.setattr(sys, "prefix", "another")
+    assert contact.identity(spec) != first
 
 
 def test_a_model_that_cannot_be_opened_leaves_nothing_running(zimage):

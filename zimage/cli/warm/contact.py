@@ -52,7 +52,7 @@ def identity(spec: ModelSpec) -> str:
     for name, default in (("quant", "none"), ("attention", "exact"), ("model", DEFAULT_MODEL)):
         model.setdefault(name, default)
     variables = {name: value for name, value in os.environ.items() if name.startswith(VARIABLES)}
-    return json.dumps([__version__, sys.executable, __file__, model, variables], sort_keys=True)
+    return json.dumps([__version__, sys.prefix, __file__, model, variables], sort_keys=True)
 
 
 def publish(address: str, key: bytes) -> None:
