@@ -77,6 +77,7 @@ def measure(_: object) -> dict:
     result: dict = {str(size): _at_size(engine, size) for size in (1024, 512)}
     runner, latent = engine.load(), torch.randn(16, 128, 128, device="cuda")
     result["vae"] = statistics.median(seconds(lambda: runner.autoencoder.decode(latent)) for _ in range(9))
+    runner.prompts.forget()
     result["text_encoder"] = statistics.median(seconds(lambda: runner.prompts.encode("a lovely cat")) for _ in range(9))
     result["profile"] = timing.profile(engine, protocol(engine, 1024))
     result["profile"]["kernels"] = dict(list(result["profile"]["kernels"].items())[:12])

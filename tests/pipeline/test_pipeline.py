@@ -10,8 +10,10 @@ from tiny import paint
 from zimage import ZImagePipeline, devices, ops
 from zimage.checkpoint.reader import Reader
 from zimage.engine import prompts
+from zimage.engine.pixels import is_finite
 from zimage.errors import InputError, NotEnoughMemoryError
 from zimage.model.positions import patchify, unpatchify
+from zimage.model.qwen import Qwen
 from zimage.request.request import Request
 
 
@@ -57,6 +59,27 @@ def test_recent_prompts_are_remembered_and_old_ones_forgotten(pipe):
         loaded.prompts.caption(str(token))
         assert loaded.prompts.caption("a cat") is first
     assert len(loaded.prompts.captions) == prompts.RECENT_PROMPTS
+
+
+def test_the_text_encoder_is_queued_once_and_before_the_noise_is_drawn(pipe, monkeypatch):
+    calls, each, randn = [], Qwen.each, torch.randn
+    pipe.engine.load().prompts.forget()
+    monkeypatch.setattr(Qwen, "each", lambda *arguments: calls.append("text") or each(*arguments))
+    monkeypatch.setattr(torch, "randn", lambda *shape, **options: calls.append("noise") or randn(*shape, **options))
+    for prompt in ("a cat", "a dog"):
+        request = Request(prompt=prompt, negative_prompt="blurred", guidance=2, width=32, height=32, steps=1)
+        pipe.engine.generate(pipe.engine.resolve(request), upcoming=["a fox"])
+    assert calls == ["text", "text", "noise", "text", "noise"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_one_value_that_is_not_finite_is_found_and_large_ones_pass(dtype):
+    x = torch.full((300, 301), 60_000, dtype=dtype)
+    assert is_finite(x)
+    for values in ([torch.nan], [torch.inf], [-torch.inf], [torch.inf, -torch.inf]):
+        damaged = x.clone()
+        damaged[-1, -len(values) :] = torch.tensor(values)
+        assert not is_finite(damaged)
 
 
 def test_the_longest_prompt_is_used_whole(pipe):

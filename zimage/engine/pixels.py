@@ -1,5 +1,7 @@
 """Between PIL pictures and tensors."""
 
+import math
+
 import numpy as np
 import torch
 from PIL import Image
@@ -20,9 +22,14 @@ def to_pil(picture: Tensor | Image.Image) -> Image.Image:
     return Image.fromarray(picture.mul(255).round_().to(torch.uint8).cpu().numpy())
 
 
+def is_finite(x: Tensor) -> bool:
+    """Any NaN or infinity reaches the sum, which takes one kernel where `isfinite().all()` takes five."""
+    return math.isfinite(x.sum(dtype=torch.float32).item())
+
+
 def require_finite(x: Tensor, stage: str, dtype: torch.dtype) -> Tensor:
     """Rounding would turn NaN into black, so each stage's result is checked."""
-    if not x.isfinite().all():
+    if not is_finite(x):
         other = ", or try `dtype=bfloat16` or `dtype=float32`" if dtype == torch.float16 else ""
         raise NotFiniteError(
             f"the {stage} gave NaN or infinity; its weights may be damaged, so download them again{other}"

@@ -25,7 +25,7 @@ class PromptEncoder:
         self.checkpoint, self.networks, self.graphs = checkpoint, networks, graphs
         self.captions: dict[object, Tensor] = {}
         self.encoded: dict[object, Tensor] = {}
-        """The results of the last pass of a text encoder that is not resident. No LoRA changes them."""
+        """The results of the last `encode_ahead`. No LoRA changes them."""
         self._has_streamed = False
 
     def forget(self) -> None:
@@ -51,17 +51,22 @@ class PromptEncoder:
         return require_finite(encoded.to(self.networks.device), "text encoder", self.networks.precision.weights)
 
     def encode_ahead(self, needed: Sequence[str], upcoming: Iterable[str]) -> None:
-        """If the text encoder must be brought in for the `needed` prompts, it encodes later ones too."""
+        """Queues the text encoder without waiting for it, so the host can make the noise and fit the photos meanwhile.
+
+        If it must be brought in for the `needed` prompts, it encodes later ones too.
+        """
         known = self.captions.keys() | self.encoded.keys()
-        if not self.networks.plan.streamed_text_layers or known >= set(map(_key, needed)):
+        if known >= set(map(_key, needed)):
             return
+        streams = bool(self.networks.plan.streamed_text_layers)
         ids: dict[object, list[int]] = {}
-        for prompt in itertools.chain(needed, itertools.islice(upcoming, MAX_LOOKAHEAD)):
+        for prompt in itertools.chain(needed, itertools.islice(upcoming, MAX_LOOKAHEAD if streams else 0)):
             if len(ids) < MAX_PROMPTS_A_PASS and _key(prompt) not in self.captions.keys() | ids.keys():
                 with contextlib.suppress(InputError):  # A bad prompt is refused in its own turn.
                     ids[_key(prompt)] = self.checkpoint.tokenize(prompt)
         if ids:
-            self.encoded = {key: each.cpu() for key, each in zip(ids, self._pass(list(ids.values())), strict=True)}
+            outputs = zip(ids, self._pass(list(ids.values())), strict=True)
+            self.encoded = {key: output.cpu() if streams else output for key, output in outputs}
 
     def _pass(self, prompts: list[list[int]]) -> list[Tensor]:
         encoder = self.networks.text_encoder

@@ -6,7 +6,7 @@ from torch import Tensor
 from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.engine.autoencoder import Autoencoder
 from zimage.engine.graphs import Graphs
-from zimage.engine.pixels import require_finite
+from zimage.engine.pixels import is_finite, require_finite
 from zimage.engine.prompts import PromptEncoder
 from zimage.loading.merging import ActiveLoras
 from zimage.loading.networks import Networks
@@ -54,7 +54,7 @@ class ModelRunner:
         latent = torch.zeros(dit.config.latent_channels, 8, 8, device=self.device)
         patches = patchify(latent)
         torch.add(patches, dit(patches, caption, dit.rope(len(caption), 4, 4), affines[0], final_scales[0]))
-        self.networks.vae(latent).float().isfinite().all()
+        is_finite(self.networks.vae(latent).float())
 
     def finite(self, x: Tensor, stage: str) -> Tensor:
         return require_finite(x, stage, self.networks.precision.weights)
