@@ -166,8 +166,12 @@ def test_nothing_is_lost_and_the_gallery_can_be_worked_in(visit, tmp_path):
         page.reload()
         prompts = page.locator("figure .prompt")
         expect(prompts).to_have_text(["a blue square", "a red circle"])
-        button(page, "Draw").click()
+        button(page, "Resume").click()
         assert {"mask", "sampler"} <= read_metadata(finished(page, 3)).record.keys()
+        button(page, "Draw").click()
+        assert {"mask", "sampler"} <= read_metadata(finished(page, 4)).record.keys()
+        button(page, "Delete").click()
+        expect(prompts).to_have_count(3)
         button(page, "Delete").click()
         expect(prompts).to_have_count(2)
         page.get_by_label("Search").fill("RED")
@@ -259,6 +263,62 @@ def test_the_queue(visit, server, steps, monkeypatch):
     expect(field(page, "seed")).to_have_value("77")
 
 
+@pytest.mark.parametrize(("variation", "counter"), [("", "seed"), ("0.3", "variation_seed")])
+def test_a_reload_only_pauses_the_queue(visit, server, steps, tmp_path, variation, counter):
+    page = visit(server)
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.get_by_text("More").click()
+    send(page, png(tiny.photo(32, 32)))
+    expect(page.get_by_alt_text("The photo to edit")).to_be_visible()
+    jobs = page.locator("#queue article")
+    for name, value in {"steps": "1", "strength": "1", "variation": variation}.items():
+        field(page, name).fill(value)
+    for index, (prompt, count) in enumerate([("one", "3"), ("dropped", ""), ("two", "")]):
+        field(page, "prompt").fill(prompt)
+        field(page, "n").fill(count)
+        page.keyboard.press("Control+Enter")
+        expect(jobs).to_have_count(index + 1)
+    button(page, "Remove photo").click()
+    jobs.nth(1).get_by_text("Stop").click()
+    steps.release()
+    finished(page, 1)
+
+    page.reload()
+    expect(jobs.locator(".prompt")).to_have_text(["one", "two"])
+    expect(jobs.locator(".state")).to_have_text(["Paused", "Paused"])
+    until(lambda: server.state.metrics.requests.labels(499)._value.get() == 3)
+    steps.release(100)
+    button(page, "Resume").click()
+    expect(page.locator("figure")).to_have_count(4)
+    expect(page.locator("#queue")).to_be_hidden()
+    records = [read_metadata(file).record for file in (tmp_path / "gallery").glob("*.png")]
+    assert all("init_image" in record for record in records)
+    ones = [record for record in records if record["prompt"] == "one"]
+    first, *others = sorted(record.get(counter, 0) for record in ones)
+    assert others == [first + 1, first + 2]
+    assert len({record["seed"] for record in ones}) == (1 if variation else 3)
+    assert stored_jobs(page) == 0
+
+
+def stored_jobs(page):
+    return page.evaluate("import('./page/storage.js').then(({ loadAll }) => loadAll('job ')).then((all) => all.length)")
+
+
+def test_another_tab_leaves_the_queue_alone_until_the_first_is_closed(browser, server, steps):
+    with browser.new_context() as profile:
+        first, second = profile.new_page(), profile.new_page()
+        first.goto(server.url)
+        field(first, "prompt").fill("one")
+        button(first, "Draw").click()
+        until(lambda: stored_jobs(first))
+        second.goto(server.url)
+        assert stored_jobs(second) == 1
+        expect(second.locator("#queue")).to_be_hidden()
+        first.close()
+        second.reload()
+        expect(second.locator("#queue .state")).to_have_text("Paused")
+
+
 @pytest.mark.parametrize(("gap", "previews"), [(0, 3), (3600, 0)])
 def test_a_quick_picture_gets_no_previews(server, monkeypatch, gap, previews):
     monkeypatch.setitem(PREVIEWS, "preview_gap", gap)
@@ -309,6 +369,7 @@ def test_errors_in_the_pages_words_loras_and_a_control_image(visit, deep, tmp_pa
         page.get_by_label("Cache").check()
         button(page, "Draw").click()
         expect(page.get_by_role("alert")).to_contain_text("try progressive instead")
+        expect(page.locator("#queue")).to_be_hidden()
         page.get_by_label("Cache").uncheck()
         page.get_by_label("<b>film", exact=True).check()
         page.get_by_label("Strength of").fill("0,5")

@@ -14,7 +14,7 @@ export async function call(path, options = {}) {
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `the server answered ${response.status}`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { status: response.status, type: body?.error?.type });
 }
 
 export const json = async (path, options) => (await call(path, options)).json().catch(unreachable);
@@ -36,7 +36,7 @@ export async function* draw({ fields, loras, files }, signal) {
     rest = events.pop();
     for (const text of events) {
       const event = JSON.parse(text.slice(text.indexOf("data: ") + 6));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw Object.assign(new Error(event.error.message), { type: event.error.type });
       yield event;
     }
   }

@@ -2,9 +2,9 @@
 
 import { Brush } from "./brush.js";
 import { $, guarded, show } from "./dom.js";
-import { saveFiles } from "./storage.js";
+import { save } from "./storage.js";
 
-const remember = async () => saveFiles(await readFiles());
+const remember = async () => save("form", await readFiles());
 const brush = new Brush($("mask"), $("cursor"), $("brush"), $("eraser"), remember);
 let photo;
 let control;

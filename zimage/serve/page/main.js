@@ -4,15 +4,15 @@ import { blob, json, pathOf, posting } from "./api.js";
 import { $, capitalised, complain, guarded } from "./dom.js";
 import { readFiles, setFiles, setPhoto } from "./editor.js";
 import { applicable, buildForm, field, model, readSettings, setSize, writeSettings } from "./form.js";
-import { actions, addPicture, list } from "./gallery.js";
+import { actions, list } from "./gallery.js";
 import { enqueue, stopFirst } from "./queue.js";
-import { loadFiles, loadText, saveText } from "./storage.js";
+import { load, loadText, saveText } from "./storage.js";
 
 const VARIATION = "0.2";
 const HEALTH_MILLISECONDS = 2000;
 const STATES = { loading: "loading the model…", failed: "the model failed to load" };
 // Drawing waits until the form's files are in place, and until the server has said what each setting needs.
-let filling = loadFiles().then((files) => files && setFiles(files)).catch(complain);
+let filling = load("form").then((files) => files && setFiles(files)).catch(complain);
 let connected = false;
 
 async function connect() {
@@ -28,7 +28,7 @@ async function submit() {
   if (!connected) await connect();
   await filling;
   const { fields, loras } = readSettings(), files = await readFiles();
-  enqueue({ fields: applicable(fields, files), loras, files }, addPicture);
+  enqueue({ fields: applicable(fields, files), loras, files });
 }
 
 async function sourcesOf({ sources }) {
@@ -48,8 +48,8 @@ const reuse = (settings) => fill(async () => {
   field("prompt").focus();
 });
 
-const edit = (load, prompt) => fill(async () => {
-  await setPhoto(await load());
+const edit = (fetchPhoto, prompt) => fill(async () => {
+  await setPhoto(await fetchPhoto());
   if (prompt) field("prompt").value = prompt;
   setSize("", "");
   $("easel").scrollIntoView({ block: "start" });
@@ -61,11 +61,11 @@ Object.assign(actions, {
   async vary({ settings }) {
     const variation_seed = String(crypto.getRandomValues(new Uint32Array(1))[0]);
     const fields = { variation: VARIATION, ...settings.fields, variation_seed };
-    enqueue({ fields, loras: settings.loras, files: await sourcesOf(settings) }, addPicture);
+    enqueue({ fields, loras: settings.loras, files: await sourcesOf(settings) });
   },
   async enlarge(entry) {
     const { fields: { prompt }, loras } = entry.settings ?? readSettings();
-    enqueue({ fields: { prompt, hires: "2" }, loras, files: { image: await blob(pathOf(entry)) } }, addPicture);
+    enqueue({ fields: { prompt, hires: "2" }, loras, files: { image: await blob(pathOf(entry)) } });
   },
 });
 
