@@ -47,7 +47,7 @@ def reference(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tens
     cos, sin = turns[:, None].unbind(-1)
     pairs, axis = ((2, -1), -2) if heads.half_split else ((-1, 2), -1)
     for x, weight in zip(heads.split(qkv)[:2], weights.chunk(2), strict=True):
-        a, b = (rms(x.float(), heads.eps) * weight).unflatten(-1, pairs).unbind(axis)
+        a, b = rms(x, weight, heads.eps).unflatten(-1, pairs).unbind(axis)
         x.copy_(torch.stack([a * cos - b * sin, a * sin + b * cos], dim=axis).flatten(-2))
     return qkv
 

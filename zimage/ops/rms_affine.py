@@ -28,8 +28,9 @@ SOURCES: dict[Variant, tuple[Source, ...]] = {Variant(dtype): (_source(dtype, dt
 SOURCES[Variant(torch.bfloat16)] += (_source(torch.bfloat16, torch.float16),)
 
 
-def rms(x: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+def rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Returns `x / sqrt(mean(x^2) + eps) * weight` in FP32. On a GPU of any make, torch has one kernel for it."""
+    return F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps)
 
 
 def reference(
@@ -48,10 +49,9 @@ def reference(
     `centred_eps` makes the second norm a LayerNorm with that eps. `out` receives both results. `dtype` is the norm's.
     """
     if branch is not None:
-        x = (x.float() + (branch.float() if gate is None else gate * rms(branch.float(), eps))).to(x.dtype)
-    wide = x.float()
-    normed = rms(wide, eps) if centred_eps is None else rms(wide - wide.mean(-1, keepdim=True), centred_eps)
-    y = (normed * scale).to(dtype or x.dtype)
+        x = (x.float() + (branch.float() if gate is None else rms(branch, gate, eps))).to(x.dtype)
+    centred = x if centred_eps is None else x - x.float().mean(-1, keepdim=True)
+    y = rms(centred, scale, eps if centred_eps is None else centred_eps).to(dtype or x.dtype)
     return (x, y) if out is None else (out[0].copy_(x), out[1].copy_(y))
 
 
