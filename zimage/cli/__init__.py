@@ -32,6 +32,11 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except KeyboardInterrupt:  # Click would give it the status of any failure.
             ctx.exit(INTERRUPTED)
+        except click.UsageError as error:  # It may quote an argument, such as a file's name.
+            from zimage.notices import printable
+
+            error.message = printable(error.message)  # type: ignore[misc]
+            raise
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
