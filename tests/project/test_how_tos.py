@@ -56,8 +56,8 @@ def test_a_page(page, belongings, zimage):
     for command in commands:
         if not {"inspect", "--model"} & set(command):
             command += "--model", "model"
-        if "--quality" in command:  # It draws dozens of pictures.
-            command += "--steps", "1", "-W", "16", "-H", "16"
+        if "--quality" in command:  # It draws dozens of pictures, and most CPUs only emulate BF16.
+            command += "--steps", "1", "-W", "16", "-H", "16", "--dtype", "float32"
         result = zimage(*command)
         assert result.code == 0, (command, result.err)
         assert result.out
