@@ -17,6 +17,7 @@ import pytest
 from tiny import ROOT
 
 from zimage.cli.warm import client, contact
+from zimage.engine.engine import Engine
 from zimage.request.model import ModelSpec
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
@@ -65,6 +66,13 @@ def test_later_commands_use_it_as_if_it_were_not_there(zimage, monkeypatch):
     assert (out, "torch" in err, "8/8" in err) == ("warm.png\n", False, True)
     assert cold.err.splitlines()[1] in err
     assert Path("warm.png").read_bytes() == Path("../cold.png").read_bytes() == Path("../a.png").read_bytes()
+
+    assert zimage("generate", "--from", "warm.png", "--device", "cpu", "-o", "again.png").code == 0
+    assert Path("again.png").read_bytes() == Path("warm.png").read_bytes()
+    assert zimage(*DRAW, "-i", "warm.png", "-o", "edit.png").code == 0
+    Path("photo.jpg").write_text("not a picture")
+    assert "photo.jpg is not a PNG" in zimage(*DRAW, "-i", "photo.jpg").err
+    assert warm_pid() == pid
 
     refused = zimage(*DRAW, "--cache")
     assert (refused.code, "try --progressive" in refused.err) == (1, True)
@@ -119,6 +127,24 @@ def test_an_environment_is_the_same_under_each_name_of_its_python(monkeypatch):
     assert contact.identity(spec) == first
     monkeypatch.setattr(sys, "prefix", "another")
     assert contact.identity(spec) != first
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "alike"),
+    [
+        ({}, {"variant": "turbo", "dtype": "float32", "quant": "none", "attention": "exact"}, True),
+        ({"quant": "int8"}, {"quant": "int8", "variant": "turbo"}, True),
+        ({}, {"variant": "base"}, False),
+        ({}, {"dtype": "bfloat16"}, False),
+        ({}, {"quant": "int8"}, False),
+        ({}, {"attention": "int8"}, False),
+    ],
+)
+def test_a_default_and_its_value_are_the_same_model(first, second, alike):
+    specs = [ModelSpec(model="demo", device="cpu", **choices) for choices in (first, second)]
+    assert len({contact.identity(spec)[0] for spec in specs}) == 1
+    for own, asked in (specs, reversed(specs)):
+        assert Engine.open(own).chooses_like(ModelSpec(**contact.identity(asked)[1])) == alike
 
 
 def test_a_model_that_cannot_be_opened_leaves_nothing_running(zimage):

@@ -29,6 +29,8 @@ class Checkpoint:
     vae: Part
     variant: str = "turbo"
     defaults: Defaults = VARIANTS["turbo"]
+    default_variant: str = "turbo"
+    """What the variant is when none is asked for."""
     variant_is_assumed: bool = False
     default_size: int = DEFAULT_SIZE
     control: Part | None = None
@@ -111,7 +113,8 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
     listings = [list_folder(kind, source, kind.folder) for kind in kinds if kind not in parts]
     tokenizer = tokenizer or Tokenizer(find_tokenizer(source, "tokenizer"))
     found, shift = find_variant(spec, source, parts.get(TRANSFORMER))
-    variant = spec.variant or found or "turbo"
+    default_variant = found or "turbo"
+    variant = spec.variant or default_variant
     defaults = VARIANTS[variant]._replace(shift=float(shift)) if shift and variant == found else VARIANTS[variant]
     source.all([name for listing in listings for name in listing.files])
     parts |= {listing.kind: listing.open() for listing in listings}
@@ -127,6 +130,7 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
         vae=parts[VAE],
         variant=variant,
         defaults=defaults,
+        default_variant=default_variant,
         variant_is_assumed=not (spec.variant or found),
         default_size=index.get("_default_size", DEFAULT_SIZE),
         control=control.open() if control else None,

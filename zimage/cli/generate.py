@@ -131,8 +131,7 @@ def generate(
     recorded: Record = {}
     if origin:
         request, spec, recorded = recall(home_expanded(origin), request, replace(spec, models_dir=models), without)
-    request = decode_images(request)
-    rows = read_prompts(file := home_expanded(prompts), request) if prompts else []
+    rows = read_prompts(file := home_expanded(prompts), decode_images(request)) if prompts else []
     controlled = any(each.control_image for each in (request, *(row.request for _, row in rows)))
     spec = (spec if origin else with_defaults(spec, controlled)).located()
     if bool(spec.control_net) != controlled:

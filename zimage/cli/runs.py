@@ -3,9 +3,9 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from zimage.batch.folder import holding, shows_prompt
 from zimage.batch.manifest import check_manifest, write_manifest
@@ -15,6 +15,7 @@ from zimage.cli.recall import notice_other_weights
 from zimage.notices import printable, tell
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record
+from zimage.pictures.reading import decode_images
 from zimage.pictures.saving import Destination
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
@@ -30,6 +31,7 @@ OpenEngine = Callable[[], "Engine"]
 @dataclass(frozen=True)
 class PromptRun:
     requests: list[Request]
+    """They share their photos, which travel as files: pixels take longer to send than to decode."""
     count: int
     """Each request gives so many pictures."""
     destination: Destination
@@ -38,11 +40,13 @@ class PromptRun:
     """The record of a picture that is being drawn again, or nothing."""
 
     def __call__(self, open_engine: OpenEngine) -> list[Path]:
+        photos: dict[str, Any] = decode_images(self.requests[0]).images
+        requests = [replace(request, **photos) for request in self.requests]
         engine = open_engine()
         from zimage.batch.drawing import Task, draw_here
         from zimage.engine.observers import ProgressBar
 
-        for index, request in enumerate(self.requests):
+        for index, request in enumerate(requests):
             resolved = engine.resolve(request)
             record = engine.record(resolved)
             self.encoding.check(record, resolved.output_size)
@@ -51,7 +55,7 @@ class PromptRun:
             else:
                 notice_other_weights(self.recorded, record)
                 announce(engine, resolved)
-        tasks = (Task(request.nth(index), self.destination) for request in self.requests for index in range(self.count))
+        tasks = (Task(request.nth(index), self.destination) for request in requests for index in range(self.count))
         return _save_and_print(draw_here(engine, tasks, self.encoding, ProgressBar()))
 
 

@@ -83,6 +83,13 @@ class Engine:
             )
         return cls(checkpoint, spec)
 
+    def chooses_like(self, spec: ModelSpec) -> bool:
+        """Returns whether the spec, given these files, would come to this variant, device and precision."""
+        checkpoint, own = self.checkpoint, self.placement
+        other = replace(own, spec=spec)
+        alike = all(getattr(own, name) == getattr(other, name) for name in ("device", "dtype", "quant", "attention"))
+        return alike and (spec.variant or checkpoint.default_variant) == checkpoint.variant
+
     def resolve(self, request: Request, check_memory: bool = True) -> Resolved:
         """Refuses what the model or the device cannot do. Nothing is loaded or unloaded."""
         if models := self.placement.spec.models_dir:

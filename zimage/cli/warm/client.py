@@ -43,7 +43,7 @@ def ask(question: str) -> str | None:
     return None
 
 
-def _is_accepted(connection: Connection, identity: str) -> bool:
+def _is_accepted(connection: Connection, identity: contact.Identity) -> bool:
     """Waits for this command's turn. A process with another model ends instead."""
     try:
         connection.send(("run", identity))

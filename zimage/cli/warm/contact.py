@@ -20,6 +20,9 @@ from zimage.version import __version__
 
 # These choose the GPU and the model's files.
 VARIABLES = ("CUDA_", "HF_", "PYTORCH_")
+# One command may spell out what another leaves to the defaults, as `--from` does, so only the engine can compare these.
+CHOICES = ("variant", "device", "dtype", "quant", "attention")
+Identity = tuple[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,12 @@ def folder() -> Path:
     return files.cache_folder() / "warm"
 
 
-def identity(spec: ModelSpec) -> str:
-    """Returns what must be equal for a warm process to serve a command."""
-    model = spec.to_json()
-    for name, default in (("quant", "none"), ("attention", "exact"), ("model", DEFAULT_MODEL)):
-        model.setdefault(name, default)
+def identity(spec: ModelSpec) -> Identity:
+    """Returns what must be equal for a warm process to serve a command, and the command's choices."""
+    model = {"model": DEFAULT_MODEL} | spec.to_json()
+    choices = {name: model.pop(name, None) for name in CHOICES}
     variables = {name: value for name, value in os.environ.items() if name.startswith(VARIABLES)}
-    return json.dumps([__version__, sys.prefix, __file__, model, variables], sort_keys=True)
+    return json.dumps([__version__, sys.prefix, __file__, model, variables], sort_keys=True), choices
 
 
 def publish(address: str, key: bytes) -> None:

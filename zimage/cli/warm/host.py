@@ -50,12 +50,12 @@ class Output(io.TextIOBase):
 
 class Host:
     def __init__(self) -> None:
-        self.waiting = queue.SimpleQueue[tuple[Connection, str | None]]()
+        self.waiting = queue.SimpleQueue[tuple[Connection, contact.Identity | None]]()
         self.sending = threading.Lock()
         self.client: Connection | None = None
         self.terminal: contact.Terminal | None = None
         self.engine: Engine | None = None
-        self.identity: str | None = None
+        self.identity: contact.Identity | None = None
         self.name = "no model yet"
         self.versions: dict[Path, object] = {}
         self.seconds: float = FIRST_COMMAND_SECONDS
@@ -116,11 +116,18 @@ class Host:
         left = self.idle_since + self.seconds - time.monotonic()
         return "drawing" if self.client else f"for {left / 60:.1f} more minutes"
 
-    def _suits(self, identity: str | None) -> bool:
-        unchanged = all(_version(path) == version for path, version in self.versions.items())
-        return identity is not None and self.identity in (None, identity) and unchanged
+    def _suits(self, identity: contact.Identity | None) -> bool:
+        if not (identity and self.identity and self.engine):
+            return identity is not None
+        fixed, choices = identity
+        if fixed != self.identity[0] or any(_version(path) != version for path, version in self.versions.items()):
+            return False
+        try:
+            return self.engine.chooses_like(ModelSpec(**choices))
+        except ZImageError:  # The command meets the same error by itself.
+            return False
 
-    def _run(self, connection: Connection, identity: str | None) -> bool:
+    def _run(self, connection: Connection, identity: contact.Identity | None) -> bool:
         """Returns whether the process is fit for another command."""
         try:
             connection.send("accepted")
