@@ -129,6 +129,15 @@ def test_an_environment_is_the_same_under_each_name_of_its_python(monkeypatch):
     assert contact.identity(spec) != first
 
 
+def test_a_file_is_the_same_from_any_folder(tmp_path):
+    (tmp_path / "deep/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "deep/inner")
+    plain, roundabout, other = (
+        contact.identity(ModelSpec(vae=tmp_path / name)) for name in ("ae.sft", "deep/../ae.sft", "link/../ae.sft")
+    )
+    assert plain == roundabout != other
+
+
 @pytest.mark.parametrize(
     ("first", "second", "alike"),
     [

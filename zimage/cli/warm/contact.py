@@ -51,10 +51,17 @@ def folder() -> Path:
 
 def identity(spec: ModelSpec) -> Identity:
     """Returns what must be equal for a warm process to serve a command, and the command's choices."""
-    model = {"model": DEFAULT_MODEL} | spec.to_json()
+    model = {"model": DEFAULT_MODEL} | {name: _in_its_real_folder(value) for name, value in spec.to_json().items()}
     choices = {name: model.pop(name, None) for name in CHOICES}
     variables = {name: value for name, value in os.environ.items() if name.startswith(VARIABLES)}
     return json.dumps([__version__, sys.prefix, __file__, model, variables], sort_keys=True), choices
+
+
+def _in_its_real_folder(value: Any) -> Any:
+    """A file is the same from whichever folder it is named. A link keeps its own name, which pictures record."""
+    if isinstance(value, str) and (path := Path(value)).is_absolute():
+        return str(Path(os.path.realpath(path.parent), path.name))
+    return value
 
 
 def publish(address: str, key: bytes) -> None:
