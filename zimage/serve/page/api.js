@@ -6,6 +6,8 @@ function unreachable(error) {
   throw error.name === "AbortError" ? error : new Error("the server cannot be reached; is it still running?");
 }
 
+const refusal = ({ message, type }, status) => Object.assign(new Error(message), { type, status });
+
 export async function call(path, options = {}) {
   const key = $("key").value.trim();
   // A header holds bytes, so the key goes as its UTF-8.
@@ -13,8 +15,7 @@ export async function call(path, options = {}) {
   const response = await fetch(`gallery/${path}`, { ...options, headers }).catch(unreachable);
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? `the server answered ${response.status}`;
-  throw Object.assign(new Error(message), { status: response.status, type: body?.error?.type });
+  throw refusal({ message: `the server answered ${response.status}`, ...body?.error }, response.status);
 }
 
 export const json = async (path, options) => (await call(path, options)).json().catch(unreachable);
@@ -36,7 +37,7 @@ export async function* draw({ fields, loras, files }, signal) {
     rest = events.pop();
     for (const text of events) {
       const event = JSON.parse(text.slice(text.indexOf("data: ") + 6));
-      if (event.error) throw Object.assign(new Error(event.error.message), { type: event.error.type });
+      if (event.error) throw refusal(event.error);
       yield event;
     }
   }

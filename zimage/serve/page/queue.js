@@ -11,7 +11,6 @@ const PREFIX = "job ";
 const jobs = new Map();
 // Tabs share their storage, so each tells the others which jobs it has taken.
 const tabs = new BroadcastChannel("queue");
-let sent = 0;
 let lastArrival = 0;
 
 export function enqueue(request) {
@@ -63,9 +62,8 @@ function start(chosen) {
 
 async function advance() {
   const [job] = inState("waiting");
-  if (sent === SENT_AT_ONCE || !job) return;
+  if (inState("sent").length === SENT_AT_ONCE || !job) return;
   setState(job, "sent");
-  sent += 1;
   try {
     await run(job);
     end(job);
@@ -74,7 +72,6 @@ async function advance() {
     if (error.type === "invalid_request_error") end(job);
     else setState(job, "paused");
   }
-  sent -= 1;
   advance();
 }
 
