@@ -32,7 +32,7 @@ from zimage.notices import tell, tell_once
 from zimage.pictures.metadata import Record, info_entries, make_record
 from zimage.request.folders import NamedFiles
 from zimage.request.lora_tags import with_named_loras
-from zimage.request.model import ModelSpec
+from zimage.request.model import PLACEMENT_SETTINGS, ModelSpec
 from zimage.request.request import Request, Resolved
 
 USE_LESS_MEMORY = "free some memory, or try `quant=int8`, a lower `max_vram` or another `device`"
@@ -87,7 +87,7 @@ class Engine:
         """Returns whether the spec, given these files, would come to this variant, device and precision."""
         checkpoint, own = self.checkpoint, self.placement
         other = replace(own, spec=spec)
-        alike = all(getattr(own, name) == getattr(other, name) for name in ("device", "dtype", "quant", "attention"))
+        alike = all(getattr(own, name) == getattr(other, name) for name in PLACEMENT_SETTINGS)
         return alike and (spec.variant or checkpoint.default_variant) == checkpoint.variant
 
     def resolve(self, request: Request, check_memory: bool = True) -> Resolved:

@@ -16,6 +16,8 @@ DEFAULT_MODEL = "Tongyi-MAI/Z-Image-Turbo"
 BASE_MODEL = "Tongyi-MAI/Z-Image"
 DEFAULT_SIZE = 1024
 QUANT_MODES = ("int8", "fp8", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+# These say where and how a model runs. `Placement` resolves each, under the same name.
+PLACEMENT_SETTINGS = ("device", "dtype", "quant", "attention")
 
 
 class Defaults(NamedTuple):

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from zimage import files
-from zimage.request.model import DEFAULT_MODEL, ModelSpec
+from zimage.request.model import DEFAULT_MODEL, PLACEMENT_SETTINGS, ModelSpec
 from zimage.version import __version__
 
 # These choose the GPU and the model's files.
 VARIABLES = ("CUDA_", "HF_", "PYTORCH_")
 # One command may spell out what another leaves to the defaults, as `--from` does, so only the engine can compare these.
-CHOICES = ("variant", "device", "dtype", "quant", "attention")
+CHOICES = ("variant", *PLACEMENT_SETTINGS)
 Identity = tuple[str, dict[str, Any]]
 
 
