@@ -101,13 +101,13 @@ DEVICE u32 to_unsigned_codes(const Quad& x) {
 #endif
 }
 
-// This block's share of the work. A unit with no real query is left out.
+// An item's place. A unit with no real query is left out.
 struct Item {
     int head, first, units, tiles;
 
-    DEVICE explicit Item(Work work)
-        : head(work.head(blockIdx.x)), first(work.first_unit(blockIdx.x) * UNIT_QUERIES),
-          units(min(work.units(blockIdx.x), ceil_div(work.tokens - first, UNIT_QUERIES))),
+    DEVICE Item(Work work, int index)
+        : head(work.head(index)), first(work.first_unit(index) * UNIT_QUERIES),
+          units(min(work.units(index), ceil_div(work.tokens - first, UNIT_QUERIES))),
           tiles(ceil_div(work.tokens, KEYS)) {}
 };
 
@@ -183,8 +183,8 @@ struct Rows {
             o[first + i] = fmaf(__int_as_float(sums[i]), tile_weights[i / 2 % 2], o[first + i]);
     }
 
-    DEVICE void write_out(T* out, const Quantized& quantized, Work work) const {
-        const Item item(work);
+    DEVICE void write_out(T* out, const Quantized& quantized, Work work, int index) const {
+        const Item item(work, index);
         const i64 stride = work.heads * HEAD_DIM;
         out += (item.first + first_row()) * stride;
         float inverses[2];

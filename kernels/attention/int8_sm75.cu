@@ -68,7 +68,7 @@ DEVICE void multiply(int* sums, const u32 (&a)[4], u32 b, int row, int step) {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
 attention_int8(const T* q, i64 stride, Quantized quantized, T* out, Work work) {
-    const Item item(work);
+    const Item item(work, blockIdx.x);
     const int threads = max(item.units * UNIT_THREADS, Windows::COPIERS);
     if (threadIdx.x >= threads) return;
     const bool meets_early = threadIdx.x / UNIT_THREADS != 1;
@@ -104,5 +104,5 @@ attention_int8(const T* q, i64 stride, Quantized quantized, T* out, Work work) {
             rows.accumulate(16 * run, sums);
         }
     }
-    rows.write_out(out, quantized, work);
+    rows.write_out(out, quantized, work, blockIdx.x);
 }

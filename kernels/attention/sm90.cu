@@ -2,13 +2,12 @@
 //
 // q, k, v: [tokens, heads * 128] of OPERAND with 16-byte aligned rows, such as a QKV product's thirds; out is dense.
 //
-// Blocks are persistent, and take 192 or 128 queries of one head at a time, in a mix that fills the last wave. The two
+// Blocks are persistent, and take 192 or 128 queries of one head at a time, as schedule.cuh deals them out. The two
 // of a cluster share the head, and each loads half of every run of KEYS keys or values for both. Warpgroup 0 loads.
-// Warpgroups 1 to 3 have 64 queries each and take turns on the tensor cores, so that one's softmax runs under the other
-// two's products.
+// Warpgroups 1 to 3 have 64 queries each, and take turns on the tensor cores.
 //
 // Shared memory, 217 KiB: queries 48, a ring of keys and values 144, output staging 24, barriers.
-#include "attention/work.cuh"
+#include "attention/schedule.cuh"
 #include "primitives/wgmma.cuh"
 
 constexpr int CONSUMERS = QUERIES / 64;
@@ -21,33 +20,29 @@ using QueryRing = Ring<CONSUMERS, 2 * QUERY_BOX_BYTES, 0, BARRIERS>;
 // A slot holds what one turn needs: a run of keys, then the values of the run before it.
 using TurnRing = Ring<3, 4 * KEY_BOX_BYTES, QueryRing::END, BARRIERS + 16 * CONSUMERS>;
 static_assert(TurnRing::END + 4 * CONSUMERS * WARP_STAGING_BYTES <= BARRIERS, "staging must end before the barriers");
-static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP, "one warpgroup loads, and each other has 64 queries");
+static_assert(CONSUMERS == 3 && THREADS == 4 * WARPGROUP, "one warpgroup loads, and three have 64 queries each");
 static_assert(HEAD_DIM == CLUSTER * BOX_COLUMNS, "each block of a cluster loads one box of a head");
 
-// The last wave is dealt backwards, so that it misses the clusters that had the most tall items.
-DEVICE int dealt(Work work, int first) {
-    return first + (first + cluster_count() < work.count() ? cluster_index() : cluster_count() - 1 - cluster_index());
-}
-DEVICE int next_item(Work work, int index) { return dealt(work, (index / cluster_count() + 1) * cluster_count()); }
 // A unit is 64 queries for each block of the cluster.
 DEVICE int first_query(Work work, int index) {
     return (work.first_unit(index) * CLUSTER + cluster_rank() * work.units(index)) * 64;
 }
 
-DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, Work work) {
+DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, Work work, const Schedule& schedule) {
     QueryRing queries;
     TurnRing ring;
-    for (int item = dealt(work, 0); item < work.count(); item = next_item(work, item)) {
-        const int column = work.head(item) * HEAD_DIM, my_column = column + cluster_rank() * BOX_COLUMNS;
-        const int query = first_query(work, item);
-        for (int key = 0; key < work.tokens + KEYS; key += KEYS, ring.advance()) {
-            const bool keys = key < work.tokens, values = key > 0;
+    for (int number = 0; number < schedule.pieces(); ++number) {
+        const Piece piece = schedule.piece(number, work.tokens);
+        const int column = work.head(piece.item) * HEAD_DIM, my_column = column + cluster_rank() * BOX_COLUMNS;
+        const int query = first_query(work, piece.item);
+        for (int key = piece.first_key; key < piece.end_key + KEYS; key += KEYS, ring.advance()) {
+            const bool keys = key < piece.end_key, values = key > piece.first_key;
             const u32 to = ring.buffer() + cluster_rank() * KEY_BOX_BYTES;
             ring.claim((keys + values) * 2 * KEY_BOX_BYTES);
             if (keys) broadcast_box(to, k, key, my_column, ring.filled());
             if (values) broadcast_box(to + 2 * KEY_BOX_BYTES, v, key - KEYS, my_column, ring.filled());
             // The first keys have a free slot before the queries have.
-            NO_UNROLL for (int i = 0; !key && i < CONSUMERS; ++i, queries.advance()) {
+            NO_UNROLL for (int i = 0; !values && i < CONSUMERS; ++i, queries.advance()) {
                 queries.claim();
                 UNROLL for (int box = 0; box < 2; ++box)
                     load_box(queries.buffer() + box * QUERY_BOX_BYTES, q, query + 64 * i, column + box * BOX_COLUMNS,
@@ -134,20 +129,17 @@ struct Rows {
 };
 
 struct Consumer {
-    int index;
+    Turns turns;
     QueryRing queries;
     TurnRing ring;
     Rows rows;
-
-    DEVICE void take_turn() const { named_wait(1 + index, 2 * WARPGROUP); }
-    DEVICE void pass_turn() const { named_arrive(index == CONSUMERS - 1 ? 1 : 2 + index, 2 * WARPGROUP); }
 
     // One turn: p times so many values of the last run, and the queries times so many keys of the next.
     template <int VALUES, int NEW_KEYS>
     DEVICE void multiply() {
         ring.await();
         if (VALUES) pin(rows.o), pin(reinterpret_cast<u32(&)[VALUES ? VALUES / 4 : 1]>(rows.p));
-        take_turn();
+        turns.take();
         wgmma_begin();
         rows.start_pv<VALUES>(ring.buffer() + 2 * KEY_BOX_BYTES);
         if (VALUES && NEW_KEYS) {
@@ -159,7 +151,7 @@ struct Consumer {
         float scores[NEW_KEYS ? NEW_KEYS / 2 : 1];
         if constexpr (NEW_KEYS) rows.start_qk<NEW_KEYS>(scores, queries.buffer(), ring.buffer());
         wgmma_commit();
-        pass_turn();
+        turns.pass();
         const TurnRing used = ring;
         ring.advance();
         wgmma_await<0>();
@@ -177,7 +169,6 @@ struct Consumer {
     }
     DEVICE void attend(int keys) {
         multiply<0, KEYS>();
-        rows.reset();
         for (; keys > KEYS + 64; keys -= KEYS) {
             rows.softmax<KEYS>();
             multiply<KEYS, KEYS>();
@@ -192,33 +183,38 @@ struct Consumer {
         queries.release();
         for (int key = 0; key < keys + KEYS; key += KEYS, ring.advance()) {
             ring.await();
-            take_turn();
-            pass_turn();
+            turns.take();
+            turns.pass();
             ring.release();
         }
     }
 
-    DEVICE void run(Operand* out, Work work) {
-        if (index == CONSUMERS - 1) pass_turn();
-        for (int item = dealt(work, 0); item < work.count(); item = next_item(work, item), queries.lap ^= 1) {
+    DEVICE void run(Operand* out, Work work, const Schedule& schedule) {
+        turns.begin();
+        for (int number = 0; number < schedule.pieces(); ++number, queries.lap ^= 1) {
+            const Piece piece = schedule.piece(number, work.tokens);
             queries.await();
-            if (index >= work.units(item) || first_query(work, item) + 64 * index >= work.tokens) {
-                stand_by(work.tokens);
+            const int unit = turns.index;
+            if (unit >= work.units(piece.item) || first_query(work, piece.item) + 64 * unit >= work.tokens) {
+                stand_by(piece.keys());
                 continue;
             }
-            attend(work.tokens);
-            const int warp = thread() / 32 - 4, query = first_query(work, item) + 16 * warp;
-            const int stride = work.heads * HEAD_DIM;
-            rows.write_out({shared_memory + TurnRing::END + warp * WARP_STAGING_BYTES},
-                           out + i64(query) * stride + work.head(item) * HEAD_DIM, stride, work.tokens - query);
+            if (piece.first_key) schedule.from_previous(thread() / 32 - 4).take(rows.o, rows.row_sum, rows.shift);
+            else rows.reset();
+            attend(piece.keys());
+            const int warp = thread() / 32 - 4, query = first_query(work, piece.item) + 16 * warp;
+            const int stride = work.heads * HEAD_DIM, column = work.head(piece.item) * HEAD_DIM;
+            if (piece.end_key < work.tokens) schedule.to_next(warp).give(rows.o, rows.row_sum, rows.shift);
+            else rows.write_out({shared_memory + TurnRing::END + warp * WARP_STAGING_BYTES},
+                                out + i64(query) * stride + column, stride, work.tokens - query);
         }
-        if (index == 0) take_turn();
+        turns.end();
     }
 };
 
 extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1)
 attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-          Operand* out, Work work) {
+          Operand* out, Work work, const __grid_constant__ Schedule schedule) {
     if (threadIdx.x == 0) {
         prefetch(q), prefetch(k), prefetch(v);
         QueryRing::init(4), TurnRing::init(4 * CONSUMERS);
@@ -229,12 +225,12 @@ attention(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
         shrink_registers<32>();
-        if (threadIdx.x == 0) produce(q, k, v, work);
+        if (threadIdx.x == 0) produce(q, k, v, work, schedule);
     } else {
         grow_registers<160>();
         Consumer consumer;
-        consumer.queries.slot = consumer.index = warpgroup - 1;
-        consumer.run(out, work);
+        consumer.queries.slot = consumer.turns.index = warpgroup - 1;
+        consumer.run(out, work, schedule);
     }
     cluster_sync();  // A block's barriers must outlive the other block's arrivals.
 }

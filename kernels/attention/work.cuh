@@ -1,5 +1,5 @@
 // Each head's queries are cut into tall items of three units, and then short ones of two. The launcher chooses the mix
-// that fills the last wave. All the heads' tall items come first.
+// that ends soonest. All the heads' tall items come first.
 #pragma once
 #include "primitives/numbers.cuh"
 

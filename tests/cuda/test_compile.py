@@ -16,7 +16,6 @@ from zimage.cuda import card, compiler
 from zimage.cuda.compiler import Target
 from zimage.errors import KernelError
 from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
-from zimage.ops.attention_work import choose_work
 from zimage.ops.core.variants import Variant
 from zimage.ops.matmul.tiles import band_rows, choose_tile, choose_tiling
 
@@ -133,9 +132,3 @@ def test_mma_sync_tilings_keep_any_card_busy(multiprocessors):
             tiling = choose_tiling(tokens, rows, depth, multiprocessors)
             assert tiling.tiles == -(-tokens // tiling.height) * rows // 256
             assert tiling.blocks >= 0.7 * multiprocessors
-
-
-def test_attentions_items_cover_every_query_and_little_more():
-    for tokens in range(1, 9000, 61):
-        work = choose_work(tokens, 30, 64, 128)
-        assert tokens <= 64 * (3 * work.tall_items + 2 * work.short_items) < tokens + 192

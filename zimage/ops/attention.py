@@ -7,7 +7,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.launch import kernel, tensor_map
-from zimage.ops.attention_work import UNIT_QUERIES, Work, choose_work
+from zimage.ops.attention_schedule import MACROS, Costs, Cut, Schedule, choose_plan
+from zimage.ops.attention_work import UNIT_QUERIES, Work
 from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.launching import CLUSTER, half_sources, on_hopper, require_rows, whole_clusters
 from zimage.ops.core.op import Cost, Op, require
@@ -15,6 +16,7 @@ from zimage.ops.core.variants import Variant
 
 QUERIES = 192
 KEYS = 96  # This divides 1056 and 4128. On an H100 it is 7% faster than 80 or 128.
+COSTS = Costs(KEYS, short_run=0.73, piece=1, handover=1.5)
 THREADS = 512
 SHARED_BYTES = 217 * 1024
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -24,7 +26,13 @@ MAX_SCORES = 1 << 28
 
 
 SOURCES = half_sources(
-    "attention/sm90.cu", Work, QUERIES=QUERIES, KEYS=KEYS, THREADS=THREADS, SHARED_BYTES=SHARED_BYTES
+    "attention/sm90.cu",
+    *(Work, Cut, Schedule),
+    QUERIES=QUERIES,
+    KEYS=KEYS,
+    THREADS=THREADS,
+    SHARED_BYTES=SHARED_BYTES,
+    **MACROS,
 )
 
 
@@ -66,11 +74,14 @@ def launch(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.d
     require(dtype in (None, q.dtype), "the operands' types differ")
     require_heads(q, k, v)
     out = q.new_empty((tokens, heads * dim))
+    blocks = whole_clusters(q.device)
+    plan = choose_plan(tokens, heads, UNIT_QUERIES * CLUSTER, blocks // CLUSTER, COSTS)
+    schedule, _handovers = plan.for_launch(q, blocks)
     kernel(SOURCES[Variant(q.dtype)][0], "attention", q.device, SHARED_BYTES)(
-        whole_clusters(q.device),
+        blocks,
         THREADS,
         *(tensor_map(q.flatten(1), UNIT_QUERIES), tensor_map(k.flatten(1), KEYS), tensor_map(v.flatten(1), KEYS)),
-        *(out, choose_work(tokens, heads, UNIT_QUERIES * CLUSTER, whole_clusters(q.device) // CLUSTER)),
+        *(out, plan.work, schedule),
     )
     return out
 
@@ -106,6 +117,7 @@ attention = Op(
         attention_case("a last run of 74 keys", 170, 2),
         attention_case("peaked", 500, 2, size=8),
         attention_case("several waves", 200, 140),
+        attention_case("items that two blocks share", 390, 67),
     ),
     plain=exact_attention,
     roundings=2,

@@ -15,6 +15,7 @@ from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.formats.codec import encode_scaled
 from zimage.ops.attention import attention, attention_case, exact_attention, require_heads
+from zimage.ops.attention_schedule import MACROS, Costs, Cut, Schedule, choose_plan
 from zimage.ops.attention_work import UNIT_QUERIES, Work, choose_work
 from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.launching import HALF_TYPES, SM75_SHARED_BYTES, TENSOR_CORE_SM, ceil_div, hopper_source, on_hopper
@@ -30,9 +31,11 @@ TILE_BYTES = 32 * 1024
 PARTS = 8
 STATISTICS_BYTES = (2 * PARTS + 1) * 128 * 4
 TILE_THREADS = 256
+UNIT_THREADS = 2 * UNIT_QUERIES
 FIRST_SHORT_SM = 100
 SHARED_BYTES = 88 * 1024
-SM90_SHARED_BYTES = 217 * 1024
+SM90_SHARED_BYTES = 153 * 1024
+SM90_COSTS = Costs(KEYS, short_run=0.85, piece=1.5, handover=1)
 MAX_SCORES = 1 << 26
 
 
@@ -41,12 +44,17 @@ class Quantized(ctypes.Structure):
 
 
 def _rotation(dim: int, device: torch.device) -> Tensor:
-    """Returns Sylvester's Hadamard matrix with our signs. A size that is no power of two gets blocks of them."""
+    """Returns Sylvester's Hadamard matrix with our signs. A size that is no power of two gets blocks of them.
+
+    Nothing is copied from the host, which a CUDA graph forbids.
+    """
     group = math.gcd(dim, 128)
-    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=device)
+    pair = 1 - 2 * torch.arange(2.0, device=device).diag()
     hadamard = functools.reduce(torch.kron, [pair] * (group.bit_length() - 1), torch.eye(dim // group, device=device))
-    signs = [1 - 2 * (SIGNS[channel // 32 % 4] >> channel % 32 & 1) for channel in range(dim)]
-    return torch.tensor(signs, device=device)[:, None] * hadamard / group**0.5
+    channels = torch.arange(dim, device=device)
+    words = torch.cat([channels.new_full([32], word) for word in SIGNS])
+    signs = 1 - 2 * (words[channels % 128] >> channels % 32 & 1)
+    return signs[:, None] * hadamard / group**0.5
 
 
 def _rounded(x: Tensor, *axes: int) -> Tensor:
@@ -86,15 +94,14 @@ def _sources(dtype: torch.dtype) -> tuple[Source, Source, Source]:
     macros |= {f"SIGNS_{index}": hex(word) for index, word in enumerate(SIGNS)}
     of_tiles = {"THREADS": TILE_THREADS, "MEAN_SAMPLES": MEAN_SAMPLES, "PARTS": PARTS, **macros}
     of_mma_sync = {"SHARED_BYTES": SHARED_BYTES, "SM75_SHARED_BYTES": SM75_SHARED_BYTES, **macros}
+    of_wgmma = {"CLUSTER": 1, "OPERAND": "i8", "SHARED_BYTES": SM90_SHARED_BYTES, **MACROS, **macros}
     oldest = TENSOR_CORE_SM[dtype]  # The rotation is a product in this type.
     return (
         Source.of(
             "attention/int8_tiles.cu", Quantized, oldest_sm=oldest, STATISTICS_BYTES=STATISTICS_BYTES, **of_tiles
         ),
         Source.of("attention/int8_sm75.cu", Work, oldest_sm=oldest, **of_mma_sync),
-        hopper_source(
-            "attention/int8_sm90.cu", Work, CLUSTER=1, OPERAND="i8", SHARED_BYTES=SM90_SHARED_BYTES, **macros
-        ),
+        hopper_source("attention/int8_sm90.cu", Work, Cut, Schedule, **of_wgmma),
     )
 
 
@@ -119,16 +126,21 @@ def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     own = card(q.device)
     require(quantizer.runs_on(own.sm), f"the card has no tensor cores for {q.dtype}")
     fields = _quantize(quantizer, k, v)
-    source, shared_bytes = mma_sync, SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES
+    out = q.new_empty((tokens, heads * dim))
+    arguments = q, q.stride(0), Quantized(*map(Tensor.data_ptr, fields)), out
     if on_hopper(q.device):
-        source, shared_bytes = wgmma, SM90_SHARED_BYTES
+        plan = choose_plan(tokens, heads, UNIT_QUERIES, own.multiprocessors, SM90_COSTS)
+        schedule, _handovers = plan.for_launch(q, own.multiprocessors)
+        kernel(wgmma, "attention_int8", q.device, SM90_SHARED_BYTES)(
+            own.multiprocessors, 3 * UNIT_THREADS, *arguments, plan.work, schedule
+        )
+        return out
     if 80 <= own.target.sm < FIRST_SHORT_SM:
-        units, work = 3, choose_work(tokens, heads, UNIT_QUERIES, own.multiprocessors)
+        units, work = 3, choose_work(tokens, heads, own.multiprocessors)
     else:
         units, work = 2, Work(tokens, heads, 0, ceil_div(tokens, 2 * UNIT_QUERIES))
-    out = q.new_empty((tokens, heads * dim))
-    kernel(source, "attention_int8", q.device, shared_bytes)(
-        work.count, 2 * UNIT_QUERIES * units, q, q.stride(0), Quantized(*map(Tensor.data_ptr, fields)), out, work
+    kernel(mma_sync, "attention_int8", q.device, SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES)(
+        work.count, units * UNIT_THREADS, *arguments, work
     )
     return out
 

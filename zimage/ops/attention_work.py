@@ -20,10 +20,16 @@ class Work(ctypes.Structure):
         return int((self.tall_items + self.short_items) * self.heads)
 
 
-@functools.lru_cache(maxsize=1024)
-def choose_work(tokens: int, heads: int, unit: int, workers: int) -> Work:
-    """Returns the mix whose waves end soonest. A worker takes one item at a time, whose units have `unit` queries."""
+def mixes(tokens: int, heads: int, unit: int) -> list[Work]:
+    """Returns the mixes that are worth trying, with the most tall items first. A unit has `unit` queries."""
     units = ceil_div(tokens, unit)
+    tall_counts = range(ceil_div(units, 3), -1, -1)[:MAX_CANDIDATES]
+    return [Work(tokens, heads, tall, max(0, ceil_div(units - 3 * tall, 2))) for tall in tall_counts]
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_work(tokens: int, heads: int, workers: int) -> Work:
+    """Returns the mix whose waves end soonest, where a block takes one whole item."""
 
     def cost(work: Work) -> float:
         before_last = (work.count - 1) // workers * workers
@@ -33,5 +39,4 @@ def choose_work(tokens: int, heads: int, unit: int, workers: int) -> Work:
             ends[worker] += 1 if index < work.tall_items * heads else SHORT_ITEM_COST
         return round(max(ends), 6)
 
-    tall_counts = range(ceil_div(units, 3), -1, -1)[:MAX_CANDIDATES]
-    return min((Work(tokens, heads, tall, max(0, ceil_div(units - 3 * tall, 2))) for tall in tall_counts), key=cost)
+    return min(mixes(tokens, heads, UNIT_QUERIES), key=cost)
