@@ -8,8 +8,8 @@
 // no registers for that, so it is given one job a block. A tile pays only for the strips that it has, and the short
 // tiles of the last tokens come last, to fill the gaps.
 //
-// The tiles of the last wave may be split along the depth. Each of their blocks leaves its sums in global memory, and
-// the last to finish adds them up in a fixed order, so the result never depends on timing.
+// The last wave's tiles, or only the short ones, may be split along the depth. Each of their blocks leaves its sums in
+// global memory, and the last to finish adds them up in a fixed order, so the result never depends on timing.
 //
 // Shared memory: stages of (128 + 256) rows of 64 bytes, and 2 KiB of squares. There are four stages; SM75 has two.
 // x and weight have rows of whole, aligned runs of 16 bytes. features is a multiple of 8.

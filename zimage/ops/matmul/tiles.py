@@ -85,16 +85,17 @@ def _laps(depth_bytes: int) -> int:
 
 
 def tilings(tokens: int, weight_rows: int, depth_bytes: int, multiprocessors: int) -> list[Tiling]:
-    """Returns the candidates for the mma.sync loop: each height, with its last wave whole or split."""
+    """Returns the mma.sync loop's candidates: each height whole, or with its last wave or its short tiles split."""
     candidates, columns = [], ceil_div(weight_rows, WEIGHT_ROWS)
     for height in range(STRIPS * STRIP, 0, -STRIP):
         tiles = ceil_div(tokens, height) * columns
-        whole_waves = tokens // height * columns // multiprocessors
-        in_whole_waves, waves = whole_waves * multiprocessors, (multiprocessors, max(1, whole_waves))
+        full = tokens // height * columns
+        whole_waves = full // multiprocessors
+        waves = multiprocessors, max(1, whole_waves)
         candidates.append(Tiling(height, tiles, tiles, 1, *waves))
         for splits in range(2, min(MAX_SPLITS, _laps(depth_bytes)) + 1):
-            if in_whole_waves < tiles:
-                candidates.append(Tiling(height, tiles, in_whole_waves, splits, *waves))
+            for whole_tiles in sorted({whole_waves * multiprocessors, full} - {tiles}):
+                candidates.append(Tiling(height, tiles, whole_tiles, splits, *waves))
     return candidates
 
 
@@ -111,7 +112,8 @@ def choose_tiling(tokens: int, weight_rows: int, depth_bytes: int, multiprocesso
     def cost(tiling: Tiling) -> float:
         full = tokens // tiling.height * ceil_div(weight_rows, WEIGHT_ROWS)
         waves, left = divmod(full, multiprocessors)
-        blocks = [block_cost(tiling.height, tiling.splits)] * (left * tiling.splits)
+        splits = 1 if tiling.whole_tiles >= full else tiling.splits
+        blocks = [block_cost(tiling.height, splits)] * (left * splits)
         blocks += [block_cost(tokens % tiling.height, tiling.splits)] * ((tiling.tiles - full) * tiling.splits)
         ends = [0.0] * multiprocessors
         for block in blocks:
