@@ -300,6 +300,17 @@ def test_a_reload_only_pauses_the_queue(visit, server, steps, tmp_path, variatio
     assert stored_jobs(page) == 0
 
 
+def test_a_stream_that_fails_after_its_last_picture_leaves_nothing_to_resume(visit, server):
+    page = visit(server)
+    events = server.http.post("/gallery/draw", files={"prompt": (None, "a red circle")}).text
+    page.route("**/draw", lambda route: route.fulfill(body=f"{events}data: {{broken\n\n"))
+    field(page, "prompt").fill("a red circle")
+    button(page, "Draw").click()
+    finished(page, 1)
+    expect(page.locator("#queue")).to_be_hidden()
+    until(lambda: stored_jobs(page) == 0)
+
+
 def stored_jobs(page):
     return page.evaluate("import('./page/storage.js').then(({ loadAll }) => loadAll('job ')).then((all) => all.length)")
 

@@ -68,8 +68,9 @@ async function advance() {
     await run(job);
     end(job);
   } catch (error) {
-    if (error.name !== "AbortError") complain(error);
-    if (error.type === "invalid_request_error") end(job);
+    const allDrawn = job.left === 0;
+    if (error.name !== "AbortError" && !allDrawn) complain(error);
+    if (error.type === "invalid_request_error" || allDrawn) end(job);
     else setState(job, "paused");
   }
   advance();
@@ -78,7 +79,7 @@ async function advance() {
 async function run(job) {
   const { card, stop } = job;
   const count = parseInt(job.request.fields.n ?? 1);
-  let left = count;
+  job.left = count;
   for await (const event of draw(job.request, stop.signal)) {
     if (event.type === "step") {
       card.querySelector("progress").value = event.step / event.steps;
@@ -88,12 +89,12 @@ async function run(job) {
       show(card.querySelector("img"), new Blob([Uint8Array.from(atob(event.png), (letter) => letter.charCodeAt(0))]));
     } else {
       addPicture(event);
-      left -= 1;
-      job.request = rest(job.request, event.settings.fields, left);
-      if (left && jobs.has(job.key)) save(job.key, job.request);
+      job.left -= 1;
+      job.request = rest(job.request, event.settings.fields, job.left);
+      if (job.left && jobs.has(job.key)) save(job.key, job.request);
     }
   }
-  if (left) throw new Error("the server stopped before the picture was finished");
+  if (job.left) throw new Error("the server stopped before the picture was finished");
 }
 
 // Returns the request for the pictures after one that was drawn, which take the next seeds or the next neighbours.
