@@ -67,6 +67,14 @@ def test_older_cards_draw_in_eight_bits_on_their_kernels(harsh, sm, dtype):
     assert psnr(ours, truth) > max(35, psnr(plain, truth) - 1.5)
 
 
+@pytest.mark.parametrize(("sm", "dtype"), [(75, "bfloat16"), (None, "float32")])
+def test_eight_bit_attention_draws_in_a_type_that_has_no_kernel(folder, reference, sm, dtype):
+    with imitating(sm), ops.trace() as calls:
+        ours = paint(ZImagePipeline.from_pretrained(folder, dtype=dtype, attention="int8").to("cuda"))
+    assert "attention_int8" in {name for name, reason in calls if reason}
+    assert psnr(ours, paint(reference)) > 35
+
+
 def test_a_kernel_that_does_not_build_falls_back_with_one_line(folder, monkeypatch, capsys):
     expected = paint(ZImagePipeline.from_pretrained(folder).to("cuda"))
     monkeypatch.setattr(compiler, "OPTIONS", ["--no-such-option"])

@@ -10,9 +10,12 @@ from zimage import ops
 from zimage.conformance.checking import Outcome, check
 from zimage.conformance.trials import compile_ahead, trials
 from zimage.cuda.card import card
+from zimage.cuda.graphs import capturing
 from zimage.errors import InputError
 from zimage.formats.tensor import WRITTEN_BLOCKS
+from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
 from zimage.ops.core.cases import Draw
+from zimage.ops.core.operands import tensors_in
 from zimage.ops.core.variants import Variant
 from zimage.ops.matmul import main_loops
 from zimage.ops.matmul.tiles import tiles_for, tilings
@@ -172,7 +175,7 @@ class TestAsALibrary:
         trial = next(t for t in reversed([*trials(op, CPU)]) if not (t.case.large or t.case.huge or t.case.raises))
         torch._dynamo.reset()
         ours = torch.compile(lambda *args: op(*args), backend="aot_eager", fullgraph=True)(*trial.arguments(device))
-        got, expected = (ops.core.operands.tensors_in(result) for result in (ours, op(*trial.arguments(device))))
+        got, expected = (tensors_in(result) for result in (ours, op(*trial.arguments(device))))
         torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
     @pytest.mark.parametrize(
@@ -193,6 +196,26 @@ class TestAsALibrary:
     def test_bad_arguments(self, device, call, message):
         with pytest.raises(InputError, match=message):
             call(torch.ones(4, 32, device=device))
+
+
+STEP_OPS = *PICTURE_OPS, *EIGHT_BIT_OPS, ops.attention_int8, ops.unpack_low_bits, ops.cpy
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", STEP_OPS, ids=lambda op: op.name)
+def test_a_steps_references_can_be_captured(op):
+    """A step that is a graph falls back to them for a type or a card that has no kernel."""
+    small = [t for t in trials(op, CPU) if not (t.case.large or t.case.huge or t.case.raises)]
+    if op is ops.cpy:  # A step only expands weights.
+        small = [t for t in small if t.case.name == ("from nvfp4" if t.variant.other == "bf16" else "from")]
+    for trial in {trial.variant: trial for trial in small}.values():
+        arguments = trial.arguments(GPU)
+        with ops.policy(kernels=False):
+            expected = op(*trial.arguments(GPU))
+            with torch.cuda.stream(torch.cuda.Stream()), capturing(graph := torch.cuda.CUDAGraph()):
+                got = op(*arguments)
+        graph.replay()
+        torch.testing.assert_close(tensors_in(got), tensors_in(expected), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu

@@ -35,12 +35,17 @@ def in_units(x: Tensor, scale: Tensor) -> Tensor:
     return torch.where(scale == 0, 0, x / scale)
 
 
+def _on_device(table: tuple[float, ...], device: torch.device) -> Tensor:
+    """It is filled in place, since a CUDA graph forbids a copy from the host."""
+    return torch.cat([torch.full([1], value, dtype=torch.float32, device=device) for value in table])
+
+
 def look_up(table: tuple[float, ...], codes: Tensor) -> Tensor:
-    return torch.tensor(table, dtype=torch.float32, device=codes.device)[codes.int()]
+    return _on_device(table, codes.device)[codes.int()]
 
 
 def midpoints(table: tuple[float, ...], device: torch.device) -> Tensor:
-    values = torch.tensor(table, dtype=torch.float32, device=device)
+    values = _on_device(table, device)
     return (values[:-1] + values[1:]) / 2
 
 
