@@ -210,10 +210,14 @@ def test_generate_says_what_it_chose(zimage):
 @pytest.mark.gpu
 @pytest.mark.large
 def test_the_full_size_model_under_real_caps():
+    gc.collect()
+    left_by_other_tests = torch.cuda.memory_allocated()  # cuBLAS keeps a workspace for each stream and thread.
+
     def draw(cap, quant=None):
         gc.collect()
         torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(min(1.0, cap * GIB / torch.cuda.mem_get_info()[1]))
+        allowed = cap * GIB + left_by_other_tests
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / torch.cuda.mem_get_info()[1]))
         pipe = tiny.full_size(quant=quant)
         latents = paint(pipe, width=1024, height=1024, output_type="latent")
         assert pipe.decode(latents)[0].size == (1024, 1024)

@@ -208,11 +208,12 @@ def test_a_steps_references_can_be_captured(op):
     small = [t for t in trials(op, CPU) if not (t.case.large or t.case.huge or t.case.raises)]
     if op is ops.cpy:  # A step only expands weights.
         small = [t for t in small if t.case.name == ("from nvfp4" if t.variant.other == "bf16" else "from")]
-    for trial in {trial.variant: trial for trial in small}.values():
+    stream = torch.cuda.Stream()
+    for trial in {trial.variant: trial for trial in reversed(small)}.values():
         arguments = trial.arguments(GPU)
         with ops.policy(kernels=False):
             expected = op(*trial.arguments(GPU))
-            with torch.cuda.stream(torch.cuda.Stream()), capturing(graph := torch.cuda.CUDAGraph()):
+            with torch.cuda.stream(stream), capturing(graph := torch.cuda.CUDAGraph()):
                 got = op(*arguments)
         graph.replay()
         torch.testing.assert_close(tensors_in(got), tensors_in(expected), rtol=0, atol=0, equal_nan=True)

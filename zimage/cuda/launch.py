@@ -49,14 +49,32 @@ _context = functools.cache(_Context)
 
 
 def _argument(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
+    # The driver reads as many bytes as the parameter has, so 64 bits also serve an int and a null pointer.
+    if value is None or isinstance(value, int):
+        return ctypes.c_int64(value or 0)
     if isinstance(value, float):
         return ctypes.c_float(value)
-    if isinstance(value, ctypes.Structure) and not ctypes.sizeof(value):
-        return ctypes.c_char()  # An empty C++ struct has one byte.
-    # The driver reads as many bytes as the parameter has, so 64 bits also serve an int and a null pointer.
-    return ctypes.c_int64(value or 0) if value is None or isinstance(value, int) else value
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    return value if ctypes.sizeof(value) else ctypes.c_char()  # An empty C++ struct has one byte.
+
+
+@functools.lru_cache(maxsize=1024)
+def _configuration(blocks: int | tuple[int, int], threads: int, shared_bytes: int, stream: int, early: bool) -> Any:
+    """With `early`, the kernel starts while the last one drains: see await_previous_kernel in numbers.cuh."""
+    driver = _driver()
+    early_start = driver.CUlaunchAttribute()
+    early_start.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early_start.value.programmaticStreamSerializationAllowed = int(early)
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY = blocks if isinstance(blocks, tuple) else (blocks, 1)
+    config.blockDimX = threads
+    config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = stream
+    config.attrs = [early_start]
+    config.numAttrs = 1
+    return config
 
 
 @functools.cache
@@ -84,17 +102,13 @@ class Kernel:
     """One entry point of a source, on one device."""
 
     def __init__(self, source: Source, name: str, device: torch.device, card: Card, shared_bytes: int) -> None:
-        driver = _driver()
         self.device, self.shared_bytes = device, shared_bytes
+        self.starts_early = card.target.sm >= 90
         self.context = _context(device.index)
         try:
             self.function = self._load(source, name, card)
         except KernelError as error:
             raise KernelBuildError(str(error)) from None
-        # Lets the kernel start while the last one drains: see await_previous_kernel in numbers.cuh.
-        self.early_start = driver.CUlaunchAttribute()
-        self.early_start.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self.early_start.value.programmaticStreamSerializationAllowed = int(card.target.sm >= 90)
 
     def _load(self, source: Source, name: str, card: Card) -> Any:
         driver, library = _driver(), _library(source, card.target, self.device.index)
@@ -116,15 +130,9 @@ class Kernel:
 
     def __call__(self, blocks: int | tuple[int, int], threads: int, *arguments: Any) -> None:
         """Tensors pass as pointers, None as null, floats as FP32, and ctypes structures as they are."""
-        config = _driver().CUlaunchConfig()
-        config.gridDimX, config.gridDimY = blocks if isinstance(blocks, tuple) else (blocks, 1)
-        config.blockDimX = threads
-        config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes = self.shared_bytes
-        config.hStream = torch.cuda.current_stream(self.device.index).cuda_stream
-        config.attrs = [self.early_start]
-        config.numAttrs = 1
-        values = [_argument(value) for value in arguments]
+        stream = torch.cuda.current_stream(self.device.index).cuda_stream
+        config = _configuration(blocks, threads, self.shared_bytes, stream, self.starts_early)
+        values = list(map(_argument, arguments))
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         with self.context:
             _checked(_driver().cuLaunchKernelEx(config, self.function, ctypes.addressof(pointers), 0))

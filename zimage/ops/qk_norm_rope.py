@@ -34,7 +34,7 @@ class Heads(NamedTuple):
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns views of q, k and v, each [tokens, heads, dim]."""
-        q, k, v = qkv.unflatten(1, (-1, self.dim)).split([self.queries, self.keys, self.keys], dim=1)
+        q, k, v = torch.unflatten(qkv, 1, (-1, self.dim)).split_with_sizes([self.queries, self.keys, self.keys], 1)
         return q, k, v
 
 
@@ -53,9 +53,10 @@ def reference(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tens
 
 
 def require_tables(x: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> None:
-    require(turns.shape == (len(x), heads.dim // 2, 2) and weights.shape == (2 * heads.dim,), "the shapes differ")
+    tokens = x.shape[0]
+    require(turns.shape == (tokens, heads.dim // 2, 2) and weights.shape == (2 * heads.dim,), "the shapes differ")
     require(turns.is_contiguous(), "an operand is not contiguous")
-    require_rows(x, weights, turns.view(len(x), -1), dtype=torch.float32)
+    require_rows(x, weights, turns.view(tokens, -1), dtype=torch.float32)
 
 
 def launch(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:

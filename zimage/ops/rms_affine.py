@@ -67,10 +67,11 @@ def launch(
 ) -> tuple[Tensor, Tensor]:
     dtype = dtype or x.dtype
     require(dtype in FLOATS and dtype.itemsize == x.itemsize, "the norm's type is not as wide as the input's")
-    require(all(tensor.shape == x.shape for tensor in out or ()), "the shapes differ")
+    if out:
+        require(out[0].shape == out[1].shape == x.shape, "the shapes differ")
+        require_rows(x, out[0], dense=True)
+        require_rows(x, out[1], dtype=dtype, dense=True)
     x_out, y = out or (None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape, dtype=dtype))
-    require_rows(x, x_out, dense=True)
-    require_rows(x, y, dtype=dtype, dense=True)
     launch_rows(_source(x.dtype, dtype), x, scale, eps, branch, gate, centred_eps, x_out, y, None)
     return x if x_out is None else x_out, y
 

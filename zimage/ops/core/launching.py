@@ -1,6 +1,7 @@
 """What launchers share."""
 
 import ctypes
+import math
 from typing import Any
 
 import torch
@@ -57,17 +58,16 @@ def half_sources(file: str, *structs: type[ctypes.Structure], **macros: Any) -> 
 def has_aligned_rows(tensor: Tensor, run: int = 8) -> bool:
     """Its rows are dense, start at multiples of 16 bytes, and are made of whole runs."""
     *outer, inner = tensor.stride()
-    run = max(run, 16 // tensor.itemsize)
-    return inner == 1 and tensor.data_ptr() % 16 == 0 and not any(n % run for n in (*outer, tensor.shape[-1]))
+    step = math.gcd(*outer, tensor.shape[-1])
+    return inner == 1 and step % run == step * tensor.itemsize % 16 == tensor.data_ptr() % 16 == 0
 
 
 def require_rows(like: Tensor, *tensors: Tensor | None, dtype: torch.dtype | None = None, dense: bool = False) -> None:
     """The tensors are on the device of `like`, of its type or `dtype`, and made of aligned fragments of 8 values."""
+    dtype, device = dtype or like.dtype, like.device
     for tensor in tensors:
         if tensor is not None:
-            require(
-                tensor.dtype == (dtype or like.dtype) and tensor.device == like.device, "the operands' types differ"
-            )
+            require(tensor.dtype == dtype and tensor.device == device, "the operands' types differ")
             require(tensor.numel() > 0, "an operand is empty")
             require(has_aligned_rows(tensor), "rows are not aligned multiples of 8 values")
             require(not dense or tensor.is_contiguous(), "an operand is not contiguous")

@@ -126,13 +126,14 @@ def multiply(
     a, a_scales = _scaled(x)
     b, b_scales = _scaled(weight)
     require_rows(a, a, b)
+    (tokens, depth), rows = a.shape, b.shape[0]
     require(card(a.device).sm >= TENSOR_CORE_SM[a.dtype], f"the card has no tensor cores for {a.dtype}")
     require(scale == 1 or a.dtype != torch.bfloat16, "the BF16 kernels take no scale")
 
     def ours() -> Tensor:
-        features = len(b) // 2 if epilogue.gated else len(b)
-        out = a.new_empty((len(a), features), dtype=dtype or x.dtype)
-        problem = Problem(out.data_ptr(), address(a_scales), address(b_scales), scale, *out.shape, a.shape[1])
+        features = rows // 2 if epilogue.gated else rows
+        out = a.new_empty((tokens, features), dtype=dtype or x.dtype)
+        problem = Problem(out.data_ptr(), address(a_scales), address(b_scales), scale, tokens, features, depth)
         (_wgmma if on_hopper(a.device) else _mma_sync)(a, b, problem, epilogue, out.dtype)
         return out
 
@@ -140,9 +141,9 @@ def multiply(
     if not library or a_scales is not None or policy.demand:
         return ours()
     if scale == 1:  # With a scale the library needs more passes, which small products do not repay.
-        require(len(a) >= MIN_TOKENS, f"cuBLAS is faster below {MIN_TOKENS} tokens")
-    if len(a) >= MIN_TOKENS and policy.autotune and not on_hopper(a.device):
-        shape = f"{epilogue.op}-{OPERANDS[a.dtype]}-{len(b)}x{a.shape[1]}-{1 << len(a).bit_length() - 1}"
+        require(tokens >= MIN_TOKENS, f"cuBLAS is faster below {MIN_TOKENS} tokens")
+    if tokens >= MIN_TOKENS and policy.autotune and not on_hopper(a.device):
+        shape = f"{epilogue.op}-{OPERANDS[a.dtype]}-{rows}x{depth}-{1 << tokens.bit_length() - 1}"
         require(autotune.kernel_wins(a.device, shape, ours, library), "cuBLAS measured faster on this card")
     return ours()
 
@@ -159,8 +160,8 @@ def _scaled(x: Operand) -> tuple[Tensor, Tensor | None]:
 
 def _wgmma(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
     multiprocessors = card(x.device).multiprocessors
-    tile = choose_tile(len(x), len(weight), multiprocessors, tiles_for(x.itemsize, epilogue.normalises))
-    problem.band = band_rows(len(x), problem.depth * x.itemsize, CLUSTER * tile.tokens)
+    tile = choose_tile(problem.tokens, weight.shape[0], multiprocessors, tiles_for(x.itemsize, epilogue.normalises))
+    problem.band = band_rows(problem.tokens, problem.depth * x.itemsize, CLUSTER * tile.tokens)
     kernel(_source(type(epilogue), x.dtype, dtype, tile), epilogue.op, x.device, SM90_SHARED_BYTES)(
         whole_clusters(x.device),
         SM90_THREADS,
@@ -180,10 +181,10 @@ def _matrix(tensor: Tensor) -> Matrix:
 def _mma_sync(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
     own = card(x.device)
     depth_bytes = problem.depth * x.itemsize
-    tiling = choose_tiling(len(x), len(weight), depth_bytes, own.multiprocessors)
+    tiling = choose_tiling(problem.tokens, weight.shape[0], depth_bytes, own.multiprocessors)
     if own.sm < 80:  # Its blocks take one job each.
         tiling = tiling._replace(whole_waves=1)
-    full_rows = len(x) // tiling.height
+    full_rows = problem.tokens // tiling.height
     problem.band = band_rows(max(1, full_rows) * tiling.height, depth_bytes, tiling.height)
     partials = arrivals = None
     if split_tiles := tiling.tiles - tiling.whole_tiles:
