@@ -8,7 +8,7 @@ import torch
 
 from zimage.cuda.card import card, why_no_kernels
 from zimage.cuda.compiler import Source
-from zimage.cuda.launch import prepare
+from zimage.cuda.launch import preparing
 from zimage.errors import InputError
 from zimage.ops import OPS
 from zimage.ops.core.cases import Case, Draw
@@ -60,5 +60,5 @@ def trials(op: Op[..., Any], device: torch.device) -> Iterator[Trial]:
 
 
 def compile_ahead(ops: Iterable[Op[..., Any]], device: torch.device) -> None:
-    if why_no_kernels(device) is None:
-        prepare(device, (source for op in ops for sources in op.sources.values() for source in sources))
+    with preparing(device, (source for op in ops for sources in op.sources.values() for source in sources)):
+        pass

@@ -1,17 +1,18 @@
 """Loading kernels, and launching them on torch's current stream."""
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zimage.cuda.card import SHARED_KIB, Card, card
-from zimage.cuda.compiler import Source, Target, compiled
+from zimage.cuda.card import SHARED_KIB, Card, card, why_no_kernels
+from zimage.cuda.compiler import Source, Target, compiled, sources_digest
 from zimage.errors import KernelBuildError, KernelError
 
 TensorMap = ctypes.c_ubyte * 128
@@ -90,12 +91,20 @@ def _library(source: Source, target: Target, index: int) -> Any:
         return str(error)
 
 
-def prepare(device: torch.device, sources: Iterable[Source]) -> None:
-    """Compiles side by side. A failure is left for the call that needs the kernel to report."""
-    own = card(device)
-    with ThreadPoolExecutor(os.cpu_count(), "zimage-compiler") as compilers:
-        for source in dict.fromkeys(source for source in sources if source.runs_on(own.sm)):
-            compilers.submit(_library, source, own.target, device.index)
+@contextlib.contextmanager
+def preparing(device: torch.device, sources: Iterable[Source]) -> Iterator[None]:
+    """Compiles side by side, until the block ends. A failure is left for the call that needs the kernel to report."""
+    compilers = ThreadPoolExecutor(os.cpu_count(), "zimage-compiler")
+    try:
+        if why_no_kernels(device) is None:
+            own = card(device)
+            sources_digest()  # Otherwise every thread would read all the files at once.
+            for source in dict.fromkeys(source for source in sources if source.runs_on(own.sm)):
+                compilers.submit(_library, source, own.target, device.index)
+        yield
+        compilers.shutdown()
+    finally:
+        compilers.shutdown(cancel_futures=True)
 
 
 class Kernel:

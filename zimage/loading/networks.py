@@ -9,9 +9,8 @@ from zimage import ops
 from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.checkpoint.part import Part
 from zimage.checkpoint.reader import Reader
-from zimage.cuda.card import why_no_kernels
 from zimage.cuda.compiler import Source
-from zimage.cuda.launch import prepare
+from zimage.cuda.launch import preparing
 from zimage.formats.tensor import CODE_TYPES
 from zimage.loading.builder import Build, Builder
 from zimage.loading.memory import Memory, PinningRefused, memory_for
@@ -154,9 +153,8 @@ def load_networks(
 ) -> Networks:
     """While the weights are read, the kernels compile and then `meanwhile` runs. If it raises, the reading stops."""
     with Reader(device) as reader:
-        networks = Networks(checkpoint, plan, precision, quant, loras, reader)
-        if why_no_kernels(device) is None:
-            prepare(device, _sources(checkpoint, precision, quant, device))
+        with preparing(device, _sources(checkpoint, precision, quant, device)):
+            networks = Networks(checkpoint, plan, precision, quant, loras, reader)
         meanwhile(networks)
     return networks
 
