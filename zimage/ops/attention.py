@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.launch import kernel, tensor_map
-from zimage.ops.attention_schedule import MACROS, Costs, Cut, Schedule, choose_plan
+from zimage.ops.attention_schedule import SCHEDULE_MACROS, Cut, Durations, Schedule, assign
 from zimage.ops.attention_work import UNIT_QUERIES, Work
 from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.launching import CLUSTER, half_sources, on_hopper, require_rows, whole_clusters
@@ -16,7 +16,8 @@ from zimage.ops.core.variants import Variant
 
 QUERIES = 192
 KEYS = 96  # This divides 1056 and 4128. On an H100 it is 7% faster than 80 or 128.
-COSTS = Costs(KEYS, short_run=0.73, piece=1, handover=1.5)
+# The short run is as measured on an H200. The others are estimates, to which the time is not sensitive.
+DURATIONS = Durations(KEYS, short_run=0.73, piece=1, handover=1.5)
 THREADS = 512
 SHARED_BYTES = 217 * 1024
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -32,7 +33,7 @@ SOURCES = half_sources(
     KEYS=KEYS,
     THREADS=THREADS,
     SHARED_BYTES=SHARED_BYTES,
-    **MACROS,
+    **SCHEDULE_MACROS,
 )
 
 
@@ -75,13 +76,13 @@ def launch(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.d
     require_heads(q, k, v)
     out = q.new_empty((tokens, heads * dim))
     blocks = whole_clusters(q.device)
-    plan = choose_plan(tokens, heads, UNIT_QUERIES * CLUSTER, blocks // CLUSTER, COSTS)
-    schedule, _handovers = plan.for_launch(q, blocks)
+    assignment = assign(tokens, heads, UNIT_QUERIES * CLUSTER, blocks // CLUSTER, DURATIONS)
+    schedule, _handovers = assignment.for_launch(q, blocks)
     kernel(SOURCES[Variant(q.dtype)][0], "attention", q.device, SHARED_BYTES)(
         blocks,
         THREADS,
         *(tensor_map(q.flatten(1), UNIT_QUERIES), tensor_map(k.flatten(1), KEYS), tensor_map(v.flatten(1), KEYS)),
-        *(out, plan.work, schedule),
+        *(out, assignment.work, schedule),
     )
     return out
 

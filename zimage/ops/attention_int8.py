@@ -15,7 +15,7 @@ from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.formats.codec import encode_scaled
 from zimage.ops.attention import attention, attention_case, exact_attention, require_heads
-from zimage.ops.attention_schedule import MACROS, Costs, Cut, Schedule, choose_plan
+from zimage.ops.attention_schedule import SCHEDULE_MACROS, Cut, Durations, Schedule, assign
 from zimage.ops.attention_work import UNIT_QUERIES, Work, choose_work
 from zimage.ops.core.cases import Case, Draw
 from zimage.ops.core.launching import HALF_TYPES, SM75_SHARED_BYTES, TENSOR_CORE_SM, ceil_div, hopper_source, on_hopper
@@ -35,7 +35,7 @@ UNIT_THREADS = 2 * UNIT_QUERIES
 FIRST_SHORT_SM = 100
 SHARED_BYTES = 88 * 1024
 SM90_SHARED_BYTES = 153 * 1024
-SM90_COSTS = Costs(KEYS, short_run=0.85, piece=1.5, handover=1)
+SM90_DURATIONS = Durations(KEYS, short_run=0.85, piece=1.5, handover=1)
 MAX_SCORES = 1 << 26
 
 
@@ -94,7 +94,7 @@ def _sources(dtype: torch.dtype) -> tuple[Source, Source, Source]:
     macros |= {f"SIGNS_{index}": hex(word) for index, word in enumerate(SIGNS)}
     of_tiles = {"THREADS": TILE_THREADS, "MEAN_SAMPLES": MEAN_SAMPLES, "PARTS": PARTS, **macros}
     of_mma_sync = {"SHARED_BYTES": SHARED_BYTES, "SM75_SHARED_BYTES": SM75_SHARED_BYTES, **macros}
-    of_wgmma = {"CLUSTER": 1, "OPERAND": "i8", "SHARED_BYTES": SM90_SHARED_BYTES, **MACROS, **macros}
+    of_wgmma = {"CLUSTER": 1, "OPERAND": "i8", "SHARED_BYTES": SM90_SHARED_BYTES, **SCHEDULE_MACROS, **macros}
     oldest = TENSOR_CORE_SM[dtype]  # The rotation is a product in this type.
     return (
         Source.of(
@@ -129,10 +129,10 @@ def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out = q.new_empty((tokens, heads * dim))
     arguments = q, q.stride(0), Quantized(*map(Tensor.data_ptr, fields)), out
     if on_hopper(q.device):
-        plan = choose_plan(tokens, heads, UNIT_QUERIES, own.multiprocessors, SM90_COSTS)
-        schedule, _handovers = plan.for_launch(q, own.multiprocessors)
+        assignment = assign(tokens, heads, UNIT_QUERIES, own.multiprocessors, SM90_DURATIONS)
+        schedule, _handovers = assignment.for_launch(q, own.multiprocessors)
         kernel(wgmma, "attention_int8", q.device, SM90_SHARED_BYTES)(
-            own.multiprocessors, 3 * UNIT_THREADS, *arguments, plan.work, schedule
+            own.multiprocessors, 3 * UNIT_THREADS, *arguments, assignment.work, schedule
         )
         return out
     if 80 <= own.target.sm < FIRST_SHORT_SM:

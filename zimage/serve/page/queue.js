@@ -68,9 +68,8 @@ async function advance() {
     await run(job);
     end(job);
   } catch (error) {
-    const allDrawn = job.left === 0;
-    if (error.name !== "AbortError" && !allDrawn) complain(error);
-    if (error.type === "invalid_request_error" || allDrawn) end(job);
+    if (error.name !== "AbortError" && !job.allDrawn) complain(error);
+    if (error.type === "invalid_request_error" || job.allDrawn) end(job);
     else setState(job, "paused");
   }
   advance();
@@ -79,7 +78,7 @@ async function advance() {
 async function run(job) {
   const { card, stop } = job;
   const count = parseInt(job.request.fields.n ?? 1);
-  job.left = count;
+  let left = count;
   for await (const event of draw(job.request, stop.signal)) {
     if (event.type === "step") {
       card.querySelector("progress").value = event.step / event.steps;
@@ -89,12 +88,13 @@ async function run(job) {
       show(card.querySelector("img"), new Blob([Uint8Array.from(atob(event.png), (letter) => letter.charCodeAt(0))]));
     } else {
       addPicture(event);
-      job.left -= 1;
-      job.request = rest(job.request, event.settings.fields, job.left);
-      if (job.left && jobs.has(job.key)) save(job.key, job.request);
+      left -= 1;
+      job.allDrawn = !left;
+      job.request = rest(job.request, event.settings.fields, left);
+      if (left && jobs.has(job.key)) save(job.key, job.request);
     }
   }
-  if (job.left) throw new Error("the server stopped before the picture was finished");
+  if (left) throw new Error("the server stopped before the picture was finished");
 }
 
 // Returns the request for the pictures after one that was drawn, which take the next seeds or the next neighbours.
