@@ -71,6 +71,7 @@ DEVICE void attend_piece(const T* q, i64 stride, const Quantized& quantized, T* 
             wgmma(scores, advanced(a, bytes), advanced(keys, bytes), bytes);
         wgmma_commit();
         turns.pass();
+        if (index + 1 < count) Tiles::at(earlier + index + 1).await();
         start_copy(index + TILES_AHEAD);
         wgmma_await<0>();
         pin(scores);
@@ -78,7 +79,6 @@ DEVICE void attend_piece(const T* q, i64 stride, const Quantized& quantized, T* 
         u32 p[WIDTH / 32][4];
         rows.softmax<false, WIDTH>(scores, key_scale, real_keys, p);
         UNROLL for (auto& step : p) pin(step);
-        if (index + 1 < count) Tiles::at(earlier + index + 1).await();
         turns.take();
         wgmma_begin();
         UNROLL for (int step = 0; step < WIDTH / 32; ++step)
