@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import save_file
-from tiny import DEVICES, make_lora, paint, placed, psnr, spelled, squeezed
+from tiny import DEVICES, lacks_fp8, make_lora, paint, placed, psnr, spelled, squeezed
 
 from zimage import ZImagePipeline, ops
 from zimage.checkpoint import reader
@@ -267,7 +267,8 @@ def pipelines(folder, files, device, zimage):
     for mode, name in (("int8", "a.safetensors"), ("fp8", "b.safetensors"), ("q5_1", "c.gguf")):
         zimage("convert", "--model", folder, "--quant", mode, "-o", name, "--device", "cpu")
         yield ZImagePipeline.from_files(name, model=folder).to(device)
-    yield ZImagePipeline.from_files("b.safetensors", model=folder, quant="fp8").to(device)
+    if not lacks_fp8(device):
+        yield ZImagePipeline.from_files("b.safetensors", model=folder, quant="fp8").to(device)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -205,7 +205,7 @@ def test_running_out_of_memory_leaves_the_pipeline_usable(gpu):
 @pytest.mark.parametrize(("times", "runs_kernel"), [([1.0, 2.0], True), ([1.0, 1.0], False)])
 def test_other_cards_keep_the_verdict_of_one_timing(times, runs_kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    draw, race, measured = Draw(torch.device("cuda", 0), Variant(torch.bfloat16)), autotune._time_in_turn, []
+    draw, race, measured = Draw(torch.device("cuda", 0), Variant(torch.float16)), autotune._time_in_turn, []
     monkeypatch.setattr(autotune, "_time_in_turn", lambda *rivals: measured.append(race(*rivals)) or times)
     for _ in range(2):
         monkeypatch.setattr(autotune, "_verdicts", {})  # As in a new process.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny import DEVICES, paint, psnr
+from tiny import DEVICES, lacks_fp8, paint, psnr
 
 from zimage import ZImagePipeline, ops
 from zimage.bench import quality
@@ -26,7 +26,7 @@ def product_error(x, weight, mode, group):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_rotation_tames_outliers(device):
-    x, weight = torch.randn(2, 256, 1024, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
+    x, weight = torch.randn(2, 256, 1024, generator=torch.Generator().manual_seed(0)).to(device, torch.float16)
     x[:, 5::97] *= 16
     with ops.policy(demand=device != "cpu"):
         rotated, unrotated = (product_error(x, weight, "int8", group) for group in (256, 1))
@@ -44,6 +44,8 @@ def test_the_rotation_is_its_own_inverse_and_not_sylvesters(group):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("mode", "least"), [("int8", 36), ("fp8", 28), ("q8_0", 38), ("q4_0", 20)])
 def test_each_mode_on_harsh_weights(harsh, device, mode, least):
+    if mode == "fp8" and lacks_fp8(device):
+        pytest.skip("needs a card with FP8")
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     pipe, plain = (ZImagePipeline.from_pretrained(harsh.folder, dtype=dtype, quant=q).to(device) for q in (mode, None))
     assert least < psnr(paint(pipe), paint(harsh.reference)) < psnr(paint(plain), paint(harsh.reference))
@@ -54,6 +56,8 @@ def test_each_mode_on_harsh_weights(harsh, device, mode, least):
 @pytest.mark.parametrize("hopper", [True, False])
 @pytest.mark.parametrize("mode", ["int8", "fp8"])
 def test_the_kernels_run_and_are_as_exact_as_the_references(harsh, mode, hopper):
+    if mode == "fp8" and lacks_fp8("cuda"):
+        pytest.skip("needs a card with FP8")
     pipe, truth = ZImagePipeline.from_pretrained(harsh.folder, quant=mode).to("cuda"), paint(harsh.reference, **LARGE)
     with ops.policy(hopper=hopper), ops.trace() as calls:
         fast = paint(pipe, **LARGE)

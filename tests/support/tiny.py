@@ -13,6 +13,7 @@ from transformers import Qwen3Config, Qwen3Model
 
 from zimage import ZImagePipeline
 from zimage.checkpoint.checkpoint import random_checkpoint
+from zimage.cuda.card import card
 from zimage.devices import GIB
 from zimage.engine.engine import Engine
 from zimage.loading import planning
@@ -177,3 +178,7 @@ def control_net(version, path):
         weight.copy_(published.random_values(name, weight.shape))
     untrained = {"control_noise_refiner.0.before_proj.weight": torch.zeros(384, 384)} if version == "2.0" else {}
     return net, save(path, dict(net.state_dict()) | untrained)
+
+
+def lacks_fp8(device):
+    return device == "cuda" and card(torch.device("cuda", 0)).sm < 89
