@@ -17,6 +17,7 @@ from zimage.cuda.card import card
 from zimage.devices import GIB
 from zimage.engine.engine import Engine
 from zimage.loading import planning
+from zimage.ops.core.launching import TENSOR_CORE_SM
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 
@@ -181,4 +182,4 @@ def control_net(version, path):
 
 
 def lacks_fp8(device):
-    return device == "cuda" and card(torch.device("cuda", 0)).sm < 89
+    return device == "cuda" and card(torch.device("cuda", 0)).sm < TENSOR_CORE_SM[torch.float8_e4m3fn]
