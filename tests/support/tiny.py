@@ -13,11 +13,10 @@ from transformers import Qwen3Config, Qwen3Model
 
 from zimage import ZImagePipeline
 from zimage.checkpoint.checkpoint import random_checkpoint
-from zimage.cuda.card import card
 from zimage.devices import GIB
 from zimage.engine.engine import Engine
+from zimage.engine.placement import why_unavailable
 from zimage.loading import planning
-from zimage.ops.core.launching import TENSOR_CORE_SM
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 
@@ -182,4 +181,4 @@ def control_net(version, path):
 
 
 def lacks_fp8(device):
-    return device == "cuda" and card(torch.device("cuda", 0)).sm < TENSOR_CORE_SM[torch.float8_e4m3fn]
+    return why_unavailable("fp8", torch.device(device, 0)) is not None
