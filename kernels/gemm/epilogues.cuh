@@ -5,9 +5,10 @@
 // A tile takes four slabs of 64 weight rows. Slabs 0 and 1 make one half of its output features, 2 and 3 the other.
 // Products pass through the epilogue in fragments of 8 features of one token. An epilogue has:
 //   GATED       whether a half's two slabs are gate and up, joined in FP32 by `combine`, or features side by side
-//   normalises  whether the half with this feature is a head that goes through `apply`, with its sum of squares
+//   normalises  whether the half with this feature is a head that goes through `apply`, with its sum of squares;
+//               such halves come before all the others
 //   weights_of  what `apply` needs from global memory for these features, whatever the token
-//   fetch       what it needs for this token, apart so that several loads can be in flight
+//   fetch       what it needs for this token, which is the same in every head; apart so that it can be loaded early
 // The macro EPILOGUE picks one, and ENTRY names the kernel, so that a profile tells them apart.
 // A 32-bit result is the sums themselves, with no epilogue.
 // Eight-bit operands with a 16-bit result are SCALED: each sum is first multiplied by its token's and its row's scale.
@@ -35,7 +36,7 @@ struct Problem {
     int band;  // Rows of tiles that are finished together, so that their part of x stays in L2.
 
     DEVICE void write(int token, int feature, const Packed<Out>& x) const {
-        if (token < tokens && feature < features) store_global(out + i64(token) * features + feature, x);
+        if (token < tokens && feature < features) store_global(out + u64(u32(token)) * u32(features) + feature, x);
     }
     DEVICE void write_sum(int token, int feature, Sum sum) const {
         if (token < tokens && feature < features) sums[i64(token) * features + feature] = sum;

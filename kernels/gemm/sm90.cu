@@ -6,7 +6,7 @@
 //
 // The first warp loads. Warpgroups 1 and 2 each multiply two slabs by the tokens, round their half of the tile to 16
 // bits, and stage it in shared memory, a row a token. The other three warps pass those rows through the epilogue and
-// write them out during the next tile.
+// write them out during the next tile. Rows that do not fit wait in registers until halfway through that tile.
 //
 // Shared memory, 227 KiB: STAGES * (256 + TOKENS) * 128 bytes of ring, any scales, and the rest for staging.
 // x and weight have 16-byte aligned rows; features is a multiple of 8.
@@ -17,13 +17,27 @@ constexpr int BARRIERS = SHARED_BYTES - 16 * STAGES;
 constexpr int SLAB_BYTES = SLAB_ROWS * BOX_ROW_BYTES;
 using Stages = Ring<STAGES, SLABS * SLAB_BYTES + TOKENS * BOX_ROW_BYTES, 0, BARRIERS>;
 
-constexpr int LANES = HALF_FEATURES / 8, WRITERS = WARPGROUP - 32;
+constexpr int LANES = HALF_FEATURES / 8, CONSUMERS = 2 * WARPGROUP, WRITERS = WARPGROUP - 32;
 using Rows = StagedRows<LANES, Out>;
 constexpr int TOKEN_SCALES = BARRIERS - (SCALED ? 2 * TOKENS * sizeof(float) : 0);
-constexpr int ROOM = (TOKEN_SCALES - Stages::END) / (2 * Rows::ROW_BYTES) / 8 * 8;
-constexpr int STAGED_ROWS = ROOM < TOKENS ? ROOM : TOKENS;
-static_assert(THREADS == 3 * WARPGROUP, "one warpgroup loads, and two multiply");
-static_assert(STAGED_ROWS >= 8, "the ring leaves no room for staging");
+static_assert(THREADS == WARPGROUP + CONSUMERS, "one warpgroup loads, and two multiply");
+
+// A tile's rows are early, staged or held, in that order. The held ones take the registers that the widest tile's sums
+// would, a register for two rows. The early ones fit nowhere, so the tensor cores wait while they are written out.
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int STAGED_ROWS = smaller(TOKENS, (TOKEN_SCALES - Stages::END) / (2 * Rows::ROW_BYTES) / 8 * 8);
+constexpr int HELD_ROWS = smaller(smaller(TOKENS - STAGED_ROWS, STAGED_ROWS), 2 * (MAX_TOKENS - TOKENS));
+constexpr int EARLY_ROWS = TOKENS - STAGED_ROWS - HELD_ROWS;
+static_assert(EARLY_ROWS <= STAGED_ROWS, "the ring leaves too little room for staging");
+
+// Some of a tile's tokens, and the staged row of the first.
+struct Round {
+    int begin, end, row;
+};
+// With held rows, the writers take a tile in two rounds. Those rows end the second, in the room that the first leaves.
+constexpr int FIRST_ROWS = HELD_ROWS ? (STAGED_ROWS + HELD_ROWS) / 16 * 8 : STAGED_ROWS;
+constexpr Round FIRST_ROUND = {EARLY_ROWS, EARLY_ROWS + FIRST_ROWS, STAGED_ROWS - FIRST_ROWS};
+constexpr Round SECOND_ROUND = {FIRST_ROUND.end, TOKENS, 0};
 
 DEVICE Tiles tiles_of(const Problem& problem) {
     return {problem, CLUSTER * TOKENS, ceil_div(problem.tokens, CLUSTER * TOKENS)};
@@ -57,44 +71,51 @@ struct Staging : Rows {
     DEVICE void take_over() const { named_wait(3 + half, WARPGROUP + WRITERS); }
     DEVICE void hand_back() const { named_arrive(5 + half, WARPGROUP + WRITERS); }
     DEVICE void take_back() const { named_wait(5 + half, WARPGROUP + WRITERS); }
-
-    // COUNT threads write out the tile's tokens from `begin` to `end`, with the loads of AT_ONCE passes in flight.
-    // Rows past the end repeat the last one: their lanes must stay for the shuffles.
-    template <int COUNT, int AT_ONCE>
-    DEVICE void write_out(const Problem& problem, const Epilogue& epilogue, int2 tile, int begin, int end) const {
-        const int me = thread() % COUNT, token = tile.x + cluster_rank() * TOKENS + begin;
-        const int feature = tile.y + half * HALF_FEATURES + me % LANES * 8;
-        const int rows = min(end - begin, problem.tokens - token);
-        const bool normalises = epilogue.normalises(feature);
-        const Fragment weights = normalises ? epilogue.weights_of(feature) : Fragment{};
-        NO_UNROLL for (int first = 0; first < rows; first += AT_ONCE * COUNT / LANES) {
-            const auto row = [&](int pass) { return first + (pass * COUNT + me) / LANES; };
-            Packed<Out> x[AT_ONCE];
-            UNROLL for (int i = 0; i < AT_ONCE; ++i) x[i] = load_packed(at(min(row(i), rows - 1), me % LANES));
-            if (normalises) {
-                Fragment fetched[AT_ONCE];
-                UNROLL for (int i = 0; i < AT_ONCE; ++i)
-                    fetched[i] = epilogue.fetch(token + min(row(i), rows - 1), feature);
-                UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-                    const float squares = lane_sum(sum_of_squares(x[i].unpack()), LANES);
-                    x[i] = Packed<Out>::of(epilogue.apply(x[i].unpack(), squares, weights, fetched[i]));
-                }
-            }
-            UNROLL for (int i = 0; i < AT_ONCE; ++i)
-                if (row(i) < rows) problem.write(token + row(i), feature, x[i]);
-        }
-    }
 };
+
+// COUNT threads pass a round through the epilogue, and write it out. What a token needs from global memory queues
+// behind the ring's copies, so it is fetched a row ahead, and once for both halves.
+template <int COUNT>
+DEVICE void write_out(const Problem& problem, const Epilogue& epilogue, int2 tile, Round round) {
+    constexpr int ROWS_AT_ONCE = COUNT / LANES;
+    const u32 me = thread() % COUNT;
+    const int token = tile.x + cluster_rank() * TOKENS + round.begin, feature = tile.y + me % LANES * 8;
+    const int rows = min(round.end - round.begin, problem.tokens - token);
+    const bool normalises[2] = {epilogue.normalises(tile.y), epilogue.normalises(tile.y + HALF_FEATURES)};
+    Fragment weights[2] = {}, fetched = {};
+    UNROLL for (int half = 0; half < 2; ++half)
+        if (normalises[half]) weights[half] = epilogue.weights_of(feature + half * HALF_FEATURES);
+    const auto fetch = [&](int row) {
+        if (normalises[0] && row < rows) fetched = epilogue.fetch(token + row, feature);
+    };
+
+    fetch(me / LANES);
+    NO_UNROLL for (int first = 0; first < rows; first += ROWS_AT_ONCE) {
+        // Rows past the end repeat the last one: their lanes must stay for the shuffles.
+        const int row = first + me / LANES, staged = round.row + min(row, rows - 1);
+        Packed<Out> x[2];
+        UNROLL for (int half = 0; half < 2; ++half) x[half] = load_packed(Staging(half).at(staged, me % LANES));
+        if (normalises[0]) {
+            const Values<2> own = {sum_of_squares(x[0].unpack()), sum_of_squares(x[1].unpack())};
+            const Values<2> squares = lane_sum(own, LANES);
+            UNROLL for (int half = 0; half < 2; ++half)
+                if (normalises[half])
+                    x[half] = Packed<Out>::of(epilogue.apply(x[half].unpack(), squares[half], weights[half], fetched));
+        }
+        fetch(row + ROWS_AT_ONCE);
+        UNROLL for (int half = 0; half < 2; ++half)
+            if (row < rows) problem.write(token + row, feature + half * HALF_FEATURES, x[half]);
+    }
+}
 
 // After a block's last tile its warpgroups have nothing else to do, so they write that one out themselves.
 DEVICE void write_behind(const Problem& problem, const Epilogue& epilogue) {
     const Tiles tiles = tiles_of(problem);
     for (int index = cluster_index(); index + cluster_count() < tiles.count(); index += cluster_count())
-        NO_UNROLL for (int half = 0; half < 2; ++half) {
-            const Staging staging(half);
-            staging.take_over();
-            staging.write_out<WRITERS, 2>(problem, epilogue, tiles[index], TOKENS - STAGED_ROWS, TOKENS);
-            staging.hand_back();
+        NO_UNROLL for (int round = 0; round < (HELD_ROWS ? 2 : 1); ++round) {
+            UNROLL for (int half = 0; half < 2; ++half) Staging(half).take_over();
+            write_out<WRITERS>(problem, epilogue, tiles[index], round ? SECOND_ROUND : FIRST_ROUND);
+            UNROLL for (int half = 0; half < 2; ++half) Staging(half).hand_back();
         }
 }
 
@@ -139,6 +160,11 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
     const Tiles tiles = tiles_of(problem);
     const Staging staging(half);
     Sum first[TOKENS / 2], second[TOKENS / 2];
+    Packed<Out, LANES / 2> columns[TOKENS / 8];
+    const auto stage = [&](Round round) {
+        UNROLL for (int i = 0; i < STAGED_ROWS; i += 8)
+            if (round.begin + i < round.end) stage_columns(staging, round.row + i, columns[(round.begin + i) / 8]);
+    };
 
     for (int index = cluster_index(); index < tiles.count(); index += cluster_count()) {
         const int2 tile = tiles[index];
@@ -155,13 +181,23 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
             wgmma_commit();
         };
         multiply(false);  // It is apart, so that the compiler knows the last tile's registers to be free.
-        NO_UNROLL for (int k = BOX_COLUMNS; k < problem.depth; k += BOX_COLUMNS) {
-            const Stages previous = ring;
-            ring.advance();
-            multiply(true);
-            wgmma_await<1>();
-            previous.release();
+        int k = BOX_COLUMNS;
+        const auto multiply_until = [&](int end) {
+            NO_UNROLL for (; k < end; k += BOX_COLUMNS) {
+                const Stages previous = ring;
+                ring.advance();
+                multiply(true);
+                wgmma_await<1>();
+                previous.release();
+            }
+        };
+        if (!RAW_SUMS && HELD_ROWS && index >= cluster_count()) {
+            multiply_until(problem.depth / 2);
+            staging.take_back();
+            stage({TOKENS - HELD_ROWS, TOKENS, FIRST_ROUND.row});
+            staging.hand_over();
         }
+        multiply_until(problem.depth);
         if (!RAW_SUMS && index >= cluster_count()) staging.take_back();
         wgmma_await<0>();
         pin(first), pin(second);
@@ -179,23 +215,25 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
         }
 
         named_wait(1 + half, WARPGROUP);  // Every warp has shared its scales.
-        Packed<Out, LANES / 2> columns[TOKENS / 8];
         UNROLL for (int i = 0; i < TOKENS / 8; ++i) {
             columns[i] = rounded<Epilogue>(first + 4 * i, second + 4 * i, scales, Scales::of_tokens(half, 8 * i));
             pin(columns[i].words);
         }
-        // If the tile does not fit, it is staged in rounds, the short one first, and only the last is deferred.
-        UNROLL for (int end = (TOKENS - 1) % STAGED_ROWS + 1; end <= TOKENS; end += STAGED_ROWS) {
-            const int begin = end > STAGED_ROWS ? end - STAGED_ROWS : 0;
-            if (begin) named_wait(1 + half, WARPGROUP);  // Every warp has read the rows staged before.
-            UNROLL for (int row = 0; row < STAGED_ROWS; row += 8)
-                if (begin + row < end) stage_columns(staging, row, columns[(begin + row) / 8]);
-            if (end == TOKENS && index + cluster_count() < tiles.count()) {
-                staging.hand_over();
-            } else {
-                named_wait(1 + half, WARPGROUP);  // Every warp has staged its features.
-                staging.write_out<WARPGROUP, 3>(problem, epilogue, tile, begin, end);
-            }
+        const auto write_now = [&](int begin, int end) {
+            if (begin == end) return;
+            stage({begin, end, 0});
+            named_wait(7, CONSUMERS);  // Every warp has staged its features.
+            write_out<CONSUMERS>(problem, epilogue, tile, {begin, end, 0});
+            named_wait(7, CONSUMERS);  // Every warp has read the rows.
+        };
+        write_now(0, EARLY_ROWS);
+        if (index + cluster_count() < tiles.count()) {
+            stage(FIRST_ROUND);
+            stage({SECOND_ROUND.begin, TOKENS - HELD_ROWS, SECOND_ROUND.row});
+            staging.hand_over();
+        } else {
+            write_now(EARLY_ROWS, TOKENS - HELD_ROWS);
+            write_now(TOKENS - HELD_ROWS, TOKENS);
         }
     }
 }
@@ -210,8 +248,8 @@ ENTRY(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap wei
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
         shrink_registers<72>();
-        if (threadIdx.x == 0) produce(x, weight, problem);
-        else if (!RAW_SUMS && threadIdx.x >= 32) write_behind(problem, epilogue);
+        if (!RAW_SUMS && warp_index() > 0) write_behind(problem, epilogue);
+        else if (threadIdx.x == 0) produce(x, weight, problem);
     } else {
         grow_registers<216>();
         consume(warpgroup - 1, problem, epilogue);

@@ -158,8 +158,9 @@ DEVICE void prefetch_ahead(const T* from, u32 count, i64 left) {
 template <typename T>
 DEVICE void store(T* to, const Fragment& x) { store(to, Packed<T>::of(x)); }
 
-DEVICE void operator+=(Fragment& x, const Fragment& y) {
-    UNROLL for (int i = 0; i < 8; ++i) x[i] += y[i];
+template <int N>
+DEVICE void operator+=(Values<N>& x, const Values<N>& y) {
+    UNROLL for (int i = 0; i < N; ++i) x[i] += y[i];
 }
 
 template <int N>
@@ -198,6 +199,13 @@ DEVICE V exchange(V value, int mask) {
 #else
     return __shfl_xor(value, mask);
 #endif
+}
+
+// Shuffles keep their order, so sums that are taken together wait for each other's less.
+template <int N>
+DEVICE Values<N> exchange(Values<N> x, int mask) {
+    UNROLL for (int i = 0; i < N; ++i) x[i] = exchange(x[i], mask);
+    return x;
 }
 
 // The sum over each aligned run of `lanes` lanes, a power of two up to 32, in all of them.

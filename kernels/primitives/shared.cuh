@@ -23,7 +23,7 @@ struct StagedRows {
     static constexpr int ROW_BYTES = 16 * FRAGMENTS;
     unsigned char* memory;
 
-    DEVICE T* at(int row, int fragment) const {
+    DEVICE T* at(u32 row, u32 fragment) const {
         return reinterpret_cast<T*>(memory + row * ROW_BYTES + (fragment ^ row % 8) * 16);
     }
 };

@@ -19,6 +19,7 @@ DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive;\n barrier.clu
 
 // The shuffle tells the compiler that the value is uniform, so that wgmma's operands stay in uniform registers.
 DEVICE int warpgroup_index() { return __shfl_sync(0xffffffff, threadIdx.x / WARPGROUP, 0); }
+DEVICE int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 
 template <int COUNT>
 DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -34,6 +34,7 @@ from zimage.ops.matmul.tiles import (
     STEP_BYTES,
     STRIP,
     STRIPS,
+    TILES,
     WEIGHT_ROWS,
     Tile,
     band_rows,
@@ -88,7 +89,8 @@ def _source(epilogue: type[Epilogue], operand: torch.dtype, result: torch.dtype,
         return Source.of(
             "gemm/sm75.cu", Matrix, Problem, Schedule, epilogue, oldest_sm=TENSOR_CORE_SM[operand], **macros
         )
-    macros |= {"TOKENS": tile.tokens, "STAGES": tile.stages, "THREADS": SM90_THREADS, "SHARED_BYTES": SM90_SHARED_BYTES}
+    macros |= {"TOKENS": tile.tokens, "STAGES": tile.stages, "MAX_TOKENS": max(TILES).tokens}
+    macros |= {"THREADS": SM90_THREADS, "SHARED_BYTES": SM90_SHARED_BYTES}
     return hopper_source("gemm/sm90.cu", Problem, epilogue, **macros)
 
 
