@@ -61,4 +61,4 @@ def trials(op: Op[..., Any], device: torch.device) -> Iterator[Trial]:
 
 def compile_ahead(ops: Iterable[Op[..., Any]], device: torch.device) -> None:
     with preparing(device, (source for op in ops for sources in op.sources.values() for source in sources)):
-        pass
+        pass  # The block ends when all have compiled.

@@ -36,7 +36,7 @@ def in_units(x: Tensor, scale: Tensor) -> Tensor:
 
 
 def _on_device(table: tuple[float, ...], device: torch.device) -> Tensor:
-    """It is filled in place, since a CUDA graph forbids a copy from the host."""
+    """A CUDA graph forbids a copy from the host, and a table kept from its capture would have no values yet."""
     return torch.cat([torch.full([1], value, dtype=torch.float32, device=device) for value in table])
 
 

@@ -16,7 +16,7 @@ from zimage.ops.core.variants import Variant
 
 QUERIES = 192
 KEYS = 96  # This divides 1056 and 4128. On an H100 it is 7% faster than 80 or 128.
-# The short run is as measured on an H200. The others are estimates, to which the time is not sensitive.
+# The short run is as measured on an H200. The others are estimates.
 DURATIONS = Durations(KEYS, short_run=0.73, piece=1, handover=1.5)
 THREADS = 512
 SHARED_BYTES = 217 * 1024

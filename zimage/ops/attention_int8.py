@@ -123,26 +123,37 @@ def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     require_heads(q, k, v)
     tokens, heads, dim = q.shape
     quantizer, mma_sync, wgmma = _sources(q.dtype)
-    own = card(q.device)
-    require(quantizer.runs_on(own.sm), f"the card has no tensor cores for {q.dtype}")
+    require(quantizer.runs_on(card(q.device).sm), f"the card has no tensor cores for {q.dtype}")
     fields = _quantize(quantizer, k, v)
     out = q.new_empty((tokens, heads * dim))
-    arguments = q, q.stride(0), Quantized(*map(Tensor.data_ptr, fields)), out
+    quantized = Quantized(*map(Tensor.data_ptr, fields))
     if on_hopper(q.device):
-        assignment = assign(tokens, heads, UNIT_QUERIES, own.multiprocessors, SM90_DURATIONS)
-        schedule, _handovers = assignment.for_launch(q, own.multiprocessors)
-        kernel(wgmma, "attention_int8", q.device, SM90_SHARED_BYTES)(
-            own.multiprocessors, 3 * UNIT_THREADS, *arguments, assignment.work, schedule
-        )
-        return out
+        _wgmma(wgmma, q, quantized, out)
+    else:
+        _mma_sync(mma_sync, q, quantized, out)
+    return out
+
+
+def _wgmma(source: Source, q: Tensor, quantized: Quantized, out: Tensor) -> None:
+    tokens, heads, _ = q.shape
+    blocks = card(q.device).multiprocessors
+    assignment = assign(tokens, heads, UNIT_QUERIES, blocks, SM90_DURATIONS)
+    schedule, _handovers = assignment.for_launch(q, blocks)
+    kernel(source, "attention_int8", q.device, SM90_SHARED_BYTES)(
+        blocks, 3 * UNIT_THREADS, q, q.stride(0), quantized, out, assignment.work, schedule
+    )
+
+
+def _mma_sync(source: Source, q: Tensor, quantized: Quantized, out: Tensor) -> None:
+    tokens, heads, _ = q.shape
+    own = card(q.device)
     if 80 <= own.target.sm < FIRST_SHORT_SM:
         units, work = 3, choose_work(tokens, heads, own.multiprocessors)
     else:
         units, work = 2, Work(tokens, heads, 0, ceil_div(tokens, 2 * UNIT_QUERIES))
-    kernel(mma_sync, "attention_int8", q.device, SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES)(
-        work.count, units * UNIT_THREADS, *arguments, work
+    kernel(source, "attention_int8", q.device, SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES)(
+        work.count, units * UNIT_THREADS, q, q.stride(0), quantized, out, work
     )
-    return out
 
 
 def outlier_heads(draw: Draw, tokens: int, heads: int) -> tuple[Tensor, ...]:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 
-from zimage.ops.core.launching import ceil_div
+from zimage.ops.core.launching import ceil_div, makespan
 
 # So many queries go to each warpgroup.
 UNIT_QUERIES = 64
@@ -28,15 +28,11 @@ def mixes(tokens: int, heads: int, unit: int) -> list[Work]:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_work(tokens: int, heads: int, workers: int) -> Work:
+def choose_work(tokens: int, heads: int, multiprocessors: int) -> Work:
     """Returns the mix whose waves end soonest, where a block takes one whole item."""
 
     def cost(work: Work) -> float:
-        before_last = (work.count - 1) // workers * workers
-        ends = [0.0] * workers
-        for index in range(work.count):
-            worker = index % workers if index < before_last else before_last - 1 - index
-            ends[worker] += 1 if index < work.tall_items * heads else SHORT_ITEM_COST
-        return round(max(ends), 6)
+        items = [1.0] * (work.tall_items * heads) + [SHORT_ITEM_COST] * (work.short_items * heads)
+        return round(makespan(items, multiprocessors), 6)
 
     return min(mixes(tokens, heads, UNIT_QUERIES), key=cost)

@@ -1,7 +1,9 @@
 """What launchers share."""
 
 import ctypes
+import heapq
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,6 +26,14 @@ CLUSTER = 2
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def makespan(durations: Iterable[float], multiprocessors: int) -> float:
+    """Returns when the last block ends, if each goes to the multiprocessor that is free first."""
+    ends = [0.0] * multiprocessors
+    for duration in durations:
+        heapq.heapreplace(ends, ends[0] + duration)
+    return max(ends)
 
 
 def on_hopper(device: torch.device) -> bool:

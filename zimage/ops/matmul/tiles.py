@@ -1,10 +1,9 @@
 """Which tiles a GEMM uses: a pure function of the shape and the card, so that the same request gives the same bytes."""
 
 import functools
-import heapq
 from typing import NamedTuple
 
-from zimage.ops.core.launching import CLUSTER, ceil_div
+from zimage.ops.core.launching import CLUSTER, ceil_div, makespan
 
 SLAB_ROWS = 64
 SLABS = 4
@@ -101,7 +100,7 @@ def tilings(tokens: int, weight_rows: int, depth_bytes: int, multiprocessors: in
 
 @functools.lru_cache(maxsize=1024)
 def choose_tiling(tokens: int, weight_rows: int, depth_bytes: int, multiprocessors: int) -> Tiling:
-    """Returns the tiling that ends soonest, if each block goes to the multiprocessor that is free first."""
+    """Returns the tiling that ends soonest."""
 
     def block_cost(tile_tokens: int, splits: int) -> float:
         strips = ceil_div(tile_tokens, STRIP)
@@ -115,9 +114,6 @@ def choose_tiling(tokens: int, weight_rows: int, depth_bytes: int, multiprocesso
         splits = 1 if tiling.whole_tiles >= full else tiling.splits
         blocks = [block_cost(tiling.height, splits)] * (left * splits)
         blocks += [block_cost(tokens % tiling.height, tiling.splits)] * ((tiling.tiles - full) * tiling.splits)
-        ends = [0.0] * multiprocessors
-        for block in blocks:
-            heapq.heapreplace(ends, ends[0] + block)
-        return waves * block_cost(tiling.height, 1) + max(ends)
+        return waves * block_cost(tiling.height, 1) + makespan(blocks, multiprocessors)
 
     return min(tilings(tokens, weight_rows, depth_bytes, multiprocessors), key=cost)
