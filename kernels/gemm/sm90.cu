@@ -22,8 +22,8 @@ using Rows = StagedRows<LANES, Out>;
 constexpr int TOKEN_SCALES = BARRIERS - (SCALED ? 2 * TOKENS * sizeof(float) : 0);
 static_assert(THREADS == WARPGROUP + CONSUMERS, "one warpgroup loads, and two multiply");
 
-// A tile's rows are early, staged or held, in that order. The held ones take the registers that the widest tile's sums
-// would, a register for two rows. The early ones fit nowhere, so the tensor cores wait while they are written out.
+// A tile's rows are early, staged or held, in that order. A register holds two rows, and a tile has as many to spare as
+// it is narrower than the widest. The early rows fit nowhere, so the tensor cores wait while they are written out.
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int STAGED_ROWS = smaller(TOKENS, (TOKEN_SCALES - Stages::END) / (2 * Rows::ROW_BYTES) / 8 * 8);
 constexpr int HELD_ROWS = smaller(smaller(TOKENS - STAGED_ROWS, STAGED_ROWS), 2 * (MAX_TOKENS - TOKENS));
@@ -74,7 +74,7 @@ struct Staging : Rows {
 };
 
 // COUNT threads pass a round through the epilogue, and write it out. What a token needs from global memory queues
-// behind the ring's copies, so it is fetched a row ahead, and once for both halves.
+// behind the ring's copies, so it is fetched a pass ahead, and once for both halves.
 template <int COUNT>
 DEVICE void write_out(const Problem& problem, const Epilogue& epilogue, int2 tile, Round round) {
     constexpr int ROWS_AT_ONCE = COUNT / LANES;
@@ -160,7 +160,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
     const Tiles tiles = tiles_of(problem);
     const Staging staging(half);
     Sum first[TOKENS / 2], second[TOKENS / 2];
-    Packed<Out, LANES / 2> columns[TOKENS / 8];
+    Packed<Out, LANES / 2> columns[TOKENS / 8];  // Only the held rows' outlive their tile.
     const auto stage = [&](Round round) {
         UNROLL for (int i = 0; i < STAGED_ROWS; i += 8)
             if (round.begin + i < round.end) stage_columns(staging, round.row + i, columns[(round.begin + i) / 8]);
@@ -192,7 +192,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
             }
         };
         if (!RAW_SUMS && HELD_ROWS && index >= cluster_count()) {
-            multiply_until(problem.depth / 2);
+            multiply_until(problem.depth / 2);  // Any later, and the second round would hold up the next tile.
             staging.take_back();
             stage({TOKENS - HELD_ROWS, TOKENS, FIRST_ROUND.row});
             staging.hand_over();

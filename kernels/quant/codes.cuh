@@ -82,9 +82,16 @@ constexpr float ROUNDER = 0x1.8p23f;
 struct int8 {
     static constexpr float LARGEST = 127;
 
+    DEVICE static float clamped(float unit) {
+#if __CUDA_ARCH__ >= 860
+        asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(unit) : "f"(LARGEST));  // It limits the size, and keeps the sign.
+        return unit;
+#else
+        return fmaxf(fminf(unit, LARGEST), -LARGEST);
+#endif
+    }
     DEVICE static u32 encode(const Quad& x) {
-        const auto rounded = [](float unit) { return __float_as_uint(fmaxf(fminf(unit, 127), -127) + ROUNDER); };
-        return to_bytes(x, rounded).words[0];
+        return to_bytes(x, [](float unit) { return __float_as_uint(clamped(unit) + ROUNDER); }).words[0];
     }
     // Returns the codes of values that do not pass `peak`, which becomes LARGEST. They need no clamp.
     template <int N>

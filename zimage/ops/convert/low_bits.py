@@ -15,8 +15,9 @@ from zimage.ops.core.variants import Variant
 
 THREADS = 256
 RUN = 16
+ROWS = 4
 SOURCES = {
-    bits: Source.of("quant/low_bits.cu", LOW_BITS=low, HIGH_BITS=high, THREADS=THREADS, RUN=RUN)
+    bits: Source.of("quant/low_bits.cu", LOW_BITS=low, HIGH_BITS=high, THREADS=THREADS, RUN=RUN, ROWS=ROWS)
     for bits, (low, high) in PLANES.items()
 }
 
@@ -54,9 +55,9 @@ def launch(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> T
     require((levels.dtype, out.dtype) == (torch.float32, torch.int8), "the levels are not FP32, or the codes not INT8")
     require(group_scales.dtype in (torch.float32, torch.float8_e4m3fn), "the scales are neither FP32 nor FP8")
     kernel(SOURCES[bits], "unpack_low_bits", data.device)(
-        (rows, ceil_div(width, RUN * THREADS)),
+        (ceil_div(rows, ROWS), ceil_div(width, RUN * THREADS)),
         THREADS,
-        *(data, levels, group_scales, group_scales.itemsize, group_scales.shape[1], out, width),
+        *(data, levels, group_scales, group_scales.itemsize, group_scales.shape[1], out, rows, width),
     )
     return out
 
