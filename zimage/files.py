@@ -2,49 +2,129 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
+import itertools
 import os
 import shutil
+import sys
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from zimage.errors import CheckpointError, InputError, ZImageError
 
+if sys.platform != "win32":
+    import fcntl
+
 DRAFTS = ".zimage-*.tmp"
+# Where files cannot be locked, a draft counts as abandoned when nothing has been written to it for this long.
+ABANDONED_SECONDS = 24 * 3600
 
 
 def shipped(name: str) -> Path:
-    """`kernels` or `models`: inside the package in a wheel, beside it in a checkout."""
+    """Returns the folder `kernels` or `models`. It is inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parent
     return package / name if (package / name).is_dir() else package.parent / name
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zimage"
+    """A relative XDG_CACHE_HOME is ignored, as the XDG standard says: it would move with the current folder."""
+    chosen = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (chosen if chosen.is_absolute() else Path.home() / ".cache") / "zimage"
+
+
+def write_atomically(path: Path, data: bytes | Iterable[bytes], private: bool = False) -> None:
+    """Readers see the old file or the new one, never a part. Only its owner can read a `private` file."""
+    with _draft(path.parent, private) as (draft, file):
+        if not private:
+            with contextlib.suppress(OSError):  # The file may be new, and some file systems have no modes.
+                shutil.copymode(path, draft)
+        _write_to_disk(file, data)
+        draft.replace(path)
+
+
+def write_without_replacing(path: Path, data: bytes) -> Path:
+    """Writes atomically, and returns the file. If the name is taken, a number is added to it."""
+    with _draft(path.parent) as (draft, file):
+        _write_to_disk(file, data)
+        return move_without_replacing(draft, path)
+
+
+def move_without_replacing(source: Path, path: Path) -> Path:
+    """Moves a file, and returns where it went. If the name is taken, a number is added to it."""
+    target = path
+    for number in itertools.count(2):
+        try:
+            # Creating the file reserves its name, so two processes cannot both take it.
+            target.touch(exist_ok=False)
+            break
+        except FileExistsError:
+            target = path.with_stem(f"{path.stem}-{number}")
+    try:
+        return source.replace(target)
+    except OSError:
+        target.unlink()
+        raise
 
 
 @contextlib.contextmanager
-def draft(folder: Path, data: bytes | Iterable[bytes], like: Path | None = None) -> Iterator[Path]:
-    """Returns a hidden, complete file in `folder`, for the caller to rename. Otherwise it is removed."""
-    path = folder / DRAFTS.replace("*", uuid.uuid4().hex)
-    try:
-        with path.open("xb") as file:
-            if like and like.exists():  # A private file stays private.
-                with contextlib.suppress(OSError):  # Some file systems have no modes.
-                    shutil.copymode(like, path)
-            file.writelines([data] if isinstance(data, bytes) else data)
-            file.flush()
-            os.fsync(file.fileno())
-        yield path
-    finally:
-        path.unlink(missing_ok=True)
+def _draft(folder: Path, private: bool = False) -> Iterator[tuple[Path, BinaryIO]]:
+    """Opens a hidden file in `folder`, for the caller to fill and rename. If it is not renamed, it is removed."""
+    _remove_abandoned_drafts_once(folder.absolute())
+    opener = functools.partial(os.open, mode=0o600 if private else 0o666)
+    while True:
+        path = folder / DRAFTS.replace("*", uuid.uuid4().hex)
+        try:
+            with open(path, "xb", opener=opener) as file:
+                if sys.platform != "win32":
+                    with contextlib.suppress(OSError):  # Some file systems have no locks.
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                # Until it was locked, another process could take it for abandoned and remove it.
+                if path.exists():
+                    yield path, file
+                    return
+        finally:
+            path.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
-    """Readers, and other writers, see the old file or the new one, never a part."""
-    with draft(path.parent, data, like=path) as complete:
-        complete.replace(path)
+def _write_to_disk(file: BinaryIO, data: bytes | Iterable[bytes]) -> None:
+    file.writelines([data] if isinstance(data, bytes) else data)
+    file.flush()
+    os.fsync(file.fileno())
+    if sys.platform == "win32":  # Windows cannot rename an open file. Elsewhere it stays open, to keep its lock.
+        file.close()
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Removes the drafts of processes that were killed during a save."""
+    for path in folder.glob(DRAFTS):
+        with contextlib.suppress(OSError):
+            if path.is_file():
+                _remove_if_abandoned(path)
+
+
+# Listing a large folder before every save would be slow.
+_remove_abandoned_drafts_once = functools.cache(remove_abandoned_drafts)
+
+
+def _remove_if_abandoned(draft: Path) -> None:
+    """A live writer holds a lock on its draft. The system releases the lock when the writer dies."""
+    if sys.platform != "win32":
+        with draft.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+            except OSError:
+                pass  # This file system has no locks, so the draft's age decides.
+            else:
+                draft.unlink()
+                return
+    if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
+        draft.unlink()
 
 
 def refuse_to_replace(output: Path, inputs: Iterable[Path]) -> None:
@@ -88,11 +168,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def try_writing(path: Path, exact: bool) -> None:
-    """Raises an OSError unless this very file could be written or, if it is not `exact`, another beside it."""
+    """Raises an OSError if the folder of `path` cannot be written to. With `exact`, the file itself is checked too."""
     target = path.resolve() if exact else path
     if exact and target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         raise PermissionError(errno.EACCES, "it is read-only or not a plain file")
-    with draft(target.parent, b""):
+    with _draft(target.parent):
         pass
 
 

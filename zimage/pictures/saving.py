@@ -1,6 +1,5 @@
 """Where a picture goes, and writing it there."""
 
-import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,37 +24,24 @@ def save_picture(picture: Image.Image, path: str | Path, metadata: bool = True) 
 class Destination:
     path: Path
     exact: bool = True
-    """The user named this very file. Otherwise the seed is added to the name, and nothing is overwritten."""
+    """Whether to write exactly this file. If not, the seed is added to the name, and no file is ever replaced."""
 
     def write(self, data: bytes, seed: int = 0) -> Path:
         with files.writing(self.path):
             if self.exact:
                 files.write_atomically(self.path.resolve(), data)
                 return self.path
-            with files.draft(self.path.parent, data) as complete:
-                return complete.replace(self._claim(seed))
-
-    def _claim(self, seed: int) -> Path:
-        """Returns a free name. Creating it is the test, so two processes cannot take the same one."""
-        for number in itertools.count(1):
-            ending = f"-{seed}" if number == 1 else f"-{seed}-{number}"
-            path = self.path.with_stem(self.path.stem + ending)
-            try:
-                path.touch(exist_ok=False)
-            except FileExistsError:
-                continue
-            break
-        return path
+            return files.write_without_replacing(self.path.with_stem(f"{self.path.stem}-{seed}"), data)
 
 
 def choose_destination(output: str | None, count: int, name: str = "zimage.png") -> Destination:
-    """`output` is a file, a folder, or None for the current folder. It is tried now, before any picture is at stake."""
+    """`output` is a file, a folder, or None for the current folder. It is checked now, so that no drawing is wasted."""
     path = home_expanded(output or ".")
     with files.writing(path):
         in_folder = path.is_dir() or (output or "").endswith(("/", os.sep))
     destination = Destination(path / name, exact=False) if in_folder else Destination(path, exact=count == 1)
     if destination.path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"the output {path} is no folder and has no known ending; end it in {', '.join(SUFFIXES)}")
+        raise InputError(f"the output {path} is neither a folder nor a picture file; end it in {', '.join(SUFFIXES)}")
     with files.writing(path):
         files.try_writing(destination.path, destination.exact)
     return destination
