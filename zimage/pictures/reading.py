@@ -17,9 +17,11 @@ from zimage.request.inputs import InputImage
 from zimage.request.request import Request
 
 CONTAINERS = ("PNG", "JPEG", "WEBP", "AVIF")
-# What follows the first four bytes of an iPhone's photo.
+# A HEIC photo, such as an iPhone's, has one of these after its first four bytes.
 HEIC_MARKS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftyphevc")
 MAX_PIXELS = 150_000_000
+# This is JPEG's own limit. Resizing takes memory for every row, so a thin picture costs far more than its pixels.
+MAX_SIDE = 65_535
 # The shapes of a mask and its photo may differ by this ratio, since each may have been rounded.
 SHAPE_TOLERANCE = 0.03
 # Pillow's own `exif_transpose` copies every picture, and fails on EXIF that it cannot write back.
@@ -41,6 +43,10 @@ def open_image(file: Path | BinaryIO, name: object, max_pixels: int = MAX_PIXELS
             image = _open_any(file, name)
             if image.width * image.height > max_pixels:
                 raise too_large
+            if max(image.size) > MAX_SIDE:
+                raise InputError(
+                    f"{name} is {image.width}x{image.height}, and a side may be at most {MAX_SIDE:,} pixels; crop it"
+                )
             image.load()
             return image
     except InputError:
@@ -121,7 +127,7 @@ def as_mask(image: Image.Image, name: str) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """An RGB picture keeps its values and its colour profile. It may be returned as it is, so only read it."""
+    """An RGB picture keeps its values and its colour profile. The result may be `image` itself, so do not change it."""
     image = upright(image)
     if image.mode == "RGB" and not image.has_transparency_data:
         image.load()  # Several threads will read it.
