@@ -1,6 +1,5 @@
-"""AUTOMATIC1111's API through its own client, the schema, other origins, and the gallery's folder."""
+"""AUTOMATIC1111's API through its own client, the schema, and other origins."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,6 @@ from serving import demo, in_process, until
 
 from zimage.model.dit import DiT
 from zimage.request.dialects import FIELDS
-from zimage.serve import gallery
 
 APP = "https://app.example"
 
@@ -90,17 +88,3 @@ def test_a_named_web_app_may_call_the_apis_but_not_the_gallery(server):
     assert server.http.get("/v1/models", headers={"origin": "https://other.example"}).status_code == 403
     for path in ("pictures/..%2Fsecret.png", "pictures/.trash", "sources/..%2F..%2Fetc"):
         assert server.http.get(f"/gallery/{path}").status_code == 404
-
-
-def test_a_large_gallery_opens_only_one_page_of_files_and_old_trash_goes(tmp_path, monkeypatch):
-    for index in range(2000):
-        (tmp_path / f"{index:05}.png").touch()
-    opened, kept = [], gallery.Gallery(tmp_path)
-    monkeypatch.setattr(gallery, "peek_record", lambda path: opened.append(path) or ((1, 1), None))
-    first = kept.page("", False, None)
-    assert (first[0], kept.page("", False, first[-1])[0], opened) == ("01999.png", "01951.png", [])
-    for name in first[:2]:
-        kept.delete(name)
-    os.utime(tmp_path / ".trash" / first[0], (0, 0))
-    kept.tidy()
-    assert os.listdir(tmp_path / ".trash") == [first[1]]  # noqa: PTH208

@@ -21,14 +21,18 @@ from zimage.request.request import Request
 from zimage.serve import replies, uploads
 from zimage.serve.bodies import ImagesBody
 from zimage.serve.drawing import DrawingResponse
-from zimage.serve.gallery import PAGE_SIZE, Gallery
+from zimage.serve.gallery import PAGE_SIZE, Details, Gallery
 from zimage.serve.state import ServerState
 from zimage.service.jobs import Progress
 
 # Each preview holds the GPU up for a moment, so a picture that comes quickly gets none.
 PREVIEWS: dict[str, Any] = {"previews": 3, "enlarge_previews": False, "preview_gap": 0.5}
-# No other site may show a picture, even without reading it.
-PRIVATE = {"Cross-Origin-Resource-Policy": "same-origin", "X-Content-Type-Options": "nosniff"}
+# No other site may embed a picture, and no browser or proxy may keep a copy of it.
+PRIVATE = {
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
 
 
 class PageDrawing(DrawingResponse):
@@ -104,15 +108,21 @@ def router(state: ServerState, gallery: Gallery) -> APIRouter:
     def source(sha256: str) -> Response:
         return FileResponse(gallery.source(sha256), headers=PRIVATE, media_type="application/octet-stream")
 
-    routes.delete("/pictures/{name}")(gallery.delete)
-    routes.post("/pictures/{name}/restore")(gallery.restore)
+    @routes.delete("/pictures/{name}")
+    def delete(name: str) -> dict[str, str]:
+        return {"name": gallery.delete(name)}
+
+    @routes.post("/pictures/{name_in_trash}/restore")
+    def restore(name_in_trash: str) -> dict[str, Any]:
+        name = gallery.restore(name_in_trash)
+        [entry] = _entries(gallery, {name: gallery.details(name)}, state)
+        return entry
+
     routes.put("/pictures/{name}/favourite")(gallery.set_favourite)
     return routes
 
 
-def _entries(
-    gallery: Gallery, details: Mapping[str, tuple[tuple[int, int], Record | None]], state: ServerState
-) -> list[dict[str, Any]]:
+def _entries(gallery: Gallery, details: Mapping[str, Details], state: ServerState) -> list[dict[str, Any]]:
     """Describes each picture, from its size and its record."""
     lora_name = state.loras.namer()
     return [

@@ -23,9 +23,9 @@ export const actions = {
     card.querySelector("[data-action=favourite]").ariaPressed = entry.favourite = !entry.favourite;
   },
   async delete(entry, card) {
-    await call(pathOf(entry), { method: "DELETE" });
+    // The server answers with the picture's name in the trash, which differs if that name was taken.
+    deleted.push(await json(pathOf(entry), { method: "DELETE" }));
     discard(card);
-    deleted.push(entry);
     $("deleted").hidden = false;
   },
 };
@@ -112,7 +112,7 @@ $("viewer").onclose = () => viewed.querySelector(".open").focus();
 $("search").oninput = $("favourites").onchange = guarded(() => list());
 $("older").onclick = guarded(() => list(true));
 $("restore").onclick = guarded(async () => {
-  await call(`${pathOf(deleted.at(-1))}/restore`, { method: "POST" });
-  addPicture(deleted.pop());
+  addPicture(await json(`${pathOf(deleted.at(-1))}/restore`, { method: "POST" }));
+  deleted.pop();
   $("deleted").hidden = !deleted.length;
 });
