@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from tiny import paint
 
 from zimage import ZImagePipeline
+from zimage.checkpoint import downloads
 from zimage.errors import CheckpointError
 
 
@@ -56,6 +57,7 @@ def hub(folder, reference, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(downloads, "RETRY_SECONDS", (0, 0))
 
     def stop():
         server.shutdown()

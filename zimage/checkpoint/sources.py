@@ -21,7 +21,7 @@ class Repository(Protocol):
         """Returns the first of these files that the model has, fetched if need be."""
 
     def all(self, names: list[str]) -> list[Path]:
-        """Files that the model must have, fetched if need be."""
+        """Returns files that the model must have, fetched if need be."""
 
 
 @dataclass(frozen=True)
@@ -56,73 +56,81 @@ class Hub:
         for path in cached.values():
             if isinstance(path, Path):
                 return path
-        # Anything else but None is the cache's note that the hub has no such file.
-        for name in (name for name, path in cached.items() if path is None):
-            with self._explained(name):
-                try:
-                    self._announce([name])
-                    return self._download(name)
-                except Exception as error:
-                    if not _is_absent(error):
-                        raise
+        # None means that the cache knows nothing. Any other value is its note that the hub has no such file.
+        unknown = [name for name, path in cached.items() if path is None]
+        for name in unknown:
+            try:
+                return self._download([name])[name]
+            except CheckpointError as error:
+                if not _is_absent(error):
+                    raise
         return None
 
     def all(self, names: list[str]) -> list[Path]:
         paths = {name: self._cached(name) for name in names}
         if missing := [name for name, path in paths.items() if not isinstance(path, Path)]:
-            with self._explained(missing[0]):
-                self._announce(missing)
-        for name in missing:
-            with self._explained(name):
-                paths[name] = self._download(name)
+            paths |= self._download(missing)
         return [paths[name] for name in names]
+
+    @property
+    def _cache(self) -> Path:
+        from huggingface_hub import constants
+
+        return home_expanded(self.cache_dir or constants.HF_HUB_CACHE)
 
     def _cached(self, name: str) -> Any:
         from huggingface_hub import try_to_load_from_cache
 
-        found = try_to_load_from_cache(self.repository, name, self.cache_dir, self.revision)
+        found = try_to_load_from_cache(self.repository, name, self._cache, self.revision)
         return self._pinned(Path(found), name) if isinstance(found, str) else found
 
-    def _download(self, name: str) -> Path:
-        from huggingface_hub import hf_hub_download
+    def _download(self, names: list[str]) -> dict[str, Path]:
+        from huggingface_hub import constants, hf_hub_download
 
-        options: dict[str, Any] = {"revision": self.revision, "cache_dir": self.cache_dir, "token": self.token}
-        return self._pinned(Path(hf_hub_download(self.repository, name, **options)), name)
+        from zimage.checkpoint import downloads
+
+        described = {}
+        for name in names:
+            with self._explained(name):
+                if self.local_files_only or constants.HF_HUB_OFFLINE:
+                    raise ConnectionError("downloads are turned off")
+                if file := downloads.look_up(self.repository, name, self.revision, self._cache, self.token):
+                    described[name] = file
+        self._announce(names, sum(file.size - file.bytes_on_disk for file in described.values()))
+        paths = {}
+        for name in names:
+            with self._explained(name):
+                if name in described:
+                    downloads.fetch_if_large(described[name])
+                options: dict[str, Any] = {"revision": self.revision, "cache_dir": self._cache, "token": self.token}
+                paths[name] = self._pinned(Path(hf_hub_download(self.repository, name, **options)), name)
+        return paths
 
     def _pinned(self, path: Path, name: str) -> Path:
         self.revision = path.parents[name.count("/")].name
         return path
 
-    def _announce(self, names: list[str]) -> None:
-        """Tells the size, if the hub gives it at once. Any failure but a lack of network is left to the download."""
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
-
-        if self.local_files_only or constants.HF_HUB_OFFLINE:
-            raise ConnectionError("downloads are turned off")
-        size = 0
-        try:
-            for name in names:
-                url = hf_hub_url(self.repository, name, revision=self.revision)
-                size += get_hf_file_metadata(url, self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
-        except Exception as error:
-            if type(error).__name__ == "ConnectError":
-                raise
-            return
+    def _announce(self, names: list[str], size: int) -> None:
         if size >= 1e5:
             amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
             tell(f"Downloading {amount} from {self.repository}: {', '.join(names)}")
 
     @contextlib.contextmanager
     def _explained(self, name: str) -> Iterator[None]:
+        from zimage.checkpoint.downloads import is_disk_error
+
         try:
             yield
         except Exception as error:  # The HTTP client's errors share no base class across the hub library's releases.
             cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            way_out = (
-                "single files hold no tokenizer, so its few MB are fetched once; or name a folder with `tokenizer`"
-                if name.startswith("tokenizer/")
-                else "check the name and the network, or name a local folder with `model`"
-            )
+            if is_disk_error(error):
+                way_out = f"make room in {self._cache}, or set HF_HOME to a folder that you can write to"
+            elif name.startswith("tokenizer/"):
+                way_out = (
+                    "single files hold no tokenizer, so its few MB are fetched once; or name a folder with `tokenizer`"
+                )
+            else:
+                way_out = "check the name and the network and try again, or name a local folder with `model`"
             raise CheckpointError(
                 f"cannot get {name} of {self.repository} from the Hugging Face hub ({cause}); {way_out}. "
                 "`model=demo` needs no download"
@@ -133,12 +141,14 @@ class Hub:
 
 
 def _is_absent(error: BaseException | None) -> bool:
-    """A mirror says 404 for a file without the hub's header that tells what is missing."""
+    """Returns whether the model lacks the file. A mirror's 404 does not say what is missing, so any 404 counts."""
     from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+
+    from zimage.checkpoint.downloads import status_of
 
     if error is None or isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):
         return False
-    return getattr(getattr(error, "response", None), "status_code", None) == 404 or _is_absent(error.__cause__)
+    return status_of(error) == 404 or _is_absent(error.__cause__)
 
 
 def open_repository(model: str | Path, **hub_options: Any) -> Repository:
