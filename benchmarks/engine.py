@@ -14,11 +14,10 @@ from floor import Floor, step_flop
 from zimage import ops
 from zimage.bench import timing
 from zimage.bench.protocol import BENCH_STEPS, bench_request
-from zimage.checkpoint.checkpoint import random_checkpoint
-from zimage.engine.engine import Engine
+from zimage.engine import Engine
 from zimage.model.positions import padded
 from zimage.request.model import ModelSpec
-from zimage.request.request import Request, Resolved
+from zimage.request.request import Request
 
 ROUNDS = 3
 CHAT_TOKENS = 8
@@ -33,17 +32,17 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def full_size(quant: str | None = None, dtype: str = "bfloat16", attention: str | None = None) -> Engine:
-    engine = Engine(random_checkpoint(), ModelSpec(dtype=dtype, quant=quant, attention=attention))
+    engine = Engine.with_random_weights(ModelSpec(dtype=dtype, quant=quant, attention=attention))
     engine.load()
     return engine
 
 
-def protocol(engine: Engine, side: int, steps: int = BENCH_STEPS, **settings: object) -> Resolved:
-    return engine.resolve(bench_request(Request(width=side, height=side, **settings), steps))
+def protocol(side: int, steps: int = BENCH_STEPS, **settings: object) -> Request:
+    return bench_request(Request(width=side, height=side, **settings), steps)
 
 
 def draw(engine: Engine, **settings: object) -> None:
-    engine.generate(engine.resolve(Request(**settings))).to_pil()
+    engine.generate(Request(**settings)).to_pil()
 
 
 def _prompt(tokens: int) -> str:
@@ -51,7 +50,7 @@ def _prompt(tokens: int) -> str:
 
 
 def _at_size(engine: Engine, size: int) -> dict:
-    request = protocol(engine, size)
+    request = protocol(size)
     own = timing.measure(engine, request)  # Before the floor takes any memory.
     floor = Floor(size**2 // 256 + 32)
     # The card's clocks follow its temperature, so the rivals take turns.
@@ -75,17 +74,17 @@ def _at_size(engine: Engine, size: int) -> dict:
 def measure(_: object) -> dict:
     engine = full_size()
     result: dict = {str(size): _at_size(engine, size) for size in (1024, 512)}
-    runner, latent = engine.load(), torch.randn(16, 128, 128, device="cuda")
+    runner, latent = engine._model.load(), torch.randn(16, 128, 128, device="cuda")
     result["vae"] = statistics.median(seconds(lambda: runner.autoencoder.decode(latent)) for _ in range(9))
     runner.prompts.forget()
     result["text_encoder"] = statistics.median(seconds(lambda: runner.prompts.encode("a lovely cat")) for _ in range(9))
-    result["profile"] = timing.profile(engine, protocol(engine, 1024))
+    result["profile"] = timing.profile(engine, protocol(1024))
     result["profile"]["kernels"] = dict(list(result["profile"]["kernels"].items())[:12])
     return result
 
 
 def _draw_anew(engine: Engine, prompts: list[str], width: int, height: int) -> None:
-    engine.load().prompts.forget()
+    engine.forget_prompts()
     for prompt in prompts:
         draw(engine, prompt=prompt, width=width, height=height)
 

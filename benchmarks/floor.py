@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zimage.engine.observers import StepTimer
+from zimage.engine import StepTimer
 from zimage.formats.codec import encode
 
 BLOCKS, DIM, FFN_DIM, HEADS = 32, 3840, 10_240, 30

@@ -16,7 +16,7 @@ RANK = 32
 
 def _lora(pipe: ZImagePipeline) -> dict[str, torch.Tensor]:
     tensors = {}
-    for name, target in keys.targets(pipe.engine.checkpoint.transformer).items():
+    for name, target in keys.targets(pipe.engine._model.checkpoint.transformer).items():
         if any(part in name for part in ("_to_", "feed_forward")):
             down, up = torch.randn(RANK, target.width) / target.width**0.5, torch.randn(target.rows, RANK) / 100
             module = name.removesuffix("_weight")
@@ -30,7 +30,7 @@ def _changes(pipe: ZImagePipeline, steps: bool) -> dict:
     torch.cuda.reset_peak_memory_stats()
     for strength in (1, 0.5):
         pipe.set_adapters("a", strength)
-        rounds.append(seconds(lambda: pipe.engine.load(protocol(pipe.engine, 1024, loras=pipe.loras))))
+        rounds.append(seconds(lambda: pipe.engine.load(pipe.engine.prepare(protocol(1024, loras=pipe.loras)))))
     result = {"change_seconds": statistics.median(rounds), "extra_bytes": torch.cuda.max_memory_allocated() - held}
     if steps:
         result["step_with"] = step(pipe.engine, 1024, 25, loras=pipe.loras)

@@ -61,7 +61,7 @@ def _pictures(*rivals: tuple[int | None, str | None, str]) -> list[float]:
         rounds.append({})
         for index, (sm, engine) in enumerate(engines):
             with imitating(sm):
-                rounds[-1][index] = timing.image_seconds(engine, protocol(engine, 1024, 8))
+                rounds[-1][index] = timing.image_seconds(engine, protocol(1024, 8))
     return list(medians(rounds[2:]).values())
 
 
@@ -76,7 +76,7 @@ def measure_pictures(_: object) -> dict:
                 for _ in range(ROUNDS)
             ]
             result[str(size)] = medians(rounds)
-        result["kernels"] = dict(list(timing.profile(engine, protocol(engine, 1024))["kernels"].items())[:8])
+        result["kernels"] = dict(list(timing.profile(engine, protocol(1024))["kernels"].items())[:8])
         del engine, floor
     result["fp16"], result["bf16"] = _pictures((None, None, "float16"), (None, None, "bfloat16"))
     result["sm75_int8"], result["sm89_int8"] = _pictures((75, "int8", "float16"), (89, "int8", "bfloat16"))

@@ -11,7 +11,7 @@ from torch import Tensor
 from zimage import ZImagePipeline
 from zimage.bench import timing
 from zimage.bench.protocol import bench_request
-from zimage.engine.observers import StepTimer
+from zimage.engine import StepTimer
 from zimage.request.request import Request
 
 SIZES = (1024, 512)

@@ -9,12 +9,12 @@ from floor import Floor
 
 from zimage.bench import timing
 from zimage.checkpoint.checkpoint import open_transformer, random_checkpoint
-from zimage.engine.engine import Engine
+from zimage.engine import Engine
 from zimage.request.model import ModelSpec
 
 
 def step(engine: Engine, size: int, steps: int, **settings: object) -> float:
-    return timing.mean_step(timing.step_seconds(engine, protocol(engine, size, steps, **settings)))
+    return timing.mean_step(timing.step_seconds(engine, protocol(size, steps, **settings)))
 
 
 def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
@@ -34,22 +34,22 @@ def measure_eight_bits(_: object) -> dict:
     }
     result = {}
     for engine in [*engines.values()] * 2:  # The second picture captures the text encoder's graph.
-        timing.image_seconds(engine, protocol(engine, 512, 2))
+        timing.image_seconds(engine, protocol(512, 2))
     for size in (1024, 512):
         floor, rounds = Floor(size**2 // 256 + 32), []
         for _ in range(ROUNDS):
             rounds.append({"floor_step": timing.mean_step(floor.step_seconds(25))})
             for mode, engine in engines.items():
                 rounds[-1][f"{mode}_step"] = step(engine, size, 25)
-                rounds[-1][f"{mode}_picture"] = timing.image_seconds(engine, protocol(engine, size, 8))
-            small_steps = protocol(engines["int8_attention"], size, 8, progressive=True)
+                rounds[-1][f"{mode}_picture"] = timing.image_seconds(engine, protocol(size, 8))
+            small_steps = protocol(size, 8, progressive=True)
             rounds[-1]["progressive_picture"] = timing.image_seconds(engines["int8_attention"], small_steps)
         result[str(size)] = medians(rounds)
     result["2048"] = {
-        f"{mode}_picture": min(timing.image_seconds(engines[mode], protocol(engines[mode], 2048, 8)) for _ in range(2))
+        f"{mode}_picture": min(timing.image_seconds(engines[mode], protocol(2048, 8)) for _ in range(2))
         for mode in ("int8", "int8_attention")
     }
-    kernels = timing.profile(engines["int8_attention"], protocol(engines["int8_attention"], 1024))["kernels"]
+    kernels = timing.profile(engines["int8_attention"], protocol(1024))["kernels"]
     return result | {"int8_kernels": dict(list(kernels.items())[:8])}
 
 

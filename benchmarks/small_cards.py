@@ -33,7 +33,7 @@ def _pinned_copy_seconds(size: int) -> float:
 def _run(folder: Path, quant: str | None, side: int) -> tuple[dict, torch.Tensor]:
     files = (folder / name for name in SINGLE_FILES.values())
     pipe, drawn = ZImagePipeline.from_files(*files, model=folder / "hub", quant=quant), []
-    request = pipe.engine.resolve(Request(prompt="a lovely cat", width=side, height=side))
+    request = pipe.engine.prepare(Request(prompt="a lovely cat", width=side, height=side))
     pipe.set_progress_bar_config(disable=True)
 
     def draw() -> None:
@@ -41,10 +41,10 @@ def _run(folder: Path, quant: str | None, side: int) -> tuple[dict, torch.Tensor
         drawn.append(pipe("a lovely cat", side, side, generator=generator, output_type="latent").images)
 
     times = {"load": seconds(lambda: pipe.engine.load(request))}
-    pipe.engine.checkpoint.check_prompts(request)  # It reads the tokenizer, which no stage is to be charged for.
-    times["text"] = seconds(lambda: pipe.engine.load().prompts.caption("a lovely cat"))
+    pipe.engine.count_tokens(request.prompt)  # It reads the tokenizer, which no stage is to be charged for.
+    times["text"] = seconds(lambda: pipe.engine._model.load().prompts.caption("a lovely cat"))
     times |= {"steps": seconds(draw), "decode": seconds(lambda: pipe.decode(drawn[0]))}
-    prompts = pipe.engine.load().prompts
+    prompts = pipe.engine._model.load().prompts
     times["later_text"] = min(seconds(functools.partial(prompts.caption, f"cat {count}")) for count in range(4))
     times["pinned_copy"] = _pinned_copy_seconds(sum(pipe.plan.text_encoder.layers.values()))
     plan = {"text_released": bool(pipe.plan.streamed_text_layers), "streamed_blocks": len(pipe.plan.streamed_blocks)}

@@ -56,7 +56,7 @@ def _batch(engine) -> float:
     from zimage.batch.drawing import draw_here, plan_batch, save_all
     from zimage.batch.folder import BatchFolder
     from zimage.batch.prompt_files import Row
-    from zimage.engine.observers import Observer
+    from zimage.engine import Observer
     from zimage.pictures.encoding import Encoding
     from zimage.request.request import Request
 

@@ -36,7 +36,7 @@ def measure(folder: Path | None) -> dict:
     mask = Image.new("L", PHOTO_SIZE)
     mask.paste(255, (1000, 800, 2600, 2200))
     rivals = {
-        "picture": partial(timing.image_seconds, engine, protocol(engine, 1024, 8)),
+        "picture": partial(timing.image_seconds, engine, protocol(1024, 8)),
         "masked_edit": partial(pipe, "a lovely cat", image=photo, mask_image=mask),
         "edit": partial(pipe, "a lovely cat", image=photo, strength=1),
     }

@@ -64,9 +64,9 @@ def test_a_tokenizer_in_the_older_layout(files, reference, pipe, tmp_path):
     reference.tokenizer.save_pretrained(tmp_path)
     reference.tokenizer.backend_tokenizer.model.save(str(tmp_path))
     (tmp_path / "tokenizer.json").unlink()
-    assert load(files, tokenizer=tmp_path).engine.checkpoint.tokenize("a cat 猫") == pipe.engine.checkpoint.tokenize(
+    assert load(files, tokenizer=tmp_path).engine._model.checkpoint.tokenize(
         "a cat 猫"
-    )
+    ) == pipe.engine._model.checkpoint.tokenize("a cat 猫")
 
 
 def test_a_large_tokenizer_is_read_in_another_process(files, pipe, monkeypatch):
@@ -81,9 +81,9 @@ def test_a_tokenizer_saved_with_truncation_cuts_nothing(files, pipe, tmp_path):
     settings = json.loads((files["tokenizer"] / "tokenizer.json").read_bytes())
     settings["truncation"] = {"direction": "Right", "max_length": 5, "strategy": "LongestFirst", "stride": 0}
     (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
-    assert load(files, tokenizer=tmp_path).engine.checkpoint.tokenize("a cat") == pipe.engine.checkpoint.tokenize(
+    assert load(files, tokenizer=tmp_path).engine._model.checkpoint.tokenize(
         "a cat"
-    )
+    ) == pipe.engine._model.checkpoint.tokenize("a cat")
 
 
 @pytest.mark.parametrize(

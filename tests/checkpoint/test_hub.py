@@ -120,10 +120,10 @@ def test_a_download_resumes_on_its_commit_after_the_branch_has_moved(hub):
     with pytest.raises(CheckpointError, match=f"cannot get {name}"):
         ZImagePipeline.from_pretrained()
     hub.state.commit = "b" * 40
-    assert all("a" * 40 in part.origin for part in ZImagePipeline.from_pretrained().engine.checkpoint.parts)
+    assert all("a" * 40 in part.origin for part in ZImagePipeline.from_pretrained().engine._model.checkpoint.parts)
 
 
 def test_a_rate_limit_and_a_mirror_are_survived(hub):
     hub.state.is_mirror = True
     hub.state.failures["HEAD", "vae/config.json"] = [429]
-    assert ZImagePipeline.from_pretrained().engine.checkpoint.variant == "turbo"
+    assert ZImagePipeline.from_pretrained().engine._model.checkpoint.variant == "turbo"

@@ -131,4 +131,4 @@ MODULES = ["layers.0.attention.to_q", "lora_unet_layers_0_attention_out", "layer
 def test_any_lora_keys(pipe, module, shapes):
     tensors = {f"{module}.{role}": torch.ones(shape) for role, shape in shapes.items()}
     with contextlib.suppress(ZImageError):
-        assert from_tensors(tensors, pipe.engine.checkpoint.transformer).deltas
+        assert from_tensors(tensors, pipe.engine._model.checkpoint.transformer).deltas

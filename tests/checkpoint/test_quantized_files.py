@@ -143,14 +143,14 @@ def test_its_own_tokenizer_and_settings(wide, files, tmp_path):
     write_qwen(wide, path := tmp_path / "qwen.gguf", theta=5e6)
     transformer = tiny.save(tmp_path / "dit", wide[2]["diffusion_model"])
     ours, theirs = ZImagePipeline.from_files(transformer, path, files["vae"]), load(wide)
-    assert ours.engine.checkpoint.text_encoder.config.rope_theta == 5e6
+    assert ours.engine._model.checkpoint.text_encoder.config.rope_theta == 5e6
     rng, bits = (
         random.Random(0),
         ["a", " cat", "'S", "'ll", " ", "\n", "\r\n", "123", "猫", "e\u0301", "!?", "<|im_end|>", "🙂"],
     )
     for _ in range(200):
         prompt = "".join(rng.choices(bits, k=8))
-        assert ours.engine.checkpoint.tokenize(prompt) == theirs.engine.checkpoint.tokenize(prompt)
+        assert ours.engine._model.checkpoint.tokenize(prompt) == theirs.engine._model.checkpoint.tokenize(prompt)
 
 
 def test_other_ggufs_are_refused_by_name(wide, tmp_path):
@@ -298,7 +298,7 @@ def test_comfys_rotated_int8_takes_eight_bit_products_as_stored(wide, tmp_path):
         picture = paint(pipe)
     assert "rms_affine_8bit" in {name for name, _ in calls}
     assert torch.equal(
-        pipe.engine.load().networks.transformer.layers[0]._layer.qkv.weight.data,
+        pipe.engine._model.load().networks.transformer.layers[0]._layer.qkv.weight.data,
         load_file(path)["layers.0.attention.qkv.weight"],
     )
     assert psnr(picture, paint(load(wide, diffusion_model=tiny.save(tmp_path / "dense", dense)))) > 45
@@ -401,7 +401,7 @@ def test_other_programs_read_what_convert_writes(wide, zimage, mode, error, devi
 def test_a_converted_file_keeps_what_its_shapes_cannot_tell(zimage):
     zimage("convert", "--model", "demo", "--quant", "q8_0", "-o", "demo.gguf", "--device", "cpu")
     ours, plain = (placed(ZImagePipeline.from_files(file, model="demo"), "cpu") for file in ("demo.gguf", None))
-    assert ours.engine.checkpoint.transformer.config == plain.engine.checkpoint.transformer.config
+    assert ours.engine._model.checkpoint.transformer.config == plain.engine._model.checkpoint.transformer.config
     size = {"width": None, "height": None, "num_inference_steps": 8}
     assert psnr(paint(ours, "a red circle", **size), paint(plain, "a red circle", **size)) > 40
 

@@ -17,7 +17,7 @@ import pytest
 from tiny import ROOT
 
 from zimage.cli.warm import client, contact
-from zimage.engine.engine import Engine
+from zimage.engine import Engine
 from zimage.request.model import ModelSpec
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
@@ -153,7 +153,7 @@ def test_a_default_and_its_value_are_the_same_model(first, second, alike):
     specs = [ModelSpec(model="demo", device="cpu", **choices) for choices in (first, second)]
     assert len({contact.identity(spec)[0] for spec in specs}) == 1
     for own, asked in (specs, reversed(specs)):
-        assert Engine.open(own).chooses_like(ModelSpec(**contact.identity(asked)[1])) == alike
+        assert Engine.open(own).can_serve(ModelSpec(**contact.identity(asked)[1])) == alike
 
 
 def test_a_model_that_cannot_be_opened_leaves_nothing_running(zimage):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+import torch
 from PIL import Image, PngImagePlugin
 from tiny import box_mask, make_lora, photo, psnr, spelled
 
@@ -65,10 +66,8 @@ def test_it_remembers_and_flags_win(zimage, comfy, files, monkeypatch):
     pipe = ZImagePipeline.from_files(
         "z_image_turbo_bf16", "qwen_3_4b", "ae", tokenizer=files["tokenizer"], models_dir=comfy
     )
-    assert np.array_equal(
-        tiny.draw(pipe.to("cpu"), prompt="a cat <lora:film:0.8>", width=32, height=32, steps=2, seed=1),
-        Image.open(tagged),
-    )
+    [picture] = pipe.to("cpu")("a cat <lora:film:0.8>", 32, 32, 2, generator=torch.Generator().manual_seed(1)).images
+    assert np.array_equal(picture, Image.open(tagged))
     config_file().write_text("models_dir = ''")
     assert "--models-dir" not in zimage("info").out
     config_file().write_text("quantt = 'int8'")

@@ -58,7 +58,7 @@ def test_the_base_model_gets_its_own_settings(folder, files, tmp_path, zimage):
         (ZImagePipeline.from_files(**files), (8, 0, 3)),
         (ZImagePipeline.from_files(**files, variant="base"), (50, 4, 6)),
     ]:
-        request = pipe.engine.resolve(Request(prompt="a cat"))
+        request = pipe.engine.prepare(Request(prompt="a cat"))
         assert (request.steps, request.guidance, request.shift) == expected
     for name, variant in [
         ("z_image_bf16.safetensors", "base"),
@@ -66,11 +66,15 @@ def test_the_base_model_gets_its_own_settings(folder, files, tmp_path, zimage):
         ("z_image_cats.sft", None),
     ]:
         path = shutil.copy(files["diffusion_model"], tmp_path / name)
-        checkpoint = ZImagePipeline.from_files(**files | {"diffusion_model": path}).engine.checkpoint
+        checkpoint = ZImagePipeline.from_files(**files | {"diffusion_model": path}).engine._model.checkpoint
         assert (checkpoint.variant, checkpoint.variant_is_assumed) == (variant or "turbo", not variant)
     zimage("convert", "--model", base, "--quant", "int8", "-o", "mine.safetensors")
     for path in ("mine.safetensors", base / "transformer"):
-        assert ZImagePipeline.from_files(**files | {"diffusion_model": path}).engine.checkpoint.defaults == (50, 4, 6)
+        assert ZImagePipeline.from_files(**files | {"diffusion_model": path}).engine._model.checkpoint.defaults == (
+            50,
+            4,
+            6,
+        )
     part = next(base.glob("vae/*.safetensors"))
     assert "holds a model's VAE" in zimage("convert", "--model", base, "--quant", "int8", "-o", part).err
     generate = ["generate", "--model", base, "-p", "a cat", "-W", 16, "-H", 16, "--steps", 1, "--device", "cpu"]
@@ -103,7 +107,7 @@ def test_strength_0_is_the_photo(pipe):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_encoding_in_strips(folder, device):
-    vae = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).engine.runner.autoencoder
+    vae = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).engine._model.runner.autoencoder
     whole = vae.encode(picture := torch.from_numpy(np.asarray(photo(80, 112), np.float32) / 255))
     torch.testing.assert_close(vae.loaded["encoder"](picture, None, 1 << 20), whole, atol=1e-4, rtol=0)
 
@@ -144,12 +148,12 @@ def test_a_thin_stroke_is_repainted(pipe):
 
 
 def test_hires_on_a_photo_multiplies_the_photos_size(pipe):
-    request = pipe.engine.resolve(Request(init_image=from_python("init_image", photo(2048, 1024)), hires=2), False)
-    assert request.final_size == (4096, 2048)
+    request = Request(init_image=from_python("init_image", photo(2048, 1024)), hires=2)
+    assert pipe.engine.prepare(request, check_memory=False).output_size == (4096, 2048)
 
 
 def test_a_picture_too_large_for_its_format_is_refused_before_it_is_drawn(zimage, monkeypatch):
-    monkeypatch.setattr("zimage.engine.engine.Engine.generate", lambda *_, **__: pytest.fail("it was drawn"))
+    monkeypatch.setattr("zimage.engine.engine.Engine.generate_many", lambda *_, **__: pytest.fail("it was drawn"))
     Image.new("L", (17_000, 40), 255).save("wide.png")
     run = zimage("generate", "--model", "demo", "-p", "a cat", "-i", "wide.png", "--mask", "wide.png", "-o", "a.webp")
     assert "ends at 16383 a side" in run.err

@@ -13,8 +13,7 @@ from tiny import full_size, paint, psnr
 from zimage import ZImagePipeline, notices, ops
 from zimage.cuda import compiler, launch
 from zimage.cuda.card import card, imitating
-from zimage.engine import denoiser
-from zimage.engine.observers import Observer
+from zimage.engine import Observer, denoiser
 from zimage.errors import NotEnoughMemoryError
 from zimage.model import PICTURE_OPS
 from zimage.ops.core import autotune
@@ -49,7 +48,7 @@ def test_sixteen_bits_on_harsh_weights(harsh, dtype):
     settings = LARGE | {"num_inference_steps": 8}
     pipe = ZImagePipeline.from_pretrained(harsh.folder, dtype=dtype).to("cuda")
     assert psnr(paint(pipe, **settings), paint(harsh.reference, **settings)) > 40
-    assert pipe.engine.placement.precision.fused_fp16 == (dtype == torch.float16)
+    assert pipe.engine._model.placement.precision.fused_fp16 == (dtype == torch.float16)
 
 
 @pytest.mark.parametrize(("sm", "dtype"), [(75, "float16"), (80, "bfloat16"), (86, "float16"), (89, "bfloat16")])
@@ -100,7 +99,7 @@ def test_the_fast_path_is_as_exact_as_the_plain_one(gpu, folder, hopper, monkeyp
     monkeypatch.setattr(autotune, "kernel_wins", lambda *_: True)
     exact = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to("cuda")
     for tokens, size in [(31, LARGE), (32, {}), (33, LARGE), (65, {})]:
-        prompt = "7" * (tokens - len(gpu.engine.checkpoint.tokenize("")))
+        prompt = "7" * (tokens - len(gpu.engine._model.checkpoint.tokenize("")))
         with ops.policy(kernels=False):
             truth, plain = paint(exact, prompt, **size), paint(gpu, prompt, **size)
         with ops.policy(hopper=hopper):
@@ -109,7 +108,7 @@ def test_the_fast_path_is_as_exact_as_the_plain_one(gpu, folder, hopper, monkeyp
 
 def test_graphs_give_the_bytes_of_plain_calls_and_stay_bounded(gpu, monkeypatch):
     requests = [("7" * length, width) for length in (1, 30, 60) for width in (32, 528, 64, 80)]
-    engine = gpu.engine.load()
+    engine = gpu.engine._model.load()
 
     def draw_all():
         engine.prompts.forget()
@@ -135,7 +134,7 @@ def test_a_large_step_is_a_graph_only_in_eight_bits_with_room(folder, monkeypatc
     monkeypatch.setattr(denoiser, "LAUNCH_BOUND_WORK", 0)
     monkeypatch.setattr(denoiser, "ROOM_FOR_LARGE_GRAPHS", 4 << 30)
     pipe = ZImagePipeline.from_pretrained(folder, quant=quant, attention=quant, max_vram=max_vram).to("cuda")
-    runner, picture = pipe.engine.load(), paint(pipe, **LARGE)
+    runner, picture = pipe.engine._model.load(), paint(pipe, **LARGE)
     assert any(key[0][0] is runner.networks.transformer for key in runner.graphs.cache.graphs) == graphed
     monkeypatch.setattr(runner.graphs, "run", lambda function, *inputs: function(*inputs))
     assert np.array_equal(paint(pipe, **LARGE), picture)
@@ -161,7 +160,7 @@ def test_a_step_never_waits_for_the_gpu(gpu):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-    gpu.engine.generate(gpu.engine.resolve(Request(**LARGE, steps=10, guidance=1)), NoWaiting())
+    gpu.engine.generate(gpu.engine.prepare(Request(**LARGE, steps=10, guidance=1)), NoWaiting())
 
 
 def test_cuda_generators_other_streams_and_other_threads(gpu):
@@ -178,7 +177,7 @@ def test_cuda_generators_other_streams_and_other_threads(gpu):
 
 def test_a_new_thread_draws_a_shape_that_another_drew_once(gpu):
     """The threads live on, so that the later ones find no cuBLAS handle to inherit."""
-    engine = gpu.engine.load()
+    engine = gpu.engine._model.load()
     with contextlib.ExitStack() as stack:
         for _ in range(12):
             engine.graphs.clear()

@@ -117,9 +117,9 @@ def test_the_plan_follows_the_picture_and_moves_only_what_it_must(folder, refere
         each.load_lora_weights(tiny.spelled(tiny.make_lora(reference)))
     large = {"width": 256, "height": 256, "num_inference_steps": 1, "output_type": "latent"}
     before, small_plan = paint(pipe), pipe.plan
-    blocks = {block: block._layer for block in pipe.engine.runner.networks.blocks}
+    blocks = {block: block._layer for block in pipe.engine._model.runner.networks.blocks}
 
-    pipe.engine.resolve(Request(width=256, height=256))
+    pipe.engine.prepare(Request(width=256, height=256))
     assert pipe.plan is small_plan, "checking a request changes nothing"
     assert torch.equal(paint(pipe, **large), paint(roomy, **large))
     moved = pipe.plan.streamed_blocks - small_plan.streamed_blocks
@@ -156,7 +156,7 @@ def test_a_streamed_file_that_changes_is_an_error(folder, tmp_path):
 @pytest.mark.parametrize("spare", [1, 3 << 20, 1 << 30])
 def test_strips_leave_no_seam(folder, device, spare, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    vae = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).engine.load().networks.vae
+    vae = ZImagePipeline.from_pretrained(folder, dtype=torch.float32).to(device).engine._model.load().networks.vae
     latent = torch.randn(16, 9, 16, generator=torch.Generator().manual_seed(0)).to(device)
     latent += torch.linspace(-3, 3, 9, device=device)[:, None]  # A strip's own statistics would be far off.
     torch.testing.assert_close(vae(latent, spare).cpu(), vae(latent).cpu(), atol=2e-4, rtol=0)
@@ -165,7 +165,7 @@ def test_strips_leave_no_seam(folder, device, spare, monkeypatch):
 @pytest.mark.gpu
 def test_strips_in_bf16_are_as_exact_as_the_whole(folder):
     vae, exact = (
-        ZImagePipeline.from_pretrained(folder, dtype=t).to(d).engine.load().networks.vae
+        ZImagePipeline.from_pretrained(folder, dtype=t).to(d).engine._model.load().networks.vae
         for t, d in [(torch.bfloat16, "cuda"), (torch.float32, "cpu")]
     )
     latent = torch.randn(16, 72, 128, generator=torch.Generator().manual_seed(0))
@@ -242,15 +242,18 @@ def test_a_list_of_prompts_shares_one_pass_of_a_streamed_text_encoder(folder, de
     monkeypatch.setattr(Qwen, "each", lambda encoder, inputs: passes.append(len(inputs)) or each(encoder, inputs))
     assert torch.equal(paint(pipe, **settings), expected)
     assert passes == [MAX_PROMPTS_A_PASS, 2]
-    homes = {layer.home for layer in pipe.engine.runner.networks.text_layers}
+    homes = {layer.home for layer in pipe.engine._model.runner.networks.text_layers}
     assert homes == {Home.HOST if device == "cuda" else Home.FILE}
 
 
 def test_a_later_prompt_that_is_too_long_does_not_spoil_an_earlier_picture(folder):
     engine = squeezed(folder, "cpu", 3).engine
-    request = engine.resolve(Request(prompt="a cat", width=32, height=32, steps=1))
-    assert engine.generate(request, upcoming=["7" * 5000, "a dog"]).to_pil().size == (32, 32)
-    assert len(engine.runner.prompts.encoded) == 2
+    request = engine.prepare(Request(prompt="a cat", width=32, height=32, steps=1))
+    assert next(engine.generate_many([request, Request(prompt="7" * 5000), Request(prompt="a dog")])).to_pil().size == (
+        32,
+        32,
+    )
+    assert len(engine._model.runner.prompts.encoded) == 2
 
 
 @pytest.mark.gpu
@@ -268,5 +271,5 @@ def test_what_cannot_be_pinned_is_read_from_the_file(folder, allowed, monkeypatc
     pipe, roomy = squeezed(folder, "cuda", 1), ZImagePipeline.from_pretrained(folder).to("cuda")
     for prompt in ("a cat", "a dog", "a cow"):
         assert torch.equal(paint(pipe, prompt, output_type="latent"), paint(roomy, prompt, output_type="latent"))
-    assert sum(block.home == Home.HOST for block in pipe.engine.runner.networks.blocks) == allowed
+    assert sum(block.home == Home.HOST for block in pipe.engine._model.runner.networks.blocks) == allowed
     assert capsys.readouterr().err.count("could be pinned") == 1

@@ -39,8 +39,8 @@ def test_the_single_files_are_what_diffusers_reads(tensors, reference):
 
 @pytest.mark.parametrize("tokens", [31, 32, 33, 65, 600])
 def test_captions_around_a_multiple_of_32_and_past_512(pipe, reference, tokens):
-    prompt = "7" * (tokens - len(pipe.engine.checkpoint.tokenize("")))
-    assert len(pipe.engine.checkpoint.tokenize(prompt)) == tokens
+    prompt = "7" * (tokens - len(pipe.engine._model.checkpoint.tokenize("")))
+    assert len(pipe.engine._model.checkpoint.tokenize(prompt)) == tokens
     assert psnr(paint(pipe, prompt), paint(reference, prompt, max_sequence_length=640)) > EXACT
 
 
@@ -105,7 +105,7 @@ def test_latents_and_embeddings_in_and_out(pipe, reference):
 def test_fused_fp16_keeps_40_db_on_harsh_weights(harsh, fused_fp16):
     pipe = ZImagePipeline.from_pretrained(harsh.folder, dtype=torch.float16).to("cpu")
     assert psnr(paint(pipe, num_inference_steps=8), paint(harsh.reference, num_inference_steps=8)) > 40
-    assert pipe.engine.placement.precision.fused_fp16
+    assert pipe.engine._model.placement.precision.fused_fp16
 
 
 @pytest.mark.parametrize("part", ["transformer", "text_encoder", "vae"])
@@ -117,5 +117,5 @@ def test_a_model_that_passes_even_the_scaled_range_is_drawn_with_fp32_activation
     reference.save_pretrained(tmp_path)
     pipe = ZImagePipeline.from_pretrained(tmp_path, dtype=torch.float16).to("cpu")
     assert psnr(paint(pipe), paint(reference)) > 40
-    assert not pipe.engine.runner.autoencoder.precision.fused_fp16
+    assert pipe.engine._model.placement.precision.fused_fp16 == (part == "vae")
     assert ("loaded again" in capsys.readouterr().err) == (part != "vae")

@@ -26,8 +26,8 @@ def test_the_model_cards_snippet(folder, tmp_path):
 
 
 def test_defaults_are_turbos(pipe):
-    resolved = pipe.engine.resolve(Request(prompt="a cat"))
-    assert (resolved.size, resolved.steps, resolved.guidance, resolved.shift) == ((1024, 1024), 8, 0, 3)
+    resolved = pipe.engine.prepare(Request(prompt="a cat"))
+    assert (resolved.output_size, resolved.steps, resolved.guidance, resolved.shift) == ((1024, 1024), 8, 0, 3)
     alone = pipe("a lovely cat", 48, 80, generator=torch.Generator().manual_seed(0), output_type="np").images
     assert np.array_equal(alone, paint(pipe, num_inference_steps=8, guidance_scale=0.0))
 
@@ -53,7 +53,7 @@ def test_the_callers_torch_modes_change_nothing(folder, pipe):
 
 
 def test_recent_prompts_are_remembered_and_old_ones_forgotten(pipe):
-    loaded = pipe.engine.load()
+    loaded = pipe.engine._model.load()
     first = loaded.prompts.caption("a cat")
     for token in range(2 * prompts.RECENT_PROMPTS):
         loaded.prompts.caption(str(token))
@@ -63,12 +63,12 @@ def test_recent_prompts_are_remembered_and_old_ones_forgotten(pipe):
 
 def test_the_text_encoder_is_queued_once_and_before_the_noise_is_drawn(pipe, monkeypatch):
     calls, each, randn = [], Qwen.each, torch.randn
-    pipe.engine.load().prompts.forget()
+    pipe.engine._model.load().prompts.forget()
     monkeypatch.setattr(Qwen, "each", lambda *arguments: calls.append("text") or each(*arguments))
     monkeypatch.setattr(torch, "randn", lambda *shape, **options: calls.append("noise") or randn(*shape, **options))
     for prompt in ("a cat", "a dog"):
         request = Request(prompt=prompt, negative_prompt="blurred", guidance=2, width=32, height=32, steps=1)
-        pipe.engine.generate(pipe.engine.resolve(request), upcoming=["a fox"])
+        next(pipe.engine.generate_many([request, Request(prompt="a fox")]))
     assert calls == ["text", "text", "noise", "text", "noise"]
 
 
@@ -83,7 +83,7 @@ def test_one_value_that_is_not_finite_is_found_and_large_ones_pass(dtype):
 
 
 def test_the_longest_prompt_is_used_whole(pipe):
-    filler = "7" * (1504 - len(pipe.engine.checkpoint.tokenize("")) - 1)
+    filler = "7" * (1504 - len(pipe.engine._model.checkpoint.tokenize("")) - 1)
     assert not np.array_equal(paint(pipe, filler + "1"), paint(pipe, filler + "2"))
     with pytest.raises(InputError, match=r"1505 tokens.*1504"):
         paint(pipe, filler + "12")

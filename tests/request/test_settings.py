@@ -68,7 +68,7 @@ def test_a_request_and_a_model_cross_as_json(tmp_path, monkeypatch):
 
 
 def test_a_resolved_request_has_every_value(pipe):
-    resolved = pipe.engine.resolve(Request())
+    resolved = pipe.engine.prepare(Request())
     assert Request.settings().keys() - resolved.given().keys() == {"init_image", "mask", "control_image"}
 
 

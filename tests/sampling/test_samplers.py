@@ -27,8 +27,8 @@ from zimage.sampling.tiling import tiled
 
 
 def test_the_model_takes_a_sigma_that_was_not_scheduled(pipe):
-    runner, x = pipe.engine.load(), draw_noise((6, 64), seeded(0), torch.device("cpu"))
-    planned, other = (Denoiser(runner, (2, 3), sigmas, None) for sigmas in ([1, 0.25, 0], [1, 0.5, 0]))
+    runner, x = pipe.engine._model.load(), draw_noise((6, 64), seeded(0), torch.device("cpu"))
+    planned, other = (Denoiser(runner, (2, 3), sigmas, False) for sigmas in ([1, 0.25, 0], [1, 0.5, 0]))
     caption = runner.prompts.caption("a cat")
     torch.testing.assert_close(other.for_caption(caption)(x, 0.25), planned.for_caption(caption)(x, 0.25))
 
@@ -100,10 +100,10 @@ def test_each_sampler_draws_what_is_asked_and_repeats_it(sampler, scheduler):
 
 def test_tiles_blend_to_the_whole_for_a_model_that_sees_each_place_alone():
     x = draw_noise((13 * 30, 4), seeded(0), torch.device("cpu"))
-    grids = []
-    denoise = tiled(lambda grid: grids.append(grid) or toy, (13, 30), 8)
+    places = []
+    denoise = tiled(lambda place: places.append(place) or toy, (13, 30), (8, 8))
     torch.testing.assert_close(denoise(x, 0.5).direction, toy(x, 0.5).direction)
-    assert grids == [(8, 8)]
+    assert [(rows.stop - rows.start, columns.stop - columns.start) for rows, columns in places] == [(8, 8)] * 10
 
 
 def test_a_sampler_works_from_every_front_end(zimage):

@@ -29,7 +29,7 @@ from tiny import placed, spelled
 from zimage import ZImagePipeline
 from zimage.engine.denoiser import Denoiser
 from zimage.serve import state, uploads
-from zimage.service.previews import Previewer
+from zimage.service.previews import JobObserver
 
 GENERATIONS = "/v1/images/generations"
 QUICK = {"prompt": "a red circle", "size": "16x16", "steps": 1}
@@ -211,8 +211,8 @@ def test_requests_wait_for_the_model_until_the_queue_is_full():
 
 
 def test_a_client_that_leaves_cancels_its_work(server, monkeypatch):
-    steps, may_go_on, step = [], threading.Event(), Previewer.step
-    monkeypatch.setattr(Previewer, "step", lambda *args: (steps.append(1), may_go_on.wait()) and step(*args))
+    steps, may_go_on, step = [], threading.Event(), JobObserver.step
+    monkeypatch.setattr(JobObserver, "step", lambda *args: (steps.append(1), may_go_on.wait()) and step(*args))
     body = json.dumps(QUICK | {"steps": 100, "n": 10})
     connections = [socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) for _ in range(3)]
     for connection in connections:
@@ -231,8 +231,8 @@ def test_a_client_that_leaves_cancels_its_work(server, monkeypatch):
 def test_running_out_of_memory_fails_that_request_alone(server, monkeypatch):
     for_caption = Denoiser.for_caption
 
-    def greedy(denoiser, caption):
-        return torch.empty(1 << 60, dtype=torch.uint8) if denoiser.grid[0] > 1 else for_caption(denoiser, caption)
+    def greedy(denoiser, *inputs):
+        return torch.empty(1 << 60, dtype=torch.uint8) if denoiser.grid[0] > 1 else for_caption(denoiser, *inputs)
 
     monkeypatch.setattr(Denoiser, "for_caption", greedy)
     with ThreadPoolExecutor(3) as pool:

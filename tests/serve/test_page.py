@@ -360,7 +360,7 @@ def test_errors_in_the_pages_words_loras_and_a_control_image(visit, deep, tmp_pa
         pipe = placed(
             ZImagePipeline.from_pretrained(deep[1], controlnet=tiny.control_net("1", tmp_path / "net")[1]), "cpu"
         )
-        object.__setattr__(pipe.engine.checkpoint, "default_size", 32)
+        object.__setattr__(pipe.engine._model.checkpoint, "default_size", 32)
         return pipe
 
     with in_process(small, lora_dir=tmp_path, gallery=tmp_path / "gallery", metadata=False) as server:

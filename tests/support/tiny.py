@@ -12,9 +12,8 @@ from safetensors.torch import save_file
 from transformers import Qwen3Config, Qwen3Model
 
 from zimage import ZImagePipeline
-from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.devices import GIB
-from zimage.engine.engine import Engine
+from zimage.engine import Engine
 from zimage.engine.placement import why_unavailable
 from zimage.loading import planning
 from zimage.request.model import ModelSpec
@@ -105,11 +104,11 @@ def placed(pipe, device):
 
 def draw(pipe, **settings):
     """The engine's picture, as the command draws it."""
-    return pipe.engine.generate(pipe.engine.resolve(Request(**settings))).to_pil()
+    return pipe.engine.generate(Request(**settings)).to_pil()
 
 
 def full_size(dtype="bfloat16", quant=None):
-    return ZImagePipeline(Engine(random_checkpoint(), ModelSpec(dtype=dtype, quant=quant))).to("cuda")
+    return ZImagePipeline(Engine.with_random_weights(ModelSpec(dtype=dtype, quant=quant))).to("cuda")
 
 
 def psnr(a, b, peak=1.0):
@@ -154,10 +153,10 @@ def spelled(factors, key="diffusion_model.{}.lora_{}.weight", letters="AB", rena
 def squeezed(folder, device, blocks, pixels=48 * 80, **options):
     """With room for no text encoder, and for that many of the transformer's blocks."""
     pipe = placed(ZImagePipeline.from_pretrained(folder, **options), device)
-    plan, precision = pipe.plan, pipe.engine.placement.precision
+    plan, precision = pipe.plan, pipe.engine._model.placement.precision
     working = max(
-        planning.sampling_bytes(pipe.engine.checkpoint, pixels, precision),
-        planning.decoding_bytes(pipe.engine.checkpoint, pixels, precision),
+        planning.sampling_bytes(pipe.engine._model.checkpoint, pixels, precision),
+        planning.decoding_bytes(pipe.engine._model.checkpoint, pixels, precision),
     )
     room = plan.transformer.fixed + plan.vae.total + (2.01 + blocks) * plan.transformer.largest_layer + working
     return placed(ZImagePipeline.from_pretrained(folder, max_vram=room / GIB, **options), device)

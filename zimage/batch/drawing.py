@@ -10,8 +10,7 @@ from PIL import Image
 
 from zimage.batch.folder import BatchFolder
 from zimage.batch.prompt_files import Row, by_line
-from zimage.engine.engine import Engine
-from zimage.engine.observers import Observer
+from zimage.engine import Engine, Observer
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.saving import Destination
 from zimage.pictures.version_1 import as_version_1
@@ -52,8 +51,7 @@ def plan_batch(
     numbers = itertools.count(1)
 
     def plan(row: Row) -> Task:
-        engine.checkpoint.check_prompts(row.request)
-        resolved = engine.resolve(row.request, check_memory)
+        resolved = engine.prepare(row.request, check_memory=check_memory)
         record = engine.record(resolved)
         encoding.check(record, resolved.output_size)
         if row.filename:
@@ -69,12 +67,10 @@ def draw_here(engine: Engine, tasks: Iterable[Task], encoding: Encoding, observe
     def save(task: Task, picture: Image.Image, is_last: bool) -> Path:
         return task.save(encoding.encode(picture, threads=is_last))
 
-    remaining = iter(tasks)
-    while task := next(remaining, None):
-        remaining, later, following = itertools.tee(remaining, 3)
-        upcoming = (text for each in later for text in (each.request.prompt, each.request.negative_prompt) if text)
-        generated = engine.generate(engine.resolve(task.request), observer, upcoming=upcoming)
-        yield functools.partial(save, task, generated.to_pil(), next(following, None) is None)
+    tasks, to_draw = itertools.tee(tasks)
+    pictures = engine.generate_many((task.request for task in to_draw), observer)
+    for task, generated in zip(tasks, pictures, strict=True):
+        yield functools.partial(save, task, generated.to_pil(), generated.is_last)
 
 
 def draw_on_workers(options: RayOptions, spec: ModelSpec, tasks: Sequence[Task], encoding: Encoding) -> Iterator[Save]:

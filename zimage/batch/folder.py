@@ -25,6 +25,8 @@ NAMES_FILE = ".zimage-batch.names"
 LOCK_FILE = ".zimage-batch.lock"
 SLUG_CHARACTERS = 40
 KEY_DIGITS = 12
+# These change only how a picture is rounded, so a batch resumes on another machine.
+ROUNDING_KEYS = ("dtype", "activations")
 
 
 @contextlib.contextmanager
@@ -118,7 +120,7 @@ class BatchFolder:
 
     def _key(self, record: Record) -> str:
         """Equal rows each get their own."""
-        settings = json.dumps({key: value for key, value in record.items() if key != "dtype"}, sort_keys=True)
+        settings = json.dumps({key: value for key, value in record.items() if key not in ROUNDING_KEYS}, sort_keys=True)
         digest = hashlib.sha256(settings.encode()).hexdigest()
         self.seen[digest] += 1
         return hashlib.sha256(f"{digest}{self.seen[digest]}".encode()).hexdigest()[:KEY_DIGITS]

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from zimage.engine.engine import Engine
-from zimage.engine.placement import why_unavailable
+from zimage.engine import Engine, why_unavailable
 from zimage.request.model import QUANT_MODES
-from zimage.request.request import MIN_CACHED_STEPS, Request
+from zimage.request.request import Request
+from zimage.sampling.caching import MIN_CACHED_STEPS
 
 PROMPTS = (
     "a close-up portrait of an old fisherman with a grey beard, in soft window light",
@@ -78,11 +78,11 @@ def ssim(a: Image.Image, b: Image.Image) -> float:
 
 def modes_to_compare(engine: Engine, request: Request) -> dict[str, Mode]:
     """Returns the mode that was asked for, or else every one that the device has, by name."""
-    placement = engine.placement
-    modes = [Mode(placement.quant, placement.attention, request.progressive, request.cache)]
-    steps = engine.resolve(request).steps
+    model = engine.description
+    modes = [Mode(model.quant, model.attention, request.progressive, request.cache)]
+    steps = engine.prepare(request).steps
     if not modes[0].name:
-        modes = [Mode(quant) for quant in QUANT_MODES if not why_unavailable(quant, placement.device)]
+        modes = [Mode(quant) for quant in QUANT_MODES if not why_unavailable(quant, model.device)]
         modes += [Mode(attention="int8"), Mode("int8", "int8"), Mode(progressive=True)]
         modes += [Mode(cache=True)] if steps >= MIN_CACHED_STEPS else []
     return {mode.name: mode for mode in modes}
@@ -90,13 +90,13 @@ def modes_to_compare(engine: Engine, request: Request) -> dict[str, Mode]:
 
 def compare(engine: Engine, request: Request, modes: dict[str, Mode]) -> Iterator[Result]:
     """Yields the exact pictures, then each mode's. One model is loaded at a time."""
-    prompts = DEMO_PROMPTS if engine.checkpoint.name == "demo" else PROMPTS
+    prompts = DEMO_PROMPTS if engine.description.name == "demo" else PROMPTS
     requests = [replace(request, prompt=text, seed=seed) for seed, text in enumerate(prompts)]
     truths: list[Image.Image] = []
     for name, mode in [(None, Mode()), *modes.items()]:
-        each = Engine(engine.checkpoint, replace(engine.placement.spec, quant=mode.quant, attention=mode.attention))
+        each = engine.with_spec(replace(engine.description.spec, quant=mode.quant, attention=mode.attention))
         own = (replace(one, progressive=mode.progressive, cache=mode.cache) for one in requests)
-        pictures = [each.generate(each.resolve(one)).to_pil() for one in own]
+        pictures = [generated.to_pil() for generated in each.generate_many(own)]
         each.unload()
         truths = truths or pictures
         ratios = list(map(psnr, pictures, truths))

@@ -18,10 +18,9 @@ from zimage import devices, ops
 from zimage.bench.protocol import PICTURE_STEPS, WARM_UP_STEPS
 from zimage.cuda.card import why_no_kernels
 from zimage.cuda.compiler import nvrtc_version
-from zimage.engine.engine import Engine
-from zimage.engine.observers import Observer, StepTimer
+from zimage.engine import Engine, Observer, StepTimer
 from zimage.pictures.encoding import Encoding
-from zimage.request.request import Resolved
+from zimage.request.request import Request
 from zimage.version import __version__
 
 
@@ -33,7 +32,7 @@ def versions(device: torch.device) -> dict[str, str]:
     return found
 
 
-def step_seconds(engine: Engine, request: Resolved) -> list[float]:
+def step_seconds(engine: Engine, request: Request) -> list[float]:
     engine.generate(request, timer := StepTimer())
     return timer.seconds()
 
@@ -42,17 +41,18 @@ def mean_step(seconds: list[float]) -> float:
     return statistics.fmean(seconds[WARM_UP_STEPS:])
 
 
-def image_seconds(engine: Engine, request: Resolved) -> float:
+def image_seconds(engine: Engine, request: Request) -> float:
     """Returns the time from prompt to pixels on the host. The prompt is encoded anew."""
-    engine.load(request).prompts.forget()
+    engine.load(engine.prepare(request))
+    engine.forget_prompts()
     start = time.perf_counter()
     engine.generate(request).to_pil()
     return time.perf_counter() - start
 
 
-def measure(engine: Engine, request: Resolved) -> dict[str, Any]:
-    placement, device = engine.placement, engine.placement.device
-    engine.load(request)
+def measure(engine: Engine, request: Request) -> dict[str, Any]:
+    model, device = engine.description, engine.description.device
+    engine.load(resolved := engine.prepare(request))
     if on_gpu := device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
@@ -60,15 +60,15 @@ def measure(engine: Engine, request: Resolved) -> dict[str, Any]:
         steps = step_seconds(engine, request)
     picture = replace(request, steps=PICTURE_STEPS)
     return {
-        "model": engine.checkpoint.name,
-        "random_weights": engine.checkpoint.transformer.stored is None,
-        "width": request.width,
-        "height": request.height,
+        "model": model.name,
+        "random_weights": model.has_random_weights,
+        "width": resolved.width,
+        "height": resolved.height,
         "device": str(device),
         "card": devices.device_name(device),
-        "dtype": devices.dtype_name(placement.dtype),
-        "quant": placement.quant,
-        "attention": placement.attention or "exact",
+        "dtype": devices.dtype_name(model.dtype),
+        "quant": model.quant,
+        "attention": model.attention or "exact",
         "plan": str(engine.plan()),
         "fused": any(reason is None for _, reason in calls),
         "step_seconds": steps,
@@ -105,12 +105,12 @@ class _StageTimer(Observer):
         self.mark()
 
 
-def profile(engine: Engine, request: Resolved) -> dict[str, dict[str, float]]:
+def profile(engine: Engine, request: Request) -> dict[str, dict[str, float]]:
     """Returns where a warm picture's time goes, in seconds: by stage, and on a GPU by kernel."""
     request = replace(request, steps=PICTURE_STEPS)
     image_seconds(engine, request)
-    engine.load().prompts.forget()
-    timer = _StageTimer(engine.placement.device)
+    engine.forget_prompts()
+    timer = _StageTimer(engine.description.device)
     timer.mark()
     picture = engine.generate(request, timer).to_pil()
     timer.mark()

@@ -1,6 +1,7 @@
 """A whole model, put together from a hub folder and any single files that replace its parts."""
 
 import functools
+import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from zimage.model.positions import PATCH
 from zimage.model.qwen import QwenConfig
 from zimage.model.vae import VaeConfig
 from zimage.request.model import DEFAULT_MODEL, DEFAULT_SIZE, VARIANTS, Defaults, ModelSpec
-from zimage.request.request import Request
+
+CHAT_TEMPLATE_BYTES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +55,14 @@ class Checkpoint:
     def parts(self) -> tuple[Part, Part, Part]:
         return self.text_encoder, self.transformer, self.vae
 
+    @property
+    def control_can_inpaint(self) -> bool:
+        """From version 2 on, a ControlNet also reads a mask and the photo around it."""
+        return self.control is not None and self.control.config.refining != "plain"
+
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
-        """These know the weights by their content, under the keys of a picture's record."""
+        """Hashes that identify the weights, under their keys in a picture's record."""
         return {"weights": fingerprint(self.parts)} | (
             {"control_weights": fingerprint([self.control])} if self.control else {}
         )
@@ -90,10 +97,11 @@ class Checkpoint:
             )
         return ids
 
-    def check_prompts(self, request: Request) -> None:
-        """This reads the tokenizer, which is slow, so `resolve` leaves it to those who have many requests to check."""
-        for setting in ("prompt", "negative_prompt"):
-            self.tokenize(getattr(request, setting) or "", setting)
+    def check_prompt(self, prompt: str, setting: str) -> None:
+        """A token has at least one byte, so a short prompt passes without the tokenizer, which is slow to read."""
+        most_tokens = len(unicodedata.normalize("NFC", prompt).encode()) + CHAT_TEMPLATE_BYTES
+        if most_tokens > self.transformer.config.max_caption_tokens:
+            self.tokenize(prompt, setting)
 
     def check_caption_length(self, tokens: int, setting: str = "prompt") -> None:
         if tokens > (limit := self.transformer.config.max_caption_tokens):

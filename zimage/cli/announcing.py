@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from zimage.notices import tell
 from zimage.request.model import ModelSpec
-from zimage.request.request import Resolved
+from zimage.request.resolved import Resolved
 from zimage.service.cluster import RayOptions
 from zimage.service.opening import open_engine
 
 if TYPE_CHECKING:
-    from zimage.engine.engine import Engine
+    from zimage.engine import Engine
 
 ALWAYS_SHOWN = ("prompt", "negative_prompt", "width", "height", "steps", "seed", "guidance", "sigmas")
 
@@ -27,25 +27,25 @@ def introduce(spec: ModelSpec) -> None:
 
 def announce(engine: "Engine", request: Resolved, ray: RayOptions | None = None) -> None:
     from zimage.devices import dtype_name
-    from zimage.engine.advice import faster_mode
+    from zimage.engine import faster_mode
 
     parts = [f"{request.width}x{request.height}", f"{request.steps} steps", f"seed {request.seed}"]
     parts.append(f"CFG scale {request.guidance + 1:g}")
-    for name, value in request.in_effect().items():
+    for name, value in request.recorded_settings().items():
         if name not in ALWAYS_SHOWN:
             shown = "" if value is True else f"{value:g}" if isinstance(value, float) else str(value)
             parts.append(f"{name.replace('_', ' ')} {shown}".strip())
     parts += (f"LoRA {lora.loaded.name} at {lora.strength:g}" for lora in request.loras)
-    variant, placement = engine.checkpoint.variant, engine.placement
+    model = engine.description
     if ray:
-        parts.append(f"{variant} on {ray.workers} {'worker' if ray.workers == 1 else 'workers'}")
+        parts.append(f"{model.variant} on {ray.workers} {'worker' if ray.workers == 1 else 'workers'}")
     else:
-        quant = f" with {placement.quant}" if placement.quant else ""
-        attention = f", {placement.attention} attention," if placement.attention else ""
-        parts.append(f"{variant} in {dtype_name(placement.dtype)}{quant}{attention} on {placement.device}")
+        quant = f" with {model.quant}" if model.quant else ""
+        attention = f", {model.attention} attention," if model.attention else ""
+        parts.append(f"{model.variant} in {dtype_name(model.dtype)}{quant}{attention} on {model.device}")
     tell(", ".join(parts))
-    has_chosen = placement.spec.quant or engine.checkpoint.transformer.modes or engine.checkpoint.name == "demo"
-    if not (ray or has_chosen) and (hint := faster_mode(placement.device)):
+    has_chosen = model.spec.quant or model.is_stored_quantized or model.name == "demo"
+    if not (ray or has_chosen) and (hint := faster_mode(model.device)):
         tell(hint)
     # A plan that streams is told as it is carried out.
     if not ray and not (plan := engine.plan(request)).streams:

@@ -20,11 +20,11 @@ from zimage.pictures.saving import Destination, choose_destination
 from zimage.pictures.sheets import contact_sheet
 from zimage.request.kinds import MAX_STEPS, Integer
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
-from zimage.request.request import Request, Resolved
+from zimage.request.request import Request
 from zimage.service.opening import open_engine
 
 if TYPE_CHECKING:
-    from zimage.engine.engine import Engine
+    from zimage.engine import Engine
 
 PROFILED_KERNELS = 12
 TIMED_STEPS = Integer(WARM_UP_STEPS + 1, MAX_STEPS, f"the protocol has {BENCH_STEPS}")
@@ -74,7 +74,7 @@ def bench(
         tell("Using random weights of the published sizes: the pictures would be noise.")
     from zimage.bench import timing
 
-    requests = [engine.resolve(bench_request(size, steps)) for size in sizes]
+    requests = [bench_request(size, steps) for size in sizes]
     if as_json:
         result = timing.measure(engine, requests[0])
         print(json.dumps(result | ({"profile": timing.profile(engine, requests[0])} if profile else {})))
@@ -88,8 +88,8 @@ def _compare_quality(engine: "Engine", request: Request, destination: Destinatio
     from zimage import devices
     from zimage.bench import quality
 
-    device = engine.placement.device
-    plain = devices.dtype_name(engine.placement.dtype)
+    device = engine.description.device
+    plain = devices.dtype_name(engine.description.dtype)
     modes = quality.modes_to_compare(engine, request)
     results = []
     for result in quality.compare(engine, request, modes):
@@ -111,7 +111,7 @@ def _compare_quality(engine: "Engine", request: Request, destination: Destinatio
     print(printable(str(path)))
 
 
-def _print_comparison(engine: "Engine", requests: list[Resolved]) -> None:
+def _print_comparison(engine: "Engine", requests: list[Request]) -> None:
     from zimage import ops
     from zimage.bench import timing
     from zimage.cuda.card import why_no_kernels
@@ -119,7 +119,7 @@ def _print_comparison(engine: "Engine", requests: list[Resolved]) -> None:
     def cells(result: dict[str, Any]) -> list[str]:
         return [f"{result['it_per_s']:.2f}", f"{result['image_seconds']:.3f}"]
 
-    no_kernels = why_no_kernels(engine.placement.device)
+    no_kernels = why_no_kernels(engine.description.device)
     rows = [["size", "fused it/s", "s/picture", "unfused it/s", "s/picture", "speed-up"]]
     for request in requests:
         fused = None if no_kernels else timing.measure(engine, request)

@@ -26,7 +26,7 @@ from zimage.pictures.saving import Destination, choose_destination
 from zimage.pictures.sheets import save_grid
 from zimage.request.folders import NamedFiles
 from zimage.request.kinds import Integer, Number
-from zimage.request.lora_tags import refuse_tags, with_named_loras
+from zimage.request.lora_tags import with_lora_files
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
@@ -127,7 +127,7 @@ def generate(
     loras = (
         NamedFiles("loras", (home_expanded(lora_model_dir),)) if lora_model_dir else NamedFiles.within(models, "loras")
     )
-    request = replace(with_named_loras(replace(request, prompt=None), loras), prompt=request.prompt)
+    request = replace(with_lora_files(replace(request, prompt=None), loras), prompt=request.prompt)
     recorded: Record = {}
     if origin:
         request, spec, recorded = recall(home_expanded(origin), request, replace(spec, models_dir=models), without)
@@ -142,7 +142,7 @@ def generate(
     if prompts:
         if output is None or Path(output).suffix.lower() in SUFFIXES:
             raise InputError("--prompts draws into a folder; name one with -o, such as -o pictures/")
-        rows = by_line(file, rows, lambda row: row._replace(request=with_named_loras(row.request, loras)))
+        rows = by_line(file, rows, lambda row: row._replace(request=with_lora_files(row.request, loras)))
         encoding = Encoding(f".{format}" if format else _usual_suffix(rows), not no_metadata)
         work = FileRun(file, rows, request.seed, batch_count, home_expanded(output), encoding, spec, ray)
     else:
@@ -177,13 +177,12 @@ def _requests(
     texts = prompts or [request.prompt or ""]
     requests = [replace(request, prompt=text, seed=seed) for text, seed in zip(texts, seeds, strict=True)]
     if axes:
-        requests = swept(with_named_loras(requests[0], loras), axes)
+        requests = swept(with_lora_files(requests[0], loras), axes)
     requests = [
-        with_named_loras(replace(each, seed=seeds[0]) if each.seed is None else each, loras) for each in requests
+        with_lora_files(replace(each, seed=seeds[0]) if each.seed is None else each, loras) for each in requests
     ]
     for each in requests:
-        each.check_combination()
-        refuse_tags(each)
+        each.check()
     return requests
 
 

@@ -15,16 +15,15 @@ from zimage.request.model import ModelSpec
 def info(*, spec: ModelSpec) -> None:
     from zimage import devices
     from zimage.bench.timing import versions
-    from zimage.checkpoint.checkpoint import random_checkpoint
     from zimage.conformance.survey import survey
     from zimage.cuda.card import why_no_kernels
-    from zimage.engine.advice import why_gpu_unseen
-    from zimage.engine.placement import Placement
+    from zimage.engine import Engine, why_gpu_unseen
     from zimage.model import PICTURE_OPS
 
-    placement = Placement(random_checkpoint(), with_defaults(spec))
-    device, dtype = placement.device, placement.dtype
-    needed = placement.weight_bytes(placement.precision) / devices.GIB
+    engine = Engine.with_random_weights(with_defaults(spec))
+    model = engine.description
+    device, dtype = model.device, model.dtype
+    needed = engine.weight_bytes() / devices.GIB
     print("versions  " + ", ".join(f"{name} {version}" for name, version in versions(device).items()))
     print(f"device    {device}: {devices.device_name(device)}, {devices.capacity(device) / devices.GIB:.1f} GiB")
     print(f"dtype     {devices.dtype_name(dtype)}, in which Z-Image's weights take {needed:.1f} GiB")
@@ -37,8 +36,6 @@ def info(*, spec: ModelSpec) -> None:
         print(f"GPU       {unseen}")
     reason = why_no_kernels(device)
     print(f"kernels   off: {reason}\n" if reason else "kernels   on\n")
-    reasons = (
-        {op.name: reason for op in PICTURE_OPS} if reason else survey(PICTURE_OPS, device, placement.precision.inner)
-    )
+    reasons = {op.name: reason for op in PICTURE_OPS} if reason else survey(PICTURE_OPS, device, model.activation_dtype)
     for name, why in sorted(reasons.items()):
         print(f"{name:14}{f'PyTorch reference: {why}' if why else 'kernel'}")

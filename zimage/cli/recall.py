@@ -13,9 +13,8 @@ from zimage.pictures.metadata import IMAGE_SETTINGS, MODEL_FILES, Record, read_m
 from zimage.pictures.other_tools import Recipe, recipe_of
 from zimage.request.dialects import SETTINGS
 from zimage.request.folders import NamedFiles
-from zimage.request.inputs import LORA_STRENGTH, InputLora
+from zimage.request.inputs import LORA_STRENGTH, LORA_TAG, InputLora
 from zimage.request.kinds import shown
-from zimage.request.lora_tags import TAG
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
 from zimage.request.request import Request
 
@@ -67,6 +66,7 @@ def _from_record(path: Path, record: Record, flags: Request, spec: ModelSpec) ->
     model = record.get("model", DEFAULT_MODEL)
     recorded: dict[str, Any] = {"variant": record.get("variant"), "dtype": record.get("dtype")}
     recorded |= {"quant": record.get("quant", "none"), "attention": record.get("attention", "exact")}
+    recorded["activations"] = record.get("activations")
     files = {name: record[name] for name in MODEL_FILES if name in record}
     located, missing = _with_files(spec, files, own_model=model == "demo" or (model == DEFAULT_MODEL and not files))
     if model == "demo":
@@ -82,7 +82,7 @@ def _from_record(path: Path, record: Record, flags: Request, spec: ModelSpec) ->
 
 
 def _from_recipe(path: Path, recipe: Recipe, flags: Request, spec: ModelSpec, without: Sequence[str]) -> Recalled:
-    has_tags = TAG.search(str(recipe.typed.get("prompt")))
+    has_tags = LORA_TAG.search(str(recipe.typed.get("prompt")))
     entries = recipe.typed | recipe.files | dict.fromkeys(recipe.obstacles)
     kept = _without(entries | ({"loras": recipe.loras} if recipe.loras or has_tags else {}), without)
     if obstacles := sorted(recipe.obstacles & kept.keys()):
@@ -100,7 +100,7 @@ def _from_recipe(path: Path, recipe: Recipe, flags: Request, spec: ModelSpec, wi
             else:
                 missing.append(f"`loras` {name}:{strength}")
     elif request.prompt:
-        request = replace(request, prompt=TAG.sub("", request.prompt).strip())
+        request = replace(request, prompt=LORA_TAG.sub("", request.prompt).strip())
     if request.strength is not None and not flags.init_image:
         missing.append("`init_image`, the photo that it started from")
     _require_nothing(path, missing)

@@ -23,7 +23,7 @@ from zimage.service.cluster import RayOptions
 
 if TYPE_CHECKING:
     from zimage.batch.drawing import Save, Task
-    from zimage.engine.engine import Engine
+    from zimage.engine import Engine
 
 OpenEngine = Callable[[], "Engine"]
 
@@ -44,15 +44,13 @@ class PromptRun:
         requests = [replace(request, **photos) for request in self.requests]
         engine = open_engine()
         from zimage.batch.drawing import Task, draw_here
-        from zimage.engine.observers import ProgressBar
+        from zimage.engine import ProgressBar
 
         for index, request in enumerate(requests):
-            resolved = engine.resolve(request)
+            resolved = engine.prepare(request)
             record = engine.record(resolved)
             self.encoding.check(record, resolved.output_size)
-            if index:  # The first is checked while the weights load.
-                engine.checkpoint.check_prompts(request)
-            else:
+            if index == 0:
                 notice_other_weights(self.recorded, record)
                 announce(engine, resolved)
         tasks = (Task(request.nth(index), self.destination) for request in requests for index in range(self.count))
@@ -81,11 +79,11 @@ class FileRun:
             from tqdm import tqdm
 
             from zimage.batch.drawing import draw_here, draw_on_workers, plan_batch
-            from zimage.engine.observers import Observer
+            from zimage.engine import Observer
 
             tasks = plan_batch(engine, self.file, rows, folder, encoding, check_memory=not ray)
             pending = [task for task in tasks if not task.done]
-            announce(engine, engine.resolve(tasks[0].request, check_memory=False), ray)
+            announce(engine, engine.prepare(tasks[0].request, check_memory=False), ray)
             tell(f"{len(pending)} of {len(tasks)} pictures are still to be drawn")
             if not encoding.metadata and (showing := sum(map(shows_prompt, folder.found.values()))):
                 tell(f"prompts stay in the names and any metadata of earlier pictures, of which there are {showing}")

@@ -19,7 +19,7 @@ from zimage.model.precision import Precision
 from zimage.model.vae import Decoder, Encoder
 
 PREVIEW_SIDE = 32
-# This keeps a preview's colour map tame on the detail that shrinking took away.
+# The colour map is fitted to a shrunk latent. This ridge keeps it from exaggerating the detail of the full one.
 PREVIEW_RIDGE = 1e-2
 Run = Callable[[Any, float | None], Tensor]
 
@@ -51,8 +51,8 @@ class Autoencoder:
             return self._within_range(run, "decoder", self.checkpoint.vae, latent[0].numel() * self.zoom**2)
         except MemoryError:
             failure = NotEnoughMemoryError(
-                f"{self.networks.device} ran out of memory while decoding; try a smaller size, or in Python free some "
-                "and give this error's `latents` to `pipe.decode`"
+                f"{self.networks.device} ran out of memory while decoding; try a smaller size. In Python, free some "
+                "memory and give this error's `latents` to `pipe.decode`"
             )
             failure.latents = latent.cpu()[None]
             raise failure from None
@@ -69,23 +69,23 @@ class Autoencoder:
         return ((latent.permute(1, 2, 0) - x.mean(0)) @ colours + y.mean(0)).clamp_(0, 1)
 
     def _within_range(self, run: Run, half: str, part: Part, pixels: int) -> Tensor:
-        """A VAE that passes FP16's range stays in FP32 from then on."""
+        """A picture that passes FP16's range is done again in FP32. Later ones are not, so each can be repeated."""
+        device = self.networks.device
         if half not in self.loaded:
-            self.loaded[half] = load_alone(part, self.networks.device, self.precision)
+            self.loaded[half] = load_alone(part, device, self.precision)
         try:
-            return self._first_that_fits(run, self.loaded[half], part, pixels)
+            return self._first_that_fits(run, self.loaded[half], part, pixels, self.precision)
         except NotFiniteError:
             if not self.precision.fused_fp16:
                 raise
-        self.precision = replace(self.precision, fused_fp16=False)
-        self.loaded.clear()
-        return self._within_range(run, half, part, pixels)
+        wide = replace(self.precision, fused_fp16=False)
+        return self._first_that_fits(run, load_alone(part, device, wide), part, pixels, wide)
 
-    def _first_that_fits(self, run: Run, network: Any, part: Part, pixels: int) -> Tensor:
-        """Runs half of the VAE at once, in strips, in thinner strips or on the CPU."""
+    def _first_that_fits(self, run: Run, network: Any, part: Part, pixels: int, precision: Precision) -> Tensor:
+        """Runs the encoder or the decoder on the whole picture, or else in strips, in thinner strips or on the CPU."""
         spare = self.networks.plan.spare_bytes
         attempts = [lambda: run(network, spare), lambda: run(network, spare / 8)]
-        if decoding_bytes(self.checkpoint, pixels, self.precision) <= spare:
+        if decoding_bytes(self.checkpoint, pixels, precision) <= spare:
             attempts.insert(0, lambda: run(network, None))
         if self.networks.device.type != "cpu":
             attempts.append(lambda: run(load_alone(part, torch.device("cpu"), Precision(torch.float32)), devices.GIB))

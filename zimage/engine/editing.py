@@ -1,10 +1,8 @@
-"""What a request's pictures do to sampling: image to image, inpainting and ControlNet."""
+"""What a photo, a mask and a control image do to one pass: image to image, inpainting and ControlNet."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import torch
@@ -12,16 +10,14 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from zimage.checkpoint.checkpoint import Checkpoint
-from zimage.engine.denoiser import Control
-from zimage.engine.pixels import to_pil, to_tensor
+from zimage.engine.frames import Inputs
+from zimage.engine.pixels import Picture, middle_of, to_pil, to_tensor
 from zimage.engine.runner import ModelRunner
 from zimage.model.positions import patchify
 from zimage.pictures.fitting import Box, fitted, resized
 from zimage.pictures.masks import covering
-from zimage.request.inputs import InputImage
-from zimage.request.request import Resolved
-from zimage.sampling.noise import add_noise, draw_noise
+from zimage.request.resolved import Pass
+from zimage.sampling.noise import add_noise, draw_noise, varied
 
 FEATHER = 8
 
@@ -32,31 +28,27 @@ class StartNoise(NamedTuple):
     """The noise at which the photo's latent is sampled. With none, sampling starts from `latent` as it is."""
 
 
-def starts_from_photo(request: Resolved, checkpoint: Checkpoint) -> bool:
-    return bool(request.init_image) and not (control_inpaints(request, checkpoint) and request.strength == 1)
-
-
-def control_inpaints(request: Resolved, checkpoint: Checkpoint) -> bool:
-    control = checkpoint.control
-    return bool(request.mask and request.control_image and control and control.config.refining != "plain")
-
-
-def draw_start_noise(runner: ModelRunner, request: Resolved, generator: torch.Generator | None) -> StartNoise:
+def draw_start_noise(runner: ModelRunner, this: Pass, generator: torch.Generator | None) -> StartNoise:
     """As in diffusers, the photo's random numbers come first."""
-    draw = functools.partial(draw_noise, runner.checkpoint.latent_shape(*request.size), generator, runner.device)
-    posterior = draw() if starts_from_photo(request, runner.checkpoint) else None
+    draw = functools.partial(draw_noise, runner.checkpoint.latent_shape(*this.size), generator, runner.device)
+    posterior = draw() if this.from_picture else None
     return StartNoise(draw(), posterior)
 
 
 class Edit:
-    """For a request with no picture, each method leaves things as they are."""
+    """For a pass with no pictures, each method leaves things as they are."""
 
-    def __init__(self, runner: ModelRunner, request: Resolved, noise: StartNoise) -> None:
-        self.runner, self.request, self.noise = runner, request, noise
-        self.control_inpaints = control_inpaints(request, runner.checkpoint)
+    def __init__(
+        self, runner: ModelRunner, this: Pass, inputs: Inputs, noise: StartNoise, seed: int, background: Executor
+    ) -> None:
+        self.runner, self.this, self.background = runner, this, background
+        self.photo, self.mask, self.control_image = inputs
+        self.noise, self.posterior_noise = noise
+        if this.variation:
+            self.noise = varied(self.noise, this.variation.amount, seed, this.variation.seed)
 
-    def start_latent(self, sigma: float) -> Tensor:
-        return self.noise.latent if self._clean is None else add_noise(self._clean, self.noise.latent, sigma)
+    def start_latent(self) -> Tensor:
+        return self.noise if self._clean is None else add_noise(self._clean, self.noise, self.this.sigmas[0])
 
     def restore_unmasked(self, patches: Tensor, sigma: float) -> Tensor:
         """Puts the photo back outside the mask, at this noise level."""
@@ -65,99 +57,97 @@ class Edit:
         clean, noise, repainted = self._inpainting
         return torch.lerp(add_noise(clean, noise, sigma), patches, repainted)
 
-    def control(self) -> Control | None:
-        request, part, encode = self.request, self.runner.checkpoint.control, self.runner.autoencoder.encode
-        if not (request.control_image and part and request.control_strength):
+    def control_latent(self) -> Tensor | None:
+        """Returns what the ControlNet reads: the control image, the mask, and the photo outside the mask."""
+        checkpoint, encode = self.runner.checkpoint, self.runner.autoencoder.encode
+        if not (self.this.control_strength and checkpoint.control):
             return None
-        channels = [encode(to_tensor(self._fitted(request.control_image)))]
-        if request.init_image and self.control_inpaints:
-            hidden = to_tensor(self._fitted(request.init_image)).masked_fill(self._mask[..., None] > 0, 0.5)
-            channels += 1 - self._latent_mask[None], encode(hidden)
+        if self.control_image:
+            channels = [encode(to_tensor(self._fitted(self.control_image)))]
+        else:
+            channels = [torch.zeros_like(self.noise)]
+        if self.photo and self.this.control_inpaints:
+            outside = to_tensor(self._fitted(self.photo)).masked_fill(self._mask[..., None] > 0, 0.5)
+            channels += [1 - self._latent_mask[None], encode(outside)]
         latent = torch.cat(channels)
-        return Control(F.pad(latent, (0, 0, 0, 0, 0, part.config.channels - len(latent))), request.control_strength)
+        # The channels that are not given are zero.
+        return F.pad(latent, (0, 0, 0, 0, 0, checkpoint.control.config.channels - len(latent)))
 
-    def unchanged_photo(self) -> Image.Image:
-        photo = self.request.init_image
-        assert photo
-        return photo.image.copy() if self.request.mask else self._fitted(photo)
+    def unchanged_photo(self) -> Picture:
+        assert self.photo
+        return self.photo.copy() if self.mask else middle_of(self._fitted(self.photo), self.this.crop)
 
-    def paste(self, drawn: Tensor) -> Tensor | Image.Image:
-        """Returns the whole photo with `drawn` inside the mask. It fades out over 2 * FEATHER pixels beyond it."""
-        if not (self.request.init_image and self.request.mask):
-            return drawn
-        photo = self.request.init_image.image
-        if self.request.size == photo.size:
-            return torch.lerp(to_tensor(photo).to(drawn.device), drawn, self._weight.to(drawn.device)[..., None])
+    def prepare_paste(self) -> None:
+        """Has another thread make what `finish` needs, while the device is busy with the steps."""
+        if self.photo and self.mask:
+            is_same_size = self.this.size == self.photo.size
+            self.background.submit(lambda: self._paste_weight if is_same_size else self._canvas)
+
+    def finish(self, drawn: Tensor) -> Picture:
+        """Crops the picture, or pastes it into the photo. It fades out over 2 * FEATHER pixels beyond the mask."""
+        if not (self.photo and self.mask):
+            return middle_of(drawn, self.this.crop)
+        if self.this.size == self.photo.size:
+            weight = self._paste_weight.to(drawn.device)[..., None]
+            return torch.lerp(to_tensor(self.photo).to(drawn.device), drawn, weight)
         # A photo may have 50 megapixels, so at its own size the work is done in bytes.
         pasted, box, alpha = self._canvas
-        pasted.paste(resized(to_pil(drawn), photo.size, box=box), box, alpha)
+        pasted.paste(resized(to_pil(drawn), self.photo.size, box=box), box, alpha)
         return pasted
 
-    @contextlib.contextmanager
-    def preparing_the_end(self) -> Iterator[None]:
-        """While the device is busy with the steps, a thread readies all that does not depend on them."""
-
-        def prepare() -> None:
-            if self.request.init_image and self.request.mask:
-                _ = self._weight if self.request.size == self.request.init_image.image.size else self._canvas
-            for image in self.request.images.values():
-                _ = image.sha256
-
-        with ThreadPoolExecutor(1) as helper:
-            if self.request.images:
-                helper.submit(prepare)
-            yield
-
     @functools.cached_property
-    def _weight(self) -> Tensor:
+    def _paste_weight(self) -> Tensor:
         return _feathered(self._mask)
 
     @functools.cached_property
     def _canvas(self) -> tuple[Image.Image, Box, Image.Image]:
         """A copy of the photo, the part of it that changes, and how much each pixel there does."""
-        assert self.request.init_image
-        photo, alpha = self.request.init_image.image, to_pil(self._weight)
-        box = _changed_box(alpha, photo.size)
-        return photo.copy(), box, resized(alpha, photo.size, Image.Resampling.BILINEAR, box)
+        assert self.photo
+        alpha = to_pil(self._paste_weight)
+        box = _changed_box(alpha, self.photo.size)
+        return self.photo.copy(), box, resized(alpha, self.photo.size, Image.Resampling.BILINEAR, box)
 
-    def _fitted(self, picture: InputImage) -> Image.Image:
+    def _fitted(self, picture: Image.Image) -> Image.Image:
         # A masked edit goes back into the whole photo, so nothing may be cropped.
-        return fitted(picture.image, self.request.size, stretch=bool(self.request.mask))
+        return fitted(picture, self.this.size, stretch=self.mask is not None)
 
     @functools.cached_property
     def _clean(self) -> Tensor | None:
-        if not self.request.init_image or self.noise.posterior is None:
+        if self.photo is None or self.posterior_noise is None:
             return None
-        return self.runner.autoencoder.encode(to_tensor(self._fitted(self.request.init_image)), self.noise.posterior)
+        return self.runner.autoencoder.encode(to_tensor(self._fitted(self.photo)), self.posterior_noise)
 
     @functools.cached_property
     def _mask(self) -> Tensor:
-        assert self.request.mask
-        mask = self.request.mask
-        small = self._fitted(mask) if self.request.mask_fit == "nearest" else covering(mask.image, self.request.size)
+        assert self.mask
+        small = self._fitted(self.mask) if self.this.mask_fit == "nearest" else covering(self.mask, self.this.size)
         return (to_tensor(small) >= 0.5).float()
 
     @functools.cached_property
     def _latent_mask(self) -> Tensor:
         zoom = self.runner.autoencoder.zoom
         mask = self._mask.to(self.runner.device)
-        return mask[::zoom, ::zoom] if self.request.mask_fit == "nearest" else F.max_pool2d(mask[None], zoom)[0]
+        return mask[::zoom, ::zoom] if self.this.mask_fit == "nearest" else F.max_pool2d(mask[None], zoom)[0]
 
     @functools.cached_property
     def _inpainting(self) -> tuple[Tensor, Tensor, Tensor] | None:
         """The patches of the photo, the noise and the mask."""
-        if not self.request.mask or self._clean is None or self.control_inpaints:
+        if self.mask is None or self._clean is None or self.this.control_inpaints:
             return None
-        return patchify(self._clean), patchify(self.noise.latent), patchify(self._latent_mask.expand_as(self._clean))
+        return patchify(self._clean), patchify(self.noise), patchify(self._latent_mask.expand_as(self._clean))
 
 
 def _changed_box(alpha: Image.Image, size: tuple[int, int]) -> Box:
     """Returns a box around all that is not black in `alpha`, once that has this size."""
-    box = alpha.getbbox() or (0, 0, 1, 1)
-    scales = [new / old for new, old in zip(size, alpha.size, strict=True)]
-    left, top = (max(0, math.floor((edge - 1) * scale) - 1) for edge, scale in zip(box[:2], scales, strict=True))
-    right, bottom = (min(side, math.ceil((box[2 + i] + 1) * scales[i]) + 1) for i, side in enumerate(size))
-    return left, top, right, bottom
+    left, top, right, bottom = alpha.getbbox() or (0, 0, 1, 1)
+    across, down = size[0] / alpha.width, size[1] / alpha.height
+    # Resizing spreads a pixel, so the box is one pixel wider at each size.
+    return (
+        max(0, math.floor((left - 1) * across) - 1),
+        max(0, math.floor((top - 1) * down) - 1),
+        min(size[0], math.ceil((right + 1) * across) + 1),
+        min(size[1], math.ceil((bottom + 1) * down) + 1),
+    )
 
 
 def _feathered(mask: Tensor) -> Tensor:

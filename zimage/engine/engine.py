@@ -1,71 +1,44 @@
-"""One model on one device. Every front end draws through `resolve` and `generate`."""
+"""One model on one device. Every front end checks a request with `prepare`, and draws with `generate_many`."""
 
-import contextlib
-import gc
-import math
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Self, cast
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from zimage import devices
-from zimage.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from zimage.checkpoint.lora.cache import LoraCache
+from zimage.checkpoint.checkpoint import Checkpoint, open_checkpoint, random_checkpoint
+from zimage.checkpoint.lora.reading import Lora, from_tensors, read_lora
 from zimage.engine.advice import why_gpu_unseen, why_slow
+from zimage.engine.description import Description, describe
 from zimage.engine.generate import generate
+from zimage.engine.generated import Generated
+from zimage.engine.model import Model
 from zimage.engine.observers import Observer
 from zimage.engine.pixels import to_pil
-from zimage.engine.placement import Placement
 from zimage.engine.resolving import resolve
-from zimage.engine.runner import ModelRunner
 from zimage.engine.sample import Overrides
-from zimage.errors import NotFiniteError
-from zimage.loading.merging import ActiveLoras
-from zimage.loading.networks import Networks, load_networks
+from zimage.errors import CheckpointError, InputError, NotFiniteError
 from zimage.loading.planning import Plan
 from zimage.notices import tell, tell_once
-from zimage.pictures.metadata import Record, info_entries, make_record
-from zimage.request.folders import NamedFiles
-from zimage.request.lora_tags import with_named_loras
+from zimage.pictures.metadata import Record, make_record
 from zimage.request.model import PLACEMENT_SETTINGS, ModelSpec
-from zimage.request.request import Request, Resolved
+from zimage.request.request import Request
+from zimage.request.resolved import Resolved
 
-USE_LESS_MEMORY = "free some memory, or try `quant=int8`, a lower `max_vram` or another `device`"
-
-
-@dataclass(frozen=True)
-class Generated:
-    output: Tensor | Image.Image
-    """The picture, as [height, width, 3] from 0 to 1 if it is a tensor, or else the latent that was asked for."""
-    request: Resolved
-    record: Record | None
-    """There is none for a picture from embeddings, whose prompt is not known, or for one that was stopped early."""
-
-    def to_pil(self) -> Image.Image:
-        """Returns the picture with its record, and with its photo's colour profile, in its `info`, and nothing else."""
-        image = to_pil(self.output)
-        photo = self.request.init_image
-        profile = photo and photo.image.info.get("icc_profile")
-        image.info = {"icc_profile": profile} if profile else {}
-        if self.record:
-            image.info |= info_entries(self.record)
-        return image
+log = logging.getLogger("zimage")
 
 
 class Engine:
     """It reads no weights until they are needed. Threads may share it, and then take turns."""
 
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
-        self.checkpoint = checkpoint
-        self.placement = Placement(checkpoint, spec)
-        self.runner: ModelRunner | None = None
-        self._loras = LoraCache(checkpoint.transformer)
-        self._lock = threading.RLock()
+        self._model = Model(checkpoint, spec)
 
     @classmethod
     def open(cls, spec: ModelSpec) -> Self:
@@ -76,138 +49,205 @@ class Engine:
             tell_once(unseen)
         if slow := why_slow(devices.choose_device(spec.device)):
             tell_once(slow)
-        checkpoint = open_checkpoint(spec)
+        engine = cls(open_checkpoint(spec), spec)
+        engine.tell_assumptions()
+        return engine
+
+    @classmethod
+    def with_random_weights(cls, spec: ModelSpec) -> Self:
+        """Returns a model of the published sizes that needs no files, for timing."""
+        return cls(random_checkpoint(), spec)
+
+    @property
+    def description(self) -> Description:
+        return describe(self._model.placement)
+
+    def tell_assumptions(self) -> None:
+        checkpoint = self._model.checkpoint
         if checkpoint.variant_is_assumed:
             tell(
                 f"Nothing says which model {checkpoint.name} is, so it is taken for Turbo. If not, give `variant=base`."
             )
-        return cls(checkpoint, spec)
 
-    def chooses_like(self, spec: ModelSpec) -> bool:
-        """Returns whether the spec, given these files, would come to this variant, device and precision."""
-        checkpoint, own = self.checkpoint, self.placement
-        other = replace(own, spec=spec)
-        alike = all(getattr(own, name) == getattr(other, name) for name in PLACEMENT_SETTINGS)
-        return alike and (spec.variant or checkpoint.default_variant) == checkpoint.variant
+    # Checking and drawing
 
-    def resolve(self, request: Request, check_memory: bool = True) -> Resolved:
-        """Refuses what the model or the device cannot do. Nothing is loaded or unloaded."""
-        if models := self.placement.spec.models_dir:
-            request = with_named_loras(request, NamedFiles.within(models, "loras"))
-        resolved = resolve(request, self.checkpoint, self._loras.read)
+    def prepare(self, request: Request, *, check_memory: bool = True, whole_steps: bool = False) -> Resolved:
+        """Refuses what cannot be drawn, and says which settings have no effect. Nothing is loaded or unloaded.
+
+        `whole_steps` rounds the strengths up, as diffusers does.
+        """
+        resolved = resolve(request, self._model.checkpoint, self._model.loras.read, whole_steps)
         if check_memory:
-            self.plan(resolved)
+            self._model.plan(resolved)
+        for notice in resolved.notices:
+            tell_once(notice)
         return resolved
 
-    def generate(
+    def generate_many(
         self,
-        request: Resolved,
+        requests: Iterable[Request | Resolved],
         observer: Observer | None = None,
-        overrides: Overrides | None = None,
-        upcoming: Iterable[str] = (),
-    ) -> Generated:
-        """`upcoming` are the prompts of later pictures, which a text encoder that must be brought in encodes too."""
-        overrides = overrides or Overrides()
+        overrides: Iterable[Overrides] = (),
+        *,
+        waiting: Callable[[], Iterable[Request]] = tuple,
+        recover: Callable[[], None] | None = None,
+    ) -> Iterator[Generated]:
+        """Draws the pictures in turn. A `Request` is prepared in its turn, so only one photo is held at a time.
+
+        A text encoder that must be brought in also encodes the later prompts, and those that `waiting` returns.
+        If the model's files or the GPU fail, `recover` is called, and the picture is tried once more.
+        """
         observer = observer or Observer()
-        with self._lock:
-            output = self._draw(request, observer, overrides, upcoming)
-        from_text = overrides.prompt_embeds is None and overrides.negative_prompt_embeds is None
-        return Generated(output, request, self.record(request) if from_text and not observer.wants_to_stop() else None)
+        remaining, each_overrides = iter(requests), iter(overrides)
+        while request := next(remaining, None):
+            remaining, later, following = itertools.tee(remaining, 3)
+            upcoming = _prompts_of(itertools.chain(later, waiting()))
+            resolved = self.prepare(request) if isinstance(request, Request) else request
+            own_overrides = next(each_overrides, Overrides())
+            observer.start(resolved)
+            generated = None
+            try:
+                generated = self._generate(resolved, observer, own_overrides, upcoming)
+            except (CheckpointError, RuntimeError):
+                if not recover:
+                    raise
+                log.exception("the model's files or the GPU failed, so the model is loaded again")
+            if generated is None:  # Out here the error is gone, and so are the tensors that its frames held.
+                assert recover
+                recover()
+                generated = self._generate(resolved, observer, own_overrides, ())
+            yield replace(generated, is_last=not any(itertools.chain(following, waiting())))
+
+    def generate(self, request: Request | Resolved, observer: Observer | None = None) -> Generated:
+        return next(self.generate_many([request], observer))
 
     def record(self, request: Resolved) -> Record:
-        placement = self.placement
-        names = self.checkpoint.names | self.checkpoint.fingerprints
-        if not request.control_image:
+        """Returns all that is needed to draw the picture again."""
+        checkpoint, placement = self._model.checkpoint, self._model.placement
+        names = checkpoint.names | checkpoint.fingerprints
+        if not request.uses_control_net:
             names = {key: value for key, value in names.items() if not key.startswith("control_")}
-        dtype = devices.dtype_name(placement.dtype)
         return make_record(
             request,
             **names,
-            variant=self.checkpoint.variant,
-            dtype=dtype,
+            variant=checkpoint.variant,
+            dtype=devices.dtype_name(placement.dtype),
+            activations=placement.activations,
             quant=placement.quant,
             attention=placement.attention,
         )
 
+    def _generate(
+        self, request: Resolved, observer: Observer, overrides: Overrides, upcoming: Iterable[str]
+    ) -> Generated:
+        """If the model overflows FP16, the picture is drawn again, from the same random numbers."""
+        model, generator = self._model, overrides.generator
+        with model.lock:
+            random_state = generator.get_state() if generator else None
+            try:
+                return self._generate_once(request, observer, overrides, upcoming)
+            except NotFiniteError:
+                if not model.placement.precision.fused_fp16:
+                    raise
+            tell("The model passed FP16's range, so it is loaded again with FP32 activations, which are slower.")
+            model.place(replace(model.placement, overflowed=True))
+            if generator and random_state is not None:
+                generator.set_state(random_state)
+            return self._generate_once(request, observer, overrides, ())
+
+    def _generate_once(
+        self, request: Resolved, observer: Observer, overrides: Overrides, upcoming: Iterable[str]
+    ) -> Generated:
+        with self._model.running("drawing", request) as runner:
+            if overrides.prompt_embeds is None:
+                runner.prompts.encode_ahead(list(request.prompts.values()), upcoming)
+            generated = generate(runner, request, observer, overrides)
+        is_from_text = overrides.prompt_embeds is None and overrides.negative_prompt_embeds is None
+        if is_from_text and not observer.wants_to_stop():
+            return replace(generated, record=self.record(request))
+        return generated
+
+    # Single stages
+
+    def count_tokens(self, prompt: str) -> int:
+        return len(self._model.checkpoint.tokenize(prompt))
+
+    def encode_prompt(self, prompt: str) -> Tensor:
+        """Returns the text encoder's output, [tokens, text_dim]."""
+        with self._model.running("encoding the prompt") as runner:
+            return runner.prompts.encode(prompt).clone()
+
+    def check_embeds(self, embeds: Tensor) -> None:
+        text_dim = self._model.checkpoint.transformer.config.text_dim
+        if embeds.ndim != 2 or embeds.shape[1] != text_dim or not len(embeds):
+            raise InputError(
+                f"embeddings are {list(embeds.shape)}; give a list of [tokens, {text_dim}], as encode_prompt does"
+            )
+        self._model.checkpoint.check_caption_length(len(embeds))
+
+    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
+        return self._model.checkpoint.latent_shape(width, height)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        """Returns the picture, [height, width, 3] from 0 to 1."""
+        with self._model.running("decoding") as runner:
+            return runner.autoencoder.decode(latent.to(runner.device, torch.float32))
+
+    def preview(self, latent: Tensor) -> Image.Image:
+        with self._model.running("previewing") as runner:
+            return to_pil(runner.autoencoder.preview(latent))
+
+    def read_lora(self, source: Path | Mapping[str, Tensor]) -> Lora:
+        transformer = self._model.checkpoint.transformer
+        return read_lora(source, transformer) if isinstance(source, Path) else from_tensors(source, transformer)
+
+    # The weights
+
     def plan(self, request: Resolved | None = None) -> Plan:
-        """Returns the plan for a request. With none, it is the one in force, or that of the default size."""
-        runner = self.runner
-        if runner and not request:
-            return runner.plan
-        pixels = math.prod(request.final_size) if request else self.checkpoint.default_size**2
-        room = runner.plan.room if runner else self.placement.free_bytes()
-        return self.placement.plan(pixels, room, request.hires_tile**2 if request else 0)
+        """Says which weights stay on the device for a request. With none, it is the plan in force."""
+        return self._model.plan(request)
 
-    @contextlib.contextmanager
-    def running(self, what: str, request: Resolved | None = None) -> Iterator[ModelRunner]:
-        """Gives the loaded model to one thread, and explains any lack of memory."""
-        with self._lock:
-            runner = self.load(request)
-            with devices.working(runner.device, what, "try a smaller size"):
-                yield runner
-
-    def load(self, request: Resolved | None = None) -> ModelRunner:
-        """Returns the loaded model, with the request's plan and LoRAs if there is a request."""
-        with self._lock, devices.working(self.placement.device, "loading the model", USE_LESS_MEMORY):
-            plan = self.plan(request)
-            loras = cast(ActiveLoras, tuple((lora.source, lora.strength) for lora in request.loras) if request else ())
-            if plan.streams and (not self.runner or self.runner.networks.must_move(plan)):
-                tell(str(plan))
-            if not self.runner:
-                self.runner = self._read(plan, loras, request.prompts if request else [])
-            self.runner.follow(plan)
-            if request:
-                self.runner.use_loras(loras)
-            return self.runner
-
-    def move(self, device: str | None, dtype: str | None) -> None:
-        """After a change the model is read from its files again, so no precision is lost on the way."""
-        with self._lock:
-            old = self.placement
-            new = self.placement.moved(device, dtype)
-            if (new.device, new.dtype) != (old.device, old.dtype):
-                self.unload()
-            self.placement = new
+    def load(self, request: Resolved | None = None) -> None:
+        self._model.load(request)
 
     def unload(self) -> None:
-        with self._lock:
-            if self.runner:
-                self.runner = None
-                gc.collect()
-                torch.cuda.empty_cache()
+        self._model.unload()
 
-    def _draw(
-        self, request: Resolved, observer: Observer, overrides: Overrides, upcoming: Iterable[str]
-    ) -> Tensor | Image.Image:
-        try:
-            with self.running("drawing", request) as runner:
-                if overrides.prompt_embeds is None:
-                    runner.prompts.encode_ahead(request.prompts, upcoming)
-                return generate(runner, request, observer, overrides)
-        except NotFiniteError:
-            if not self.placement.precision.fused_fp16:
-                raise
-        tell("The model passed FP16's range, so it is loaded again with FP32 activations, which are slower.")
-        del runner
+    def move(self, device: str | None, dtype: str | None) -> None:
+        self._model.place(self._model.placement.moved(device, dtype))
+
+    def reopen(self) -> None:
+        """Opens the model's files anew, since they may have changed."""
         self.unload()
-        self.placement = replace(self.placement, overflowed=True)
-        return self._draw(request, observer, overrides, upcoming)
+        description = self.description
+        if not description.has_random_weights:
+            self._model = Model(open_checkpoint(description.spec), description.spec)
 
-    def _read(self, plan: Plan, loras: ActiveLoras, prompts: Sequence[str]) -> ModelRunner:
-        """The prompts are tokenized, and so checked, while the weights are on their way."""
-        placement = self.placement
+    def forget_prompts(self) -> None:
+        """The next picture then encodes its prompt, as a benchmark needs."""
+        if runner := self._model.runner:
+            runner.prompts.forget()
 
-        def meanwhile(networks: Networks) -> None:
-            if placement.device.type == "cuda":
-                ModelRunner(self.checkpoint, networks).warm_up()
-            tokenizing.result()
-            for prompt in prompts or [""]:
-                self.checkpoint.tokenize(prompt)
+    def with_spec(self, spec: ModelSpec) -> "Engine":
+        """Returns another engine on the same files, with that spec's device and precision."""
+        return Engine(self._model.checkpoint, spec)
 
-        with ThreadPoolExecutor(1) as helper:
-            tokenizing = helper.submit(self.checkpoint.tokenizer.prepare, prompts)
-            helper.submit(lambda: self.checkpoint.fingerprints)  # The files may be gone by the first picture.
-            networks = load_networks(
-                self.checkpoint, plan, placement.device, placement.precision, placement.quant, loras, meanwhile
-            )
-        return ModelRunner(self.checkpoint, networks)
+    def can_serve(self, spec: ModelSpec) -> bool:
+        """Returns whether a spec that names these files comes to this engine's variant, device and precision."""
+        checkpoint, own = self._model.checkpoint, self._model.placement
+        other = replace(own, spec=spec)
+        runs_alike = all(getattr(own, name) == getattr(other, name) for name in PLACEMENT_SETTINGS)
+        return runs_alike and (spec.variant or checkpoint.default_variant) == checkpoint.variant
+
+    def weight_files(self) -> set[Path]:
+        checkpoint = self._model.checkpoint
+        parts = [*checkpoint.parts, checkpoint.control] if checkpoint.control else checkpoint.parts
+        return {tensor.file.path for part in parts for tensor in part.tensors.values()}
+
+    def weight_bytes(self) -> int:
+        return self._model.placement.weight_bytes(self._model.placement.precision)
+
+
+def _prompts_of(requests: Iterable[Request | Resolved]) -> Iterator[str]:
+    for request in requests:
+        yield from filter(None, [request.prompt, request.negative_prompt])

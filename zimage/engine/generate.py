@@ -1,46 +1,43 @@
-"""One picture: encode the text, sample a latent, and decode it."""
+"""One picture: for each pass, make the first latent, sample, and decode."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from PIL import Image
-from torch import Tensor
-
 from zimage.engine.editing import Edit, draw_start_noise
+from zimage.engine.frames import frame_of
+from zimage.engine.generated import Generated
 from zimage.engine.observers import Observer
-from zimage.engine.pixels import middle_of, to_pil
-from zimage.engine.reframing import reframed
+from zimage.engine.pixels import to_pil
 from zimage.engine.runner import ModelRunner
 from zimage.engine.sample import Overrides, sample
 from zimage.pictures.fitting import resized
-from zimage.request.inputs import InputImage
-from zimage.request.request import Resolved
-from zimage.sampling.noise import seeded, varied
-
-Picture = Tensor | Image.Image
+from zimage.request.resolved import Resolved
+from zimage.sampling.noise import seeded
 
 
-def generate(runner: ModelRunner, request: Resolved, observer: Observer, overrides: Overrides) -> Picture:
-    """Returns the picture, or its latent if that is not to be decoded."""
-    if request.outpaint or request.only_masked:
-        inner, finish = reframed(request)
-        picture = generate(runner, inner, observer, overrides)
-        return finish(to_pil(picture)) if overrides.decode else picture
-    generator = overrides.generator if overrides.noise else seeded(request.seed)
-    noise = overrides.noise or draw_start_noise(runner, request, generator)
-    if request.variation:
-        noise = noise._replace(latent=varied(noise.latent, request.variation, request.seed, request.variation_seed))
-    edit = Edit(runner, request, noise)
-    if request.init_image and request.strength == 0 and (overrides.decode or request.hires):
-        picture = edit.unchanged_photo()
-    else:
-        latent = sample(runner, request, edit, observer, replace(overrides, generator=generator))
-        if not overrides.decode and not request.hires:
-            return latent
-        picture = edit.paste(runner.autoencoder.decode(latent))
-    if not request.mask:
-        picture = middle_of(picture, (request.width, request.height))
-    if not request.hires:
-        return picture
-    larger = request.hires_pass(InputImage(None, pixels=resized(to_pil(picture), request.final_size)))
-    noise = draw_start_noise(runner, larger, generator)
-    return generate(runner, larger, observer, replace(overrides, noise=noise, generator=generator))
+def generate(runner: ModelRunner, request: Resolved, observer: Observer, overrides: Overrides) -> Generated:
+    inputs, finish = frame_of(request)
+    noise = overrides.noise
+    if noise is None:
+        overrides = replace(overrides, generator=seeded(request.seed))
+    picture = None
+    with ThreadPoolExecutor(1) as background:
+        for image in request.images.values():
+            background.submit(image.compute_hash)
+        for this in request.passes:
+            if picture is not None:
+                inputs, noise = inputs._replace(photo=resized(to_pil(picture), this.size)), None
+            noise = noise or draw_start_noise(runner, this, overrides.generator)
+            edit = Edit(runner, this, inputs, noise, request.seed, background)
+            is_last = this is request.passes[-1]
+            if this.steps or (is_last and not overrides.decode):
+                latent = sample(runner, this, request.prompt, edit, observer, overrides)
+                if not overrides.decode and (is_last or observer.wants_to_stop()):
+                    return Generated(request, latent=latent)
+                picture = edit.finish(runner.autoencoder.decode(latent))
+            else:
+                picture = edit.unchanged_photo()
+            if this.steps and observer.wants_to_stop():
+                break
+    assert picture is not None
+    return Generated(request, picture=finish(picture))

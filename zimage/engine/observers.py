@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from zimage import devices
+from zimage.request.resolved import Resolved
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,15 @@ class Step:
     latent: Callable[[], Tensor]
     denoised: Callable[[], Tensor]
     """It returns the estimate of the finished latent."""
+    preview: Callable[[], Image.Image]
+    """It returns a rough picture of that estimate, an eighth of the size."""
 
 
 class Observer:
     """This one does nothing. To cancel a picture, a subclass raises an exception."""
+
+    def start(self, request: Resolved) -> None:
+        """It is called before each picture."""
 
     @contextlib.contextmanager
     def sampling(self, device: torch.device, steps: int) -> Iterator[None]:
@@ -38,7 +45,7 @@ class Observer:
         return None
 
     def wants_to_stop(self) -> bool:
-        """If it does after a step, the latent is decoded as it is."""
+        """It is asked after each step. If it says so, the latent is decoded as it is, and no later pass runs."""
         return False
 
 
@@ -71,7 +78,7 @@ class StepTimer(Observer):
 
 
 class StepCounter(StepTimer):
-    """It counts finished steps, not queued ones, and always leaves the GPU one queued."""
+    """It counts the steps that have finished. To keep the GPU busy, it waits only for the step before the newest."""
 
     @contextlib.contextmanager
     def sampling(self, device: torch.device, steps: int) -> Iterator[None]:

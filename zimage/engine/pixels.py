@@ -9,13 +9,18 @@ from torch import Tensor
 
 from zimage.errors import NotFiniteError
 
+# A picture stays as its last stage left it, on the device or as bytes, since a large one is slow to convert.
+Picture = Tensor | Image.Image
 
-def to_tensor(image: Image.Image) -> Tensor:
+
+def to_tensor(picture: Picture) -> Tensor:
     """Returns [height, width, 3], or [height, width] for a grey picture, from 0 to 1."""
-    return torch.from_numpy(np.asarray(image, np.float32) / 255)
+    if isinstance(picture, Tensor):
+        return picture
+    return torch.from_numpy(np.asarray(picture, np.float32) / 255)
 
 
-def to_pil(picture: Tensor | Image.Image) -> Image.Image:
+def to_pil(picture: Picture) -> Image.Image:
     """A tensor is rounded on its device, so only bytes cross to the host."""
     if isinstance(picture, Image.Image):
         return picture
@@ -37,8 +42,10 @@ def require_finite(x: Tensor, stage: str, dtype: torch.dtype) -> Tensor:
     return x
 
 
-def middle_of(picture: Tensor | Image.Image, size: tuple[int, int]) -> Tensor | Image.Image:
-    width, height = picture.size if isinstance(picture, Image.Image) else picture.shape[1::-1]
+def middle_of(picture: Picture, size: tuple[int, int]) -> Picture:
+    width, height = picture.size if isinstance(picture, Image.Image) else (picture.shape[1], picture.shape[0])
+    if (width, height) == size:
+        return picture
     left, top = (width - size[0]) // 2, (height - size[1]) // 2
     if isinstance(picture, Image.Image):
         return picture.crop((left, top, left + size[0], top + size[1]))

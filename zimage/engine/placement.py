@@ -45,8 +45,14 @@ class Placement:
 
     @property
     def precision(self) -> Precision:
-        fused_fp16 = self.dtype == torch.float16 and not self.overflowed and why_no_kernels(self.device) is None
+        fused_fp16 = self.dtype == torch.float16 and not self.activations and why_no_kernels(self.device) is None
         return Precision(self.dtype, fused_fp16, self.attention == "int8")
+
+    @property
+    def activations(self) -> str | None:
+        """It is "float32" for FP16 weights whose activations are kept out of FP16, on request or after an overflow."""
+        is_wide = self.overflowed or self.spec.activations == "float32"
+        return "float32" if is_wide and self.dtype == torch.float16 else None
 
     @property
     def attention(self) -> str | None:
@@ -66,8 +72,10 @@ class Placement:
         free = devices.capacity(self.device) * (1 if self.device.type == "cuda" else HOST_SHARE)
         return min(free, (self.spec.max_vram or math.inf) * devices.GIB)
 
-    def plan(self, pixels: int, room: float, tile_pixels: int = 0) -> Plan:
+    def plan(self, pixels: int, room: float, sampled_pixels: int = 0) -> Plan:
         if reason := why_unavailable(self.quant, self.device):
             raise InputError(reason)
         host_room = devices.capacity(torch.device("cpu"))
-        return make_plan(self.checkpoint, self.precision, self.quant, pixels, self.device, room, host_room, tile_pixels)
+        return make_plan(
+            self.checkpoint, self.precision, self.quant, pixels, self.device, room, host_room, sampled_pixels
+        )

@@ -1,45 +1,72 @@
 """From what was asked to what a model will draw."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from zimage.checkpoint.checkpoint import Checkpoint
+from zimage.engine.passes import enlarged_size, is_larger_than_trained, plan_passes, with_whole_steps
 from zimage.errors import InputError
-from zimage.notices import tell_once
 from zimage.pictures.fitting import working_size
 from zimage.pictures.framing import extended_size, masked_box
 from zimage.pictures.reading import decode_images
 from zimage.request.inputs import InputLora, LoadedLora
 from zimage.request.kinds import MAX_SIZE
-from zimage.request.lora_tags import refuse_tags
-from zimage.request.request import MASKED_STRENGTH, MIN_CACHED_STEPS, Request, Resolved
+from zimage.request.request import CONTROL_STRENGTH, MASK_PADDING, MASKED_STRENGTH, Request
+from zimage.request.resolved import Resolved, Size
 from zimage.request.seeds import random_seed
+from zimage.sampling.caching import MIN_CACHED_STEPS
 
-# The model was trained on sides of up to so many times its default.
-KNOWN_ZOOM = 2
 MIN_TILE = 64
+# These are not in the passes: they say what is drawn, and on which part of a photo.
+OUTSIDE_PASSES = ("prompt", "seed", "width", "height", "only_masked", "mask_padding", "outpaint")
+# diffusers code gives these values to turn the settings off.
+OFF_IN_DIFFUSERS = {"cfg_normalization": 0, "cfg_truncation": 1}
 
 
-def resolve(request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path], LoadedLora]) -> Resolved:
-    """Fills in every default, and refuses what this model cannot draw."""
-    request.check_combination()
-    refuse_tags(request)
-    if request.control_image and not checkpoint.control:
-        raise InputError("a control image needs a ControlNet; give one with `control_net`")
+def resolve(
+    request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path], LoadedLora], whole_steps: bool
+) -> Resolved:
+    """Fills in every default, works out the passes, and refuses what this model cannot draw."""
+    request.check()
     request = decode_images(request)
+    width, height = _size(request, checkpoint.default_size)
+    given = {"seed": random_seed()} | request.given()
+    given |= {"width": width, "height": height, "loras": _loaded_loras(request, read_lora)}
+    resolved = _with_passes(_with_defaults(given, checkpoint), checkpoint, whole_steps)
+    _check(resolved, checkpoint)
+    notices = tuple(_notice(name, resolved) for name in _without_effect(given, resolved, checkpoint, whole_steps))
+    return replace(resolved, notices=notices, negative_prompt=resolved.negative_prompt if resolved.guidance else "")
 
+
+def _with_passes(settings: Resolved, checkpoint: Checkpoint, whole_steps: bool) -> Resolved:
+    if whole_steps:
+        settings = with_whole_steps(settings)
+    return replace(settings, passes=plan_passes(settings, checkpoint))
+
+
+def _with_defaults(given: dict[str, Any], checkpoint: Checkpoint) -> Resolved:
     values: dict[str, Any] = {name: each.default for name, each in Request.settings().items()}
-    values |= checkpoint.defaults._asdict() | {"seed": random_seed()}
-    if request.repaints or request.hires:
-        values["strength"] = MASKED_STRENGTH if request.repaints else 0
-    values |= request.given()
-    values["width"], values["height"] = _size(request, checkpoint.default_size, values["mask_padding"])
-    if request.sigmas:
-        values["steps"] = len(request.sigmas)
-    values["loras"] = tuple(
+    values |= checkpoint.defaults._asdict()
+    if "mask" in given or "outpaint" in given:
+        values["strength"] = MASKED_STRENGTH
+    elif "hires" in given:
+        values["strength"] = 0
+    if "control_image" in given:
+        values["control_strength"] = CONTROL_STRENGTH
+    values |= given
+    if "sigmas" in given:
+        values["steps"] = len(given["sigmas"])
+    settings = Resolved(**values)
+    enlarges_photo = settings.hires and settings.init_image
+    if enlarges_photo and "hires_tile" not in given and is_larger_than_trained(enlarged_size(settings), checkpoint):
+        return replace(settings, hires_tile=checkpoint.default_size)
+    return settings
+
+
+def _loaded_loras(request: Request, read_lora: Callable[[Path], LoadedLora]) -> tuple[InputLora, ...]:
+    return tuple(
         InputLora(
             read_lora(lora.source) if isinstance(lora.source, Path) else lora.source,
             1.0 if lora.strength is None else lora.strength,
@@ -47,35 +74,15 @@ def resolve(request: Request, checkpoint: Checkpoint, read_lora: Callable[[Path]
         for lora in request.loras or ()
         if lora.strength != 0
     )
-    if values["negative_prompt"] and not values["guidance"]:
-        tell_once("The negative prompt has no effect without `guidance>0`.")
-        values["negative_prompt"] = ""
-
-    resolved = Resolved(**values)
-    past_known = math.prod(resolved.final_size) > (KNOWN_ZOOM * checkpoint.default_size) ** 2
-    if request.hires and request.hires_tile is None and request.init_image and past_known and not request.control_image:
-        resolved = replace(resolved, hires_tile=checkpoint.default_size)
-    if 0 < resolved.hires_tile < MIN_TILE:
-        raise InputError(f"`hires_tile` {resolved.hires_tile} is too small; try {checkpoint.default_size}")
-    if resolved.cache and resolved.steps_that_run < MIN_CACHED_STEPS:
-        raise InputError(
-            f"`cache` is for schedules of {MIN_CACHED_STEPS} steps or more, such as the base model's, and this one has "
-            f"{resolved.steps_that_run}; try `progressive` instead"
-        )
-    for size in (resolved.size, resolved.final_size):
-        checkpoint.latent_shape(*size)
-    if resolved.images or resolved.hires:
-        _ = checkpoint.vae_encoder  # A VAE that lacks one is refused now.
-    return resolved
 
 
-def _size(request: Request, default_side: int, padding: int) -> tuple[int, int]:
+def _size(request: Request, default_side: int) -> Size:
     width, height = request.width, request.height
     if request.init_image and request.outpaint:
-        return working_size(
-            extended_size(request.init_image.image.size, request.outpaint), width, height, default_side**2
-        )
+        canvas = extended_size(request.init_image.image.size, request.outpaint)
+        return working_size(canvas, width, height, default_side**2)
     if request.init_image and request.mask and request.only_masked:
+        padding = MASK_PADDING if request.mask_padding is None else request.mask_padding
         left, top, right, bottom = masked_box(request.mask.image, request.init_image.image.size, padding)
         # Unlike a whole photo, the part is enlarged. The factor is whole, so that its shape stays exact.
         return working_size((MAX_SIZE * (right - left), MAX_SIZE * (bottom - top)), width, height, default_side**2)
@@ -84,3 +91,53 @@ def _size(request: Request, default_side: int, padding: int) -> tuple[int, int]:
         max_pixels = MAX_SIZE**2 if request.init_image and request.hires else default_side**2
         return working_size(picture.image.size, width, height, max_pixels)
     return width or default_side, height or default_side
+
+
+def _check(request: Resolved, checkpoint: Checkpoint) -> None:
+    """Refuses what this model cannot draw."""
+    if request.uses_control_net and not checkpoint.control:
+        what = "a control image" if request.control_image else "`control_strength`"
+        raise InputError(f"{what} needs a ControlNet; give one with `control_net`")
+    if request.uses_control_net and not request.control_image and not checkpoint.control_can_inpaint:
+        raise InputError("a ControlNet of version 1 cannot inpaint; give it a `control_image`, or use version 2")
+    if 0 < request.hires_tile < MIN_TILE:
+        raise InputError(f"`hires_tile` {request.hires_tile} is too small; try {checkpoint.default_size}")
+    if request.cache and not any(each.cached for each in request.passes):
+        longest = max(each.steps for each in request.passes)
+        if longest >= MIN_CACHED_STEPS:
+            raise InputError("the sampler adds noise that `cache` cannot foresee; try `sampler=euler`")
+        raise InputError(
+            f"`cache` is for schedules of {MIN_CACHED_STEPS} steps or more, such as the base model's, and this one has "
+            f"{longest}; try `progressive` instead"
+        )
+    for each in request.passes:
+        checkpoint.latent_shape(*each.size)
+        if not (each.steps or each.from_picture):
+            raise InputError("`sigmas` are too small to make a step; start them at 1")
+    if request.images or request.hires:
+        _ = checkpoint.vae_encoder  # A VAE that lacks one is refused now.
+    for setting, prompt in request.prompts.items():
+        checkpoint.check_prompt(prompt, setting)
+
+
+def _without_effect(
+    given: dict[str, Any], resolved: Resolved, checkpoint: Checkpoint, whole_steps: bool
+) -> Iterator[str]:
+    """Yields each setting that was given a value other than its default, and whose passes are the same without it."""
+    if not resolved.total_steps:
+        yield from (name for name in ("prompt", "loras", "only_masked") if given.get(name))
+    for name, value in given.items():
+        if name in OUTSIDE_PASSES or not Request.settings()[name].kind.is_plain or OFF_IN_DIFFUSERS.get(name) == value:
+            continue
+        without = _with_defaults({other: each for other, each in given.items() if other != name}, checkpoint)
+        is_default = getattr(without, name) == value
+        if not is_default and _with_passes(without, checkpoint, whole_steps).passes == resolved.passes:
+            yield name
+
+
+def _notice(name: str, request: Resolved) -> str:
+    if not request.total_steps:
+        return f"`{name}` has no effect, since no step runs at this strength."
+    if Request.settings()[name].group == "Guidance" and not request.guidance:
+        return f"`{name}` has no effect without `guidance>0`."
+    return f"`{name}` has no effect here: the other settings give the same picture without it."

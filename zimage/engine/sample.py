@@ -1,25 +1,26 @@
-"""From noise to a finished latent."""
+"""One pass's steps, from its first latent to its last."""
 
 import functools
 from dataclasses import dataclass
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from zimage.engine.denoiser import Control, Denoiser
 from zimage.engine.editing import Edit, StartNoise
 from zimage.engine.observers import Observer, Step
+from zimage.engine.pixels import to_pil
 from zimage.engine.runner import ModelRunner
 from zimage.model.positions import PATCH, patchify, unpatchify
-from zimage.request.request import Resolved
+from zimage.request.resolved import Pass
 from zimage.sampling import progressive
 from zimage.sampling.caching import cached
 from zimage.sampling.denoising import Denoise, Prediction
 from zimage.sampling.guidance import guided
 from zimage.sampling.noise import draw_noise, jittered
 from zimage.sampling.samplers import SAMPLERS, run_sampler
-from zimage.sampling.schedules import get_schedule, scheduler_levels, shifted
-from zimage.sampling.tiling import Grid, tiled
+from zimage.sampling.tiling import Grid, Place, tiled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,28 +35,22 @@ class Overrides:
     decode: bool = True
 
 
-def schedule_of(request: Resolved) -> list[float]:
-    levels = request.sigmas or scheduler_levels(request.scheduler, request.steps, request.shift)
-    sigmas = get_schedule(request.steps, request.shift, levels, request.strength if request.init_image else 1)
-    if request.sampler == "dpmpp_2m_sde" and sigmas[0] >= 1:
-        sigmas[0] = max(shifted(0.9999, request.shift), (1 + sigmas[1]) / 2)
-    return sigmas
-
-
-def sample(runner: ModelRunner, request: Resolved, edit: Edit, observer: Observer, overrides: Overrides) -> Tensor:
-    """Returns the finished latent, [channels, height, width]."""
-    sigmas = schedule_of(request)
-    latent = edit.start_latent(sigmas[0])
+def sample(
+    runner: ModelRunner, this: Pass, prompt: str, edit: Edit, observer: Observer, overrides: Overrides
+) -> Tensor:
+    """Returns the pass's finished latent, [channels, height, width]."""
+    sigmas, small = list(this.sigmas), this.small_steps
+    latent = edit.start_latent()
     embeds = overrides.prompt_embeds
-    if request.variety:
-        text = runner.prompts.encode(request.prompt) if embeds is None else embeds
-        embeds = jittered(text, request.variety, overrides.generator)
-    captions = [runner.prompts.caption(request.prompt, embeds)]
-    if request.guidance:
-        captions.append(runner.prompts.caption(request.negative_prompt, overrides.negative_prompt_embeds))
-    sampling = Sampling(runner, request, edit, observer, captions, edit.control(), overrides.generator)
-    small = progressive.count_small_steps(sigmas, *latent.shape[1:]) if request.progressive else 0
-    with edit.preparing_the_end(), observer.sampling(runner.device, len(sigmas) - 1):
+    if this.variety:
+        text = runner.prompts.encode(prompt) if embeds is None else embeds
+        embeds = jittered(text, this.variety, overrides.generator)
+    captions = [runner.prompts.caption(prompt, embeds)]
+    if this.guidance:
+        captions.append(runner.prompts.caption(this.guidance.negative_prompt, overrides.negative_prompt_embeds))
+    sampling = Sampling(runner, this, edit, observer, captions, edit.control_latent(), overrides.generator)
+    edit.prepare_paste()
+    with observer.sampling(runner.device, this.steps):
         if small:
             half_size = sampling.run(progressive.shrink_noise(latent, PATCH), sigmas[: small + 1], 0)
             latent, sigmas[small] = progressive.grow(half_size, sigmas[small], latent)
@@ -71,11 +66,12 @@ class _Stopped(Exception):
 @dataclass(frozen=True)
 class Sampling:
     runner: ModelRunner
-    request: Resolved
+    this: Pass
     edit: Edit
     observer: Observer
     captions: list[Tensor]
-    control: Control | None
+    """The prompt's, and with guidance the negative prompt's."""
+    control_latent: Tensor | None
     generator: torch.Generator | None
 
     def run(self, latent: Tensor, sigmas: list[float], first_step: int) -> Tensor:
@@ -85,13 +81,16 @@ class Sampling:
 
         def after_step(index: int, x: Tensor, prediction: Prediction) -> Tensor:
             x = self.edit.restore_unmasked(x, sigmas[index + 1])
-            step = Step(
-                first_step + index,
-                sigmas[index],
-                latent=lambda: to_latent(x),
-                denoised=lambda: to_latent(self.edit.restore_unmasked(prediction.denoised, 0)),
+
+            def denoised() -> Tensor:
+                return to_latent(self.edit.restore_unmasked(prediction.denoised, 0))
+
+            def preview() -> Image.Image:
+                return to_pil(self.runner.autoencoder.preview(denoised()))
+
+            changed = self.observer.step(
+                Step(first_step + index, sigmas[index], lambda: to_latent(x), denoised, preview)
             )
-            changed = self.observer.step(step)
             x = x if changed is None else patchify(changed)
             if self.observer.wants_to_stop():
                 raise _Stopped(x)
@@ -100,20 +99,29 @@ class Sampling:
         def noise() -> Tensor:
             return patchify(draw_noise(latent.shape, self.generator, latent.device))
 
-        request = self.request
-        side = request.hires_tile // (PATCH * self.runner.autoencoder.zoom) or max(grid)
-        denoise = tiled(functools.partial(self._guided, sigmas), grid, side)
-        denoise = cached(denoise, sigmas) if request.cache else denoise
+        sampler, denoise = SAMPLERS[self.this.sampler], self._denoise(grid, sigmas)
         try:
-            return to_latent(
-                run_sampler(SAMPLERS[request.sampler], denoise, patchify(latent), sigmas, after_step, noise)
-            )
+            return to_latent(run_sampler(sampler, denoise, patchify(latent), sigmas, after_step, noise))
         except _Stopped as stopped:
             return to_latent(stopped.args[0])
 
-    def _guided(self, sigmas: list[float], grid: Grid) -> Denoise:
-        request = self.request
-        denoise, *negative = map(Denoiser(self.runner, grid, sigmas, self.control).for_caption, self.captions)
-        if not negative:
-            return denoise
-        return guided(denoise, negative[0], request.guidance, request.cfg_truncation, request.cfg_normalization)
+    def _denoise(self, grid: Grid, sigmas: list[float]) -> Denoise:
+        """Wraps the transformer in the pass's guidance, then in its tiles, and then in its cache."""
+        this = self.this
+        side = this.tile // (PATCH * self.runner.autoencoder.zoom) or max(grid)
+        tile = min(side, grid[0]), min(side, grid[1])
+        denoiser = Denoiser(self.runner, tile, sigmas, controlled=self.control_latent is not None)
+        control_grid = None if self.control_latent is None else patchify(self.control_latent).unflatten(0, grid)
+
+        def denoise_at(place: Place) -> Denoise:
+            control = (
+                None if control_grid is None else Control(control_grid[place].flatten(0, 1), this.control_strength)
+            )
+            positive = denoiser.for_caption(self.captions[0], control)
+            if not this.guidance:
+                return positive
+            negative = denoiser.for_caption(self.captions[1], control)
+            return guided(positive, negative, this.guidance.scale, this.guidance.until, this.guidance.max_growth)
+
+        denoise = tiled(denoise_at, grid, tile)
+        return cached(denoise, sigmas) if this.cached else denoise

@@ -149,13 +149,13 @@ def load_networks(
     precision: Precision,
     quant: str | None,
     loras: ActiveLoras,
-    meanwhile: Callable[[Networks], None],
+    while_reading: Callable[[Networks], None],
 ) -> Networks:
-    """While the weights are read, the kernels compile and then `meanwhile` runs. If it raises, the reading stops."""
+    """The kernels compile while the weights are read. If `while_reading` raises, the reading stops."""
     with Reader(device) as reader:
         with preparing(device, _sources(checkpoint, precision, quant, device)):
             networks = Networks(checkpoint, plan, precision, quant, loras, reader)
-        meanwhile(networks)
+        while_reading(networks)
     return networks
 
 

@@ -112,9 +112,10 @@ def make_plan(
     device: torch.device,
     room: float,
     host_room: float,
-    tile_pixels: int = 0,
+    sampled_pixels: int = 0,
 ) -> Plan:
-    plan = _fit(checkpoint, precision, quant, pixels, device, room, host_room, tile_pixels)
+    """`pixels` are decoded at once. With tiles, the transformer sees only `sampled_pixels` of them at a time."""
+    plan = _fit(checkpoint, precision, quant, pixels, device, room, host_room, sampled_pixels)
     # Strips spare the device, but their pictures still lie in main memory, where running out would kill the process.
     needed = decoding_bytes(checkpoint, pixels, precision) / SLACK
     host_spare = host_room if device.type == "cuda" else host_room - plan.resident_bytes
@@ -146,10 +147,10 @@ def _fit(
     device: torch.device,
     room: float,
     host_room: float,
-    tile_pixels: int = 0,
+    sampled_pixels: int = 0,
 ) -> Plan:
     text, dit, vae = footprints(checkpoint, precision, quant)
-    sampling = sampling_bytes(checkpoint, min(pixels, tile_pixels or pixels), precision)
+    sampling = sampling_bytes(checkpoint, min(pixels, sampled_pixels or pixels), precision)
     decoding = decoding_bytes(checkpoint, pixels, precision)
     without_text = room - text.fixed - dit.total - vae.total
     with_text = without_text - sum(text.layers.values())

@@ -12,7 +12,8 @@ from zimage.pictures import version_1
 from zimage.pictures.reading import exif_of, open_image
 from zimage.request.inputs import ImageKind
 from zimage.request.kinds import Choice
-from zimage.request.request import Request, Resolved
+from zimage.request.request import Request
+from zimage.request.resolved import Resolved
 
 Record = dict[str, Any]
 VERSION = 2
@@ -24,7 +25,7 @@ IMAGE_SETTINGS = tuple(name for name, each in Request.settings().items() if isin
 MODEL_FILES = ("diffusion_model", "llm", "vae", "control_net")
 BAD_RECORD = (ValueError, TypeError, KeyError, ArithmeticError, RecursionError)
 OTHER_INFO = {"xmp": "XMP", "photoshop": "IPTC", "comment": "a comment", "icc_profile": "a colour profile"}
-MODEL_SETTINGS = ("variant", "dtype", "quant", "attention")
+MODEL_SETTINGS = ("variant", "dtype", "activations", "quant", "attention")
 MODEL_KEYS = (*MODEL_FILES, *MODEL_SETTINGS, "weights", "control_weights")
 
 
@@ -36,7 +37,7 @@ class Metadata(NamedTuple):
 
 def make_record(request: Resolved, **model: str | None) -> Record:
     """What plays no part is left out, so that a later setting changes no earlier picture's record."""
-    record: Record = {"version": VERSION, **request.in_effect()}
+    record: Record = {"version": VERSION, **request.recorded_settings()}
     record |= {key: value for key, value in model.items() if value is not None}
     if request.loras:
         record["loras"] = [

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from zimage.request.request import Resolved, in_whole_steps
+from zimage.request.request import in_whole_steps
+from zimage.request.resolved import Resolved
 
 
 def migrated(record: dict[str, Any]) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from zimage.checkpoint.lora.reading import Lora, from_tensors, read_lora
-from zimage.checkpoint.part import Part
+from zimage.checkpoint.lora.reading import Lora
 from zimage.checkpoint.sources import open_repository
+from zimage.engine import Engine
 from zimage.errors import CheckpointError, InputError
 from zimage.files import home_expanded
 from zimage.request.dialects import Dialect
@@ -33,8 +33,9 @@ class _State:
 
 
 class Adapters:
-    def __init__(self, transformer: Part, models_dir: Path | None) -> None:
-        self._transformer, self._models_dir = transformer, models_dir
+    engine: Engine
+
+    def __init__(self) -> None:
         self._state = _State()
 
     @property
@@ -49,7 +50,7 @@ class Adapters:
             return tuple(InputLora(lora, strength) for lora, strength in (active | state.fused).items())
 
     def share_adapters(self, other: "Adapters") -> None:
-        self._state = other._state
+        self._state = other._state  # noqa: SLF001
 
     def fuse_lora(
         self,
@@ -88,13 +89,13 @@ class Adapters:
         **hub_options: Any,
     ) -> None:
         """Reads a file, a folder or hub id with `weight_name`, or tensors. It joins the active ones, at strength 1."""
-        source, transformer = pretrained_model_name_or_path_or_dict, self._transformer
+        source = pretrained_model_name_or_path_or_dict
         if adapter_name in self._state.loras:
             raise InputError(f"there is already an adapter {adapter_name!r}; give another name, or delete that one")
         if isinstance(source, Mapping):
-            lora = from_tensors(source, transformer)
+            lora = self.engine.read_lora(source)
         else:
-            lora = read_lora(self._named(source) or _find(source, weight_name, hub_options), transformer)
+            lora = self.engine.read_lora(self._named(source) or _find(source, weight_name, hub_options))
         with self._state.changing:
             name = adapter_name or next(n for i in itertools.count() if (n := f"default_{i}") not in self._state.loras)
             self._state.loras[name] = lora
@@ -127,7 +128,8 @@ class Adapters:
             self.delete_adapters(list(self._state.loras))
 
     def _named(self, source: str | Path) -> Path | None:
-        return None if os.path.exists(source) else NamedFiles.within(self._models_dir, "loras").search(str(source))
+        folder = NamedFiles.within(self.engine.description.spec.models_dir, "loras")
+        return None if os.path.exists(source) else folder.search(str(source))
 
     def _known(self, adapter_names: str | Sequence[str]) -> list[str]:
         names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zimage.engine.editing import StartNoise, starts_from_photo
-from zimage.engine.engine import Engine
-from zimage.engine.sample import Overrides
+from zimage.engine import Engine, Overrides, StartNoise
 from zimage.errors import InputError
 from zimage.pictures.metadata import IMAGE_SETTINGS
 from zimage.pictures.reading import from_python
-from zimage.request.request import Request, Resolved, in_whole_steps
+from zimage.request.folders import NamedFiles
+from zimage.request.lora_tags import with_lora_files
+from zimage.request.request import Request
+from zimage.request.resolved import Resolved
 from zimage.request.seeds import NO_SEED
 from zimage.sampling.noise import draw_noise, seed_of, seeded
 
@@ -30,22 +31,25 @@ class Call(NamedTuple):
 
 
 def settings_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    for name in arguments.keys() - KEYWORDS.keys():
-        raise TypeError(f"the pipeline got an unexpected keyword argument {name!r}")
+    if unknown := sorted(arguments.keys() - KEYWORDS.keys()):
+        raise TypeError(f"the pipeline got an unexpected keyword argument {unknown[0]!r}")
     settings = {KEYWORDS[name]: value for name, value in arguments.items() if value is not None}
     return ({"only_masked": True} if "mask_padding" in settings else {}) | settings
 
 
 def lora_scale(joint_attention_kwargs: Mapping[str, float] | None) -> float:
-    for name in (joint_attention_kwargs or {}).keys() - {"scale"}:
-        raise InputError(f"joint_attention_kwargs has {name!r}, but only the LoRAs' scale is understood")
-    return (joint_attention_kwargs or {}).get("scale", 1)
+    given = joint_attention_kwargs or {}
+    if unknown := sorted(given.keys() - {"scale"}):
+        raise InputError(f"joint_attention_kwargs has {unknown[0]!r}, but only the LoRAs' scale is understood")
+    return given.get("scale", 1)
 
 
 def check_lengths(engine: Engine, prompts: Iterable[Text], limit: int | None) -> None:
     """diffusers would cut a longer prompt, and say nothing."""
-    for prompt in prompts if limit else ():
-        if isinstance(prompt, str) and limit and (tokens := len(engine.checkpoint.tokenize(prompt))) > limit:
+    if not limit:
+        return
+    for prompt in prompts:
+        if isinstance(prompt, str) and (tokens := engine.count_tokens(prompt)) > limit:
             raise InputError(f"a prompt has {tokens} tokens; shorten it, or leave out max_sequence_length={limit}")
 
 
@@ -78,42 +82,26 @@ def pictures_of(engine: Engine, pairs: list[tuple[Text, Text]], settings: dict[s
         several = isinstance(settings[name], list | tuple) or getattr(settings[name], "ndim", 0) == 4
         given = [from_python(name, source) for source in (settings[name] if several else [settings[name]])]
         images[name] = _one_for_each(given, len(pairs), f"pictures in `{name}`")
+    lora_folder = NamedFiles.within(engine.description.spec.models_dir, "loras")
     pictures: list[Call] = []
     for index, pair in enumerate(pairs):
         own = settings | {name: each[index] for name, each in images.items()}
         embeds: dict[str, Any] = {}
         for name, text in zip(("prompt", "negative_prompt"), pair, strict=True):
             if isinstance(text, Tensor):
-                embeds[f"{name}_embeds"] = _checked_embeds(engine, text)
+                engine.check_embeds(text)
+                embeds[f"{name}_embeds"] = text
             else:
                 own[name] = text
         if pictures:
-            own["width"], own["height"] = pictures[0].request.size
-        request = Request(**own)
-        pictures.append(Call(_rounded_as_by_diffusers(engine.resolve(request)), Overrides(**embeds)))
-        engine.checkpoint.check_prompts(request)
+            own["width"], own["height"] = pictures[0].request.width, pictures[0].request.height
+        request = with_lora_files(Request(**own), lora_folder)
+        pictures.append(Call(engine.prepare(request, whole_steps=True), Overrides(**embeds)))
     return pictures
 
 
-def _rounded_as_by_diffusers(request: Resolved) -> Resolved:
-    strength, hires_strength = (
-        in_whole_steps(each, request.steps) for each in (request.strength, request.hires_strength)
-    )
-    return replace(request, strength=strength, hires_strength=hires_strength)
-
-
-def _checked_embeds(engine: Engine, embeds: Tensor) -> Tensor:
-    text_dim = engine.checkpoint.transformer.config.text_dim
-    if embeds.ndim != 2 or embeds.shape[1] != text_dim or not len(embeds):
-        raise InputError(
-            f"embeddings are {list(embeds.shape)}; give a list of [tokens, {text_dim}], as encode_prompt does"
-        )
-    engine.checkpoint.check_caption_length(len(embeds))
-    return embeds
-
-
 def _fresh_generators(count: int) -> list[torch.Generator]:
-    """Their seeds come from torch's own generator, so `torch.manual_seed` repeats them, and is the first one's."""
+    """Their seeds come from torch's own generator. Straight after `torch.manual_seed`, the first has that very seed."""
     own = seed_of(torch.default_generator)
     seeds = torch.randint(1 << 32, [count], device="cpu").tolist()
     return [seeded(seed) for seed in (seeds if own == NO_SEED else [own, *seeds[1:]])]
@@ -123,8 +111,8 @@ def with_noise(engine: Engine, pictures: list[Call], generator: Generators, late
     """Draws the random numbers in diffusers' order: for any photos, and then for all the pictures."""
     first = pictures[0].request
     count = len(pictures)
-    device = engine.placement.device
-    shape = engine.checkpoint.latent_shape(*first.size)
+    device = engine.description.device
+    shape = engine.latent_shape(*first.passes[0].size)
     if generator is None and latents is None:
         generator = _fresh_generators(count)
     given = list(generator) if isinstance(generator, Sequence) else [generator]
@@ -139,7 +127,7 @@ def with_noise(engine: Engine, pictures: list[Call], generator: Generators, late
 
     posteriors = None
     if latents is None:
-        if starts_from_photo(first, engine.checkpoint):
+        if first.passes[0].from_picture:
             photos = len({id(picture.request.init_image) for picture in pictures})
             posteriors = draw(photos if len(set(generators)) == 1 else count)
         latents = draw(count)

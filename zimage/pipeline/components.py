@@ -19,7 +19,7 @@ HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 LOADING_OPTIONS = ("torch_dtype", "dtype", "config", "use_safetensors", "low_cpu_mem_usage", "device_map")
 
 
-def already_seen_to(*_: Any, **__: Any) -> None:
+def no_op(*_: Any, **__: Any) -> None:
     """Does nothing: the engine fits the model to the card, tiles when it must, and runs its own kernels."""
 
 
@@ -54,8 +54,8 @@ class Component:
         return self
 
     eval = cuda = requires_grad_ = to
-    compile = compile_repeated_blocks = enable_group_offload = enable_tiling = enable_slicing = already_seen_to
-    disable_tiling = disable_slicing = fuse_qkv_projections = already_seen_to
+    compile = compile_repeated_blocks = enable_group_offload = enable_tiling = enable_slicing = no_op
+    disable_tiling = disable_slicing = fuse_qkv_projections = no_op
 
     def set_attention_backend(self, backend: str) -> None:
         if "sage" in backend:
@@ -129,14 +129,14 @@ def shift_of(scheduler: Any) -> float:
     name = type(scheduler).__name__
     if name != FlowMatchEulerDiscreteScheduler.__name__:
         raise InputError(f"zimage has no {name}; choose with `sampler` and `scheduler` in the call")
-    for key in filter(scheduler.config.get, OTHER_SCHEDULES):
-        raise InputError(f"the scheduler sets {key}; choose with `sampler`, `scheduler` or `sigmas` in the call")
+    if others := [key for key in OTHER_SCHEDULES if scheduler.config.get(key)]:
+        raise InputError(f"the scheduler sets {others[0]}; choose with `sampler`, `scheduler` or `sigmas` in the call")
     return float(scheduler.shift)
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(options.pop("quantization_config", None), GGUFQuantizationConfig | None):
         raise InputError('zimage quantises by itself; give quant="int8" to the pipeline\'s from_pretrained')
-    for name in options.keys() - {*HUB_OPTIONS, *LOADING_OPTIONS}:
-        raise TypeError(f"loading got an unexpected keyword argument {name!r}")
+    if unknown := sorted(options.keys() - {*HUB_OPTIONS, *LOADING_OPTIONS}):
+        raise TypeError(f"loading got an unexpected keyword argument {unknown[0]!r}")
     return {name: value for name, value in options.items() if name in HUB_OPTIONS}

@@ -3,17 +3,23 @@
 from typing import Any, ClassVar
 
 from zimage.pipeline.pipeline import ZImagePipeline
+from zimage.request.request import CONTROL_STRENGTH
 
 SAMPLING = ("height", "width", "num_inference_steps", "sigmas", "guidance_scale")
 
 
 class _Reordered(ZImagePipeline):
     positional: ClassVar[tuple[str, ...]]
+    masked_defaults: ClassVar[dict[str, Any]] = {}
+    """The defaults of a masked edit on a model with a ControlNet."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if len(arguments) > len(self.positional):
             raise TypeError(f"give the arguments after {self.positional[-1]} by name")
-        return super().__call__(**dict(zip(self.positional, arguments, strict=False)), **keywords)
+        given = dict(**dict(zip(self.positional, arguments, strict=False)), **keywords)
+        if given.get("mask_image") is not None and self.engine.description.has_control_net:
+            given = self.masked_defaults | given
+        return super().__call__(**given)
 
 
 class ZImageImg2ImgPipeline(_Reordered):
@@ -30,6 +36,8 @@ class ZImageControlNetPipeline(_Reordered):
 
 class ZImageControlNetInpaintPipeline(_Reordered):
     positional = ("prompt", *SAMPLING, "image", "mask_image", "control_image", "controlnet_conditioning_scale")
+    # The ControlNet then repaints the mask even with no control image.
+    masked_defaults = {"controlnet_conditioning_scale": CONTROL_STRENGTH}
 
 
 DiffusionPipeline = AutoPipelineForText2Image = ZImagePipeline

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from zimage import devices
-from zimage.engine.engine import Engine
+from zimage.engine import Engine
 from zimage.errors import InputError
 from zimage.pipeline.components import COMPONENTS, HUB_OPTIONS, Component
 from zimage.request.model import ModelSpec
@@ -17,7 +17,7 @@ Dtype = torch.dtype | str | None
 WITHOUT_EFFECT = ("use_safetensors", "low_cpu_mem_usage", "trust_remote_code")
 
 
-def open_engine(options: dict[str, Any], like: Engine | None = None) -> Engine:
+def engine_for(options: dict[str, Any], like: Engine | None = None) -> Engine:
     """The engine `like`, or that of any component, is shared if the options change nothing in it."""
     options = {name: value for name, value in options.items() if value is not None and name not in WITHOUT_EFFECT}
     components = [value for value in options.values() if isinstance(value, Component)]
@@ -25,10 +25,10 @@ def open_engine(options: dict[str, Any], like: Engine | None = None) -> Engine:
     settings = _settings(options, like)
     if like is None:
         return Engine.open(ModelSpec(**settings))
-    if settings.get("dtype") == devices.dtype_name(like.placement.dtype):
+    if settings.get("dtype") == devices.dtype_name(like.description.dtype):
         del settings["dtype"]
-    spec = replace(like.placement.spec, **settings)
-    return like if spec == like.placement.spec else Engine.open(spec)
+    spec = replace(like.description.spec, **settings)
+    return like if spec == like.description.spec else Engine.open(spec)
 
 
 def dtype_name(dtype: Dtype) -> str | None:

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from zimage.engine.observers import ProgressBar, Step
-from zimage.engine.pixels import to_pil, to_tensor
+from zimage.engine import ProgressBar, Step
 from zimage.errors import InputError
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.sheets import grid
@@ -36,14 +34,14 @@ class Output:
         return Encoding().encode(self.images[0] if len(self.images) == 1 else grid(self.images, SHOWN_SIDE))
 
 
-def gather(pictures: Iterable[Tensor | Image.Image], output_type: str, device: torch.device) -> Any:
-    if output_type == "pil":
-        return [to_pil(picture) for picture in pictures]
-    where = "cpu" if output_type == "np" else device
-    stacked = torch.stack([(each if isinstance(each, Tensor) else to_tensor(each)).to(where) for each in pictures])
-    if output_type == "np":
-        return stacked.numpy()
-    return stacked.permute(0, 3, 1, 2) if output_type == "pt" else stacked
+def stacked(pictures: Iterable[Tensor], output_type: str, device: torch.device) -> Any:
+    """Returns one array or tensor. After an interruption the sizes may differ, and then it returns a list of them."""
+    tensors = [each.to("cpu" if output_type == "np" else device) for each in pictures]
+    if output_type == "pt":
+        tensors = [each.permute(2, 0, 1) for each in tensors]
+    if len({each.shape for each in tensors}) > 1:
+        return [each.numpy() for each in tensors] if output_type == "np" else tensors
+    return torch.stack(tensors).numpy() if output_type == "np" else torch.stack(tensors)
 
 
 class CallbackObserver(ProgressBar):
@@ -61,7 +59,7 @@ class CallbackObserver(ProgressBar):
         return changed
 
     def wants_to_stop(self) -> bool:
-        return bool(self.pipe._interrupt)
+        return self.pipe.interrupt
 
     def _call(self, callback: Callback, step: Step) -> Tensor:
         latents = step.latent()[None]

@@ -1,7 +1,7 @@
 """The pipeline translates diffusers' arguments into requests, and the engine's pictures into diffusers' results."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +13,8 @@ from torch import Tensor
 from zimage import devices
 from zimage.checkpoint.containers.headers import read_header
 from zimage.checkpoint.part import open_all
-from zimage.engine.engine import Engine
-from zimage.engine.pixels import to_pil
+from zimage.engine import Engine, Plan, to_pil
 from zimage.errors import InputError
-from zimage.loading.planning import Plan
 from zimage.pipeline import arguments
 from zimage.pipeline.adapters import Adapters
 from zimage.pipeline.components import (
@@ -24,11 +22,11 @@ from zimage.pipeline.components import (
     HUB_OPTIONS,
     Component,
     FlowMatchEulerDiscreteScheduler,
-    already_seen_to,
+    no_op,
     shift_of,
 )
-from zimage.pipeline.opening import Dtype, dtype_name, open_engine
-from zimage.pipeline.outputs import CALLBACK_TENSORS, OUTPUT_TYPES, Callback, CallbackObserver, Output, gather
+from zimage.pipeline.opening import Dtype, dtype_name, engine_for
+from zimage.pipeline.outputs import CALLBACK_TENSORS, OUTPUT_TYPES, Callback, CallbackObserver, Output, stacked
 from zimage.request.dialects import Dialect
 from zimage.request.kinds import Integer
 from zimage.request.model import DEFAULT_MODEL
@@ -41,16 +39,16 @@ in_python_terms = Dialect.PYTHON.errors
 class ZImagePipeline(Adapters):
     """Files are checked at once. Weights are read by `to`, or else for the first picture, onto the best device."""
 
-    enable_model_cpu_offload = enable_sequential_cpu_offload = enable_group_offload = already_seen_to
-    enable_attention_slicing = enable_xformers_memory_efficient_attention = already_seen_to
-    enable_vae_tiling = enable_vae_slicing = maybe_free_model_hooks = already_seen_to
+    enable_model_cpu_offload = enable_sequential_cpu_offload = enable_group_offload = no_op
+    enable_attention_slicing = enable_xformers_memory_efficient_attention = no_op
+    enable_vae_tiling = enable_vae_slicing = maybe_free_model_hooks = no_op
 
     @in_python_terms()
     def __init__(self, engine: Engine | None = None, scheduler: Any = None, **components: Any) -> None:
         """Takes an engine, or another pipeline's `components`."""
-        self.engine = open_engine(components, engine) if components or not engine else engine
-        super().__init__(self.engine.checkpoint.transformer, self.engine.placement.spec.models_dir)
-        self.scheduler = scheduler or FlowMatchEulerDiscreteScheduler(shift=self.engine.checkpoint.defaults.shift)
+        self.engine = engine_for(components, engine) if components or not engine else engine
+        super().__init__()
+        self.scheduler = scheduler or FlowMatchEulerDiscreteScheduler(shift=self.engine.description.defaults.shift)
         self._bar_options: dict[str, Any] = {}
         self._interrupt = False
         self.num_timesteps = 0
@@ -62,7 +60,7 @@ class ZImagePipeline(Adapters):
             shift_of(value)
         if name in (*COMPONENTS, "tokenizer"):
             # torch.compile wraps a component in a function, and there is nothing to compile.
-            self.engine = open_engine({name: inspect.unwrap(value)}, self.engine)
+            self.engine = engine_for({name: inspect.unwrap(value)}, self.engine)
         else:
             super().__setattr__(name, value)
 
@@ -70,7 +68,7 @@ class ZImagePipeline(Adapters):
         if name not in COMPONENTS:
             raise AttributeError(f"the pipeline has no {name}; docs/switching.md says what takes its place")
         kind = COMPONENTS[name]
-        return kind(getattr(self.engine.placement.spec, kind.kind.setting), self.engine)
+        return kind(getattr(self.engine.description.spec, kind.kind.setting), self.engine)
 
     @property
     def components(self) -> dict[str, Any]:
@@ -116,11 +114,16 @@ class ZImagePipeline(Adapters):
 
     @property
     def device(self) -> torch.device:
-        return self.engine.placement.device
+        return self.engine.description.device
+
+    @property
+    def interrupt(self) -> bool:
+        """As in diffusers, a callback stops the picture by setting `_interrupt`."""
+        return bool(self._interrupt)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.engine.placement.dtype
+        return self.engine.description.dtype
 
     @property
     @in_python_terms()
@@ -177,19 +180,18 @@ class ZImagePipeline(Adapters):
         }
         pictures = arguments.pictures_of(self.engine, pairs, own | arguments.settings_of(settings))
         arguments.check_lengths(self.engine, [text for pair in pairs for text in pair], max_sequence_length)
-        self._interrupt, self.num_timesteps = False, pictures[0].request.steps_that_run
+        self._interrupt, self.num_timesteps = False, pictures[0].request.passes[0].steps
         pictures = [picture for picture in pictures for _ in range(num_images_per_prompt)]
-
-        def outputs() -> Iterator[Any]:
-            for index, (request, overrides) in enumerate(
-                arguments.with_noise(self.engine, pictures, generator, latents)
-            ):
-                upcoming = (prompt for later, _ in pictures[index + 1 :] for prompt in later.prompts)
-                overrides = replace(overrides, decode=output_type != "latent")
-                result = self.engine.generate(request, observer, overrides, upcoming)
-                yield result.to_pil() if output_type == "pil" else result.output
-
-        images = gather(outputs(), output_type, self.device)
+        pictures = arguments.with_noise(self.engine, pictures, generator, latents)
+        generated = self.engine.generate_many(
+            [picture.request for picture in pictures],
+            observer,
+            [replace(picture.overrides, decode=output_type != "latent") for picture in pictures],
+        )
+        if output_type == "pil":
+            images = [each.to_pil() for each in generated]
+        else:
+            images = stacked((each.to_tensor() for each in generated), output_type, self.device)
         return Output(images) if return_dict else (images,)
 
     @in_python_terms()
@@ -205,31 +207,28 @@ class ZImagePipeline(Adapters):
         pairs = arguments.pair_up(arguments.texts(prompt), arguments.texts(negative_prompt))
         requests = [Request(prompt=wanted, negative_prompt=unwanted) for wanted, unwanted in pairs]
         arguments.check_lengths(self.engine, [text for pair in pairs for text in pair], max_sequence_length)
-        with self.engine.running("encoding the prompt") as runner:
 
-            def encode(text: str | None) -> Tensor:
-                return runner.prompts.encode(text or "").to(device or self.device, copy=True)
+        def encode(text: str | None) -> Tensor:
+            return self.engine.encode_prompt(text or "").to(device or self.device)
 
-            negatives = [encode(each.negative_prompt) for each in requests] if do_classifier_free_guidance else []
-            return [encode(each.prompt) for each in requests], negatives
+        negatives = [encode(each.negative_prompt) for each in requests] if do_classifier_free_guidance else []
+        return [encode(each.prompt) for each in requests], negatives
 
     @in_python_terms()
     def preview(self, latents: Tensor) -> Image.Image:
         """Returns a rough picture of the first latent, an eighth of the size, at next to no cost."""
-        with self.engine.running("previewing") as runner:
-            return to_pil(runner.autoencoder.preview(latents.reshape(-1, *latents.shape[-3:])[0]))
+        return self.engine.preview(latents.reshape(-1, *latents.shape[-3:])[0])
 
     @in_python_terms()
     def decode(self, latents: Tensor, output_type: str = "pil") -> Any:
         """Returns the pictures of what `output_type="latent"` gave."""
-        channels = self.engine.checkpoint.vae.config.latent_channels
+        channels = self.engine.description.latent_channels
         if latents.ndim != 4 or latents.shape[1] != channels or not latents.numel():
             raise InputError(f"latents are {list(latents.shape)}, but must be [pictures, {channels}, height, width]")
         if OUTPUT_TYPES.check("output_type", output_type) == "latent":
             return latents
-        with self.engine.running("decoding") as runner:
-            pictures = (runner.autoencoder.decode(latent.to(self.device, torch.float32)) for latent in latents)
-            return gather(pictures, output_type, self.device)
+        pictures = map(self.engine.decode, latents)
+        return list(map(to_pil, pictures)) if output_type == "pil" else stacked(pictures, output_type, self.device)
 
 
 def _with_every_keyword(signature: inspect.Signature) -> inspect.Signature:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 MAX_IMAGE_BYTES = 1 << 30
 LORA_STRENGTH = Number(-100, 100, "try 1")
+# AUTOMATIC1111's `<lora:name:strength>` in a prompt.
+LORA_TAG = re.compile(r" ?<(?:lora|lyco):([^:<>]{1,300})(?::([^<>]{0,60}))?>", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,10 @@ class InputImage:
     @functools.cached_property
     def sha256(self) -> str:
         return self.digest or hashlib.sha256(self.image.tobytes()).hexdigest()
+
+    def compute_hash(self) -> None:
+        """Hashing a large photo's pixels takes a while, so another thread may do it before the record needs it."""
+        _ = self.sha256
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, InputImage) and self.sha256 == other.sha256

@@ -17,7 +17,7 @@ BASE_MODEL = "Tongyi-MAI/Z-Image"
 DEFAULT_SIZE = 1024
 QUANT_MODES = ("int8", "fp8", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 # These say where and how a model runs. `Placement` resolves each, under the same name.
-PLACEMENT_SETTINGS = ("device", "dtype", "quant", "attention")
+PLACEMENT_SETTINGS = ("device", "dtype", "activations", "quant", "attention")
 
 
 class Defaults(NamedTuple):
@@ -56,6 +56,10 @@ class ModelSpec(Declared):
     models_dir: Path | None = setting(File("FOLDER"), "ComfyUI's models folder. Its files can then be given by name.")
     device: str | None = setting(Text("NAME"), "cuda, cuda:1, mps or cpu. [default: the best present]")
     dtype: str | None = setting(Choice.of(("float32", "bfloat16", "float16")), "[default: what suits the device]")
+    activations: str | None = setting(
+        Choice.of(("auto", "float32")),
+        "With float16 weights, float32 is slower but cannot overflow. [default: auto, which turns to it if need be]",
+    )
     quant: str | None = setting(
         Choice.of(("none", *QUANT_MODES)), "Quantise the transformer as it loads. int8 and fp8 are also faster."
     )

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Never, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 from zimage.errors import InputError
-from zimage.request.inputs import ImageKind, InputImage, InputLora, LorasKind
+from zimage.request.inputs import LORA_TAG, ImageKind, InputImage, InputLora, LorasKind
 from zimage.request.kinds import (
     MAX_SIZE,
     MAX_STEPS,
-    SIZE_MULTIPLE,
     Choice,
     Integer,
     Margins,
@@ -19,6 +18,7 @@ from zimage.request.kinds import (
     Size,
     Switch,
     Text,
+    shown,
 )
 from zimage.request.seeds import NO_SEED, SEED, consecutive_seeds
 from zimage.request.settings import Declared, setting
@@ -26,7 +26,10 @@ from zimage.request.settings import Declared, setting
 Unset = TypeVar("Unset")
 # diffusers repaints a masked part wholly by default.
 MASKED_STRENGTH = 1.0
-MIN_CACHED_STEPS = 12
+MASK_PADDING = 32
+CONTROL_STRENGTH = 0.75
+# The control strength of a picture that asks nothing of a ControlNet.
+NO_CONTROL = -1
 SAMPLER = Choice(
     {
         "euler": "Euler",
@@ -37,7 +40,6 @@ SAMPLER = Choice(
     },
     {"euler_a": "euler_ancestral", "dpm++2m": "dpmpp_2m", "dpm++2m_sde": "dpmpp_2m_sde"},
 )
-STOCHASTIC_SAMPLERS = ("euler_ancestral", "dpmpp_2m_sde")
 SCHEDULER = Choice({"even": "Automatic", "simple": "Simple", "beta": "Beta", "sgm_uniform": "SGM Uniform"})
 
 
@@ -179,7 +181,7 @@ class PictureSettings(Declared, Generic[Unset]):
     mask_padding: int | Unset = setting(
         Integer(0, MAX_SIZE),
         "The photo's pixels of context around the mask. [default: 32]",
-        default=32,
+        default=MASK_PADDING,
         needs="only_masked",
         argument="padding_mask_crop",
         group="Photos",
@@ -189,9 +191,11 @@ class PictureSettings(Declared, Generic[Unset]):
     )
     control_strength: float | Unset = setting(
         Number(0, 10),
-        "How closely the control image is followed. [default: 0.75]",
-        default=0.75,
+        "How closely the ControlNet is followed. [default: 0.75]",
+        default=NO_CONTROL,
+        off=True,
         needs="control_image",
+        or_needs="mask",
         argument="controlnet_conditioning_scale",
         group="Photos",
     )
@@ -247,12 +251,6 @@ class PictureSettings(Declared, Generic[Unset]):
     def repaints(self) -> bool:
         return bool(self.mask or self.outpaint)
 
-    def nth(self, index: int) -> Self:
-        """Returns one of several pictures. They take the next seeds or, with a variation, the next neighbours."""
-        name = "variation_seed" if self.variation else "seed"
-        changes: dict[str, Any] = {name: consecutive_seeds(getattr(self, name) or 0, index + 1)[-1]}
-        return replace(self, **changes)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Request(PictureSettings[None]):
@@ -272,82 +270,30 @@ class Request(PictureSettings[None]):
             dropped["negative_prompt"] = None
         return replace(self, **{**dropped, **settings})
 
-    def check_combination(self) -> None:
-        """Refuses a setting that would have no effect."""
+    def nth(self, index: int) -> "Request":
+        """Returns one of several pictures. They take the next seeds or, with a variation, the next neighbours."""
+        name = "variation_seed" if self.variation else "seed"
+        changes: dict[str, Any] = {name: consecutive_seeds(getattr(self, name) or 0, index + 1)[-1]}
+        return replace(self, **changes)
+
+    def check(self) -> None:
+        """Refuses what no model could draw. `Engine.prepare` begins with this."""
         for name, value in self.given().items():
-            needed = self.settings()[name].needs
-            if needed and value is not False and getattr(self, needed) is None:
-                raise InputError(f"`{name}` is used only with `{needed}`; give that too, or leave it out")
+            needed = self.settings()[name].needs_one_of
+            if needed and value is not False and all(getattr(self, other) is None for other in needed):
+                alternatives = " or ".join(f"`{other}`" for other in needed)
+                raise InputError(f"`{name}` is used only with {alternatives}; give that too, or leave it out")
         if self.hires and self.repaints:
             raise InputError("a masked edit keeps the photo's size, so it cannot take `hires`; leave one of them out")
         if self.sigmas and self.scheduler not in (None, "even"):
             raise InputError("`sigmas` replace the `scheduler`; leave one of them out")
-        if self.cache and self.sampler in STOCHASTIC_SAMPLERS:
-            raise InputError(f"{self.sampler} adds noise that `cache` cannot foresee; try `sampler=euler`")
         if self.outpaint and (self.only_masked or self.control_image):
             raise InputError("`outpaint` takes neither `only_masked` nor `control_image`; do one after the other")
-        if self.hires_tile and self.control_image:
-            raise InputError("a control image covers the whole picture, so it cannot take `hires_tile`")
         if self.progressive and self.images:
             raise InputError(f"`progressive` starts from noise alone, so it cannot take `{next(iter(self.images))}`")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Resolved(PictureSettings[Never]):
-    """A request for one model, in which every setting has its value, and the pictures and LoRAs have been read."""
-
-    def __post_init__(self) -> None:
-        """Its values were checked in the request. Those that stand for "off" lie outside the ranges."""
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """The size that is drawn. The picture is the middle of it."""
-        return self.width + -self.width % SIZE_MULTIPLE, self.height + -self.height % SIZE_MULTIPLE
-
-    @property
-    def prompts(self) -> list[str]:
-        """The prompts that are encoded."""
-        return [self.prompt, self.negative_prompt] if self.guidance else [self.prompt]
-
-    @property
-    def steps_that_run(self) -> int:
-        """From a photo, the first steps are skipped, and the next may be a short one."""
-        return math.ceil(round(self.steps * self.strength, 9)) if self.init_image else self.steps
-
-    @property
-    def final_size(self) -> tuple[int, int]:
-        """The size that the model draws last."""
-        if not self.hires:
-            return self.size
-        width, height = (round(side * self.hires / SIZE_MULTIPLE) * SIZE_MULTIPLE for side in (self.width, self.height))
-        return width, height
-
-    @property
-    def output_size(self) -> tuple[int, int]:
-        """A masked edit goes back into its photo."""
-        if self.init_image and self.repaints:
-            (width, height), (left, top, right, bottom) = self.init_image.image.size, self.outpaint or (0, 0, 0, 0)
-            return left + width + right, top + height + bottom
-        return self.final_size if self.hires else (self.width, self.height)
-
-    def hires_pass(self, first: InputImage) -> "Resolved":
-        """Returns the request for the hires pass, which starts from the first picture."""
-        width, height = self.final_size
-        changes: dict[str, Any] = {
-            "init_image": first,
-            "strength": self.hires_strength,
-            "hires": 0,
-            "progressive": False,
-            "variation": 0,
-        }
-        return replace(self, width=width, height=height, **changes)
-
-    def in_effect(self) -> dict[str, Any]:
-        """Returns the words and numbers that play a part in the picture."""
-        return {
-            name: getattr(self, name)
-            for name, each in self.settings().items()
-            if each.kind.is_plain
-            and not (each.off and getattr(self, name) == each.default)
-            and (not each.needs or getattr(self, each.needs))
-        }
+        for name in ("prompt", "negative_prompt"):
+            if tag := LORA_TAG.search(getattr(self, name) or ""):
+                raise InputError(
+                    f"`{name}` has {shown(tag[0].strip())}, which would be drawn as words; "
+                    "give its file with `loras`, or its folder with `models_dir`"
+                )

@@ -20,6 +20,8 @@ class Setting:
     """The default stands for playing no part. It is not recorded, so a new setting changes no older record."""
     needs: str = ""
     """The setting without which this one means nothing."""
+    or_needs: str = ""
+    """Another setting that will do in the place of `needs`."""
     flag: str = ""
     """The flag's name, with underscores, if it is not the setting's. Where it can, it follows stable-diffusion.cpp."""
     other_flags: tuple[str, ...] = ()
@@ -34,6 +36,10 @@ class Setting:
     label: str = ""
     """The name in AUTOMATIC1111's metadata."""
     name: str = ""
+
+    @property
+    def needs_one_of(self) -> list[str]:
+        return [name for name in (self.needs, self.or_needs) if name]
 
     @property
     def as_flag(self) -> "Spelling":
@@ -72,9 +78,9 @@ class Spelling:
         """Returns what `parse` reads as this value."""
         if isinstance(value, tuple):
             return ",".join(map(self.typed, value))
-        return str(round(value + self.offset, 12) if self.offset else value).removesuffix(
-            ".0" * isinstance(value, float)
-        )
+        if self.offset:
+            value = round(value + self.offset, 12)
+        return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def setting(kind: Kind, help: str, **details: Any) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zimage.sampling.denoising import Denoise, Prediction
 
+MIN_CACHED_STEPS = 12
 COMPUTED_SHARE = 0.44
 # Below 1, the forwards come closer together towards the end, where a shifted schedule's steps are long.
 SPACING_POWER = 0.8

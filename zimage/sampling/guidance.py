@@ -19,7 +19,7 @@ def guided(positive: Denoise, negative: Denoise, scale: float, until: float, max
             return prediction
         unguided = prediction.direction.float()
         direction = unguided + scale * (unguided - negative(x, sigma).direction)
-        if 0 < max_growth < math.inf:
+        if max_growth < math.inf:
             direction = direction * (max_growth * unguided.norm() / direction.norm()).clamp(max=1)
         return prediction._replace(direction=direction)
 

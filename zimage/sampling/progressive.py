@@ -5,6 +5,7 @@ of one full-size noise, so a seed keeps roughly its picture.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ POWER, POWER_FALL = 203.615, 1.9155
 MAX_ERROR = 0.01
 
 
-def count_small_steps(sigmas: list[float], height: int, width: int) -> int:
+def count_small_steps(sigmas: Sequence[float], height: int, width: int) -> int:
     """Returns how many steps a latent of this size takes at half size. The last is always at full size."""
     power = POWER * (min(height, width) / 4) ** -POWER_FALL
     if power <= MAX_ERROR or min(height, width) < 4:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +13,16 @@ from zimage.sampling.denoising import Denoise, Prediction
 AfterStep = Callable[[int, Tensor, Prediction], Tensor]
 Noise = Callable[[], Tensor]
 # It gets a prediction, any one before it, the next sigma, which is above 0, and fresh noise. It returns the latent.
-Sampler = Callable[[Prediction, Prediction | None, float, Noise], Tensor]
+StepRule = Callable[[Prediction, Prediction | None, float, Noise], Tensor]
+
+
+class Sampler(NamedTuple):
+    step: StepRule
+    adds_noise: bool = False
+    starts_below_one: bool = False
+    """Whether its formula has no value at a sigma of 1."""
+    first_steps_as_euler: int = 0
+    """A multistep sampler has no earlier prediction at first, and takes so many of Euler's steps."""
 
 
 def run_sampler(
@@ -21,7 +31,7 @@ def run_sampler(
     previous = None
     for index, (sigma, next_sigma) in enumerate(itertools.pairwise(sigmas)):
         prediction = denoise(x, sigma)
-        x = sampler(prediction, previous, next_sigma, noise) if next_sigma else prediction.denoised
+        x = sampler.step(prediction, previous, next_sigma, noise) if next_sigma else prediction.denoised
         x = after_step(index, x, prediction)
         previous = prediction
     return x
@@ -57,7 +67,7 @@ def euler_ancestral(now: Prediction, previous: Prediction | None, sigma: float, 
 
 
 def dpmpp_2m_sde(now: Prediction, previous: Prediction | None, sigma: float, noise: Noise) -> Tensor:
-    """It needs every sigma to be below 1."""
+    """DPM++ 2M, with a part of the noise renewed at each step."""
     h = _log_signal_to_noise(sigma) - _log_signal_to_noise(now.sigma)
     renewed = -math.expm1(-2 * h)
     estimate = now.denoised
@@ -72,6 +82,10 @@ def _log_signal_to_noise(sigma: float) -> float:
     return math.log((1 - sigma) / sigma)
 
 
-SAMPLERS: dict[str, Sampler] = {
-    sampler.__name__: sampler for sampler in (euler, res_multistep, dpmpp_2m, euler_ancestral, dpmpp_2m_sde)
+SAMPLERS = {
+    "euler": Sampler(euler),
+    "res_multistep": Sampler(res_multistep, first_steps_as_euler=1),
+    "dpmpp_2m": Sampler(dpmpp_2m, first_steps_as_euler=1),
+    "euler_ancestral": Sampler(euler_ancestral, adds_noise=True),
+    "dpmpp_2m_sde": Sampler(dpmpp_2m_sde, adds_noise=True, starts_below_one=True),
 }

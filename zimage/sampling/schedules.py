@@ -26,7 +26,13 @@ def get_schedule(steps: int, shift: float, levels: Sequence[float] = (), strengt
     unshifted = unshifted[steps - math.ceil(kept) :]
     if kept % 1:
         unshifted[0] = torch.lerp(unshifted[1], unshifted[0], kept % 1)
-    return list(shifted(unshifted, shift).tolist())
+    first, *others = shifted(unshifted, shift).tolist()
+    sigmas = [first]
+    for sigma in others:
+        # Close levels can round to the same FP32 number, and most samplers divide by a step's length.
+        if sigma < min(sigmas[-1], 1):
+            sigmas.append(sigma)
+    return sigmas
 
 
 def shifted(level: Level, shift: float) -> Level:

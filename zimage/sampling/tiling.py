@@ -14,22 +14,23 @@ from zimage.sampling.denoising import Denoise, Prediction
 
 MIN_OVERLAP = 1 / 4
 Grid = tuple[int, int]
+# The rows and the columns of a tile.
+Place = tuple[slice, ...]
 
 
-def tiled(denoise_for: Callable[[Grid], Denoise], grid: Grid, side: int) -> Denoise:
-    """x is [rows * columns, values], row by row. `grid` and `side` count the same patches."""
-    tile = min(side, grid[0]), min(side, grid[1])
-    denoise = denoise_for(tile)
-    if tile == grid:
-        return denoise
+def tiled(denoise_at: Callable[[Place], Denoise], grid: Grid, tile: Grid) -> Denoise:
+    """x is [rows * columns, values], row by row. `grid` and `tile` count the same patches."""
     places = list(itertools.product(*map(_spans, grid, tile)))
+    denoisers = [denoise_at(place) for place in places]
+    if tile == grid:
+        return denoisers[0]
 
     def denoise_in_tiles(x: Tensor, sigma: float) -> Prediction:
         down, across = (_window(size, x.device) for size in tile)
         window = torch.outer(down, across)[..., None]
         latent = x.unflatten(0, grid)
         total, weights = torch.zeros_like(latent), torch.zeros_like(latent[..., :1])
-        for place in places:
+        for place, denoise in zip(places, denoisers, strict=True):
             total[place] += window * denoise(latent[place].flatten(0, 1), sigma).direction.unflatten(0, tile)
             weights[place] += window
         return Prediction(x, sigma, (total / weights).flatten(0, 1))

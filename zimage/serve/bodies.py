@@ -13,6 +13,7 @@ from zimage.request.inputs import LORA_STRENGTH
 from zimage.request.kinds import Choice, Integer, Kind, Margins, Number, Size, Switch, Text, shown
 from zimage.request.settings import Spelling
 from zimage.serve.errors import ApiError
+from zimage.service.limits import Limits
 
 MAX_PIXELS = 2048 * 2048
 # A masked edit has its photo's size, and an answer is held whole.
@@ -20,13 +21,15 @@ MAX_OUTPUT_PIXELS = 64_000_000
 MAX_SIDE = 4096
 MAX_LORAS = 8
 MAX_COUNT = 10
+MAX_STEPS = 100
+JOB_LIMITS = Limits(MAX_STEPS, MAX_SIDE, MAX_PIXELS, MAX_OUTPUT_PIXELS)
 # Where a server that others share allows less than the command does.
 LIMITS: dict[str, dict[str, Any]] = {
     "prompt": {"max_characters": 32_000},
     "negative_prompt": {"max_characters": 32_000},
     "width": {"max": MAX_SIDE},
     "height": {"max": MAX_SIDE},
-    "steps": {"max": 100},
+    "steps": {"max": MAX_STEPS},
     "guidance": {"max": 100},
     "shift": {"max": 100},
 }
@@ -106,9 +109,10 @@ class OpenAiFields(BaseModel):
         """Returns the request's words and numbers, under their own names."""
         settings = dict(zip(("width", "height"), self.size or (), strict=False))
         for name, spelling in FIELDS.items():
-            if (value := getattr(self, name)) is not None and settings.setdefault(
-                spelling.setting.name, value
-            ) != value:
+            if (value := getattr(self, name)) is None:
+                continue
+            earlier = settings.setdefault(spelling.setting.name, value)
+            if earlier != value:
                 raise ApiError(f"{name} contradicts another field; keep one", name)
         if not str(settings.get("prompt", "")).strip():
             raise ApiError("there is no prompt; say what to draw", "prompt")

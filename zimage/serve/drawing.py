@@ -16,7 +16,7 @@ from zimage.request.lora_tags import with_tagged_loras
 from zimage.request.request import Request
 from zimage.request.seeds import consecutive_seeds
 from zimage.serve import replies
-from zimage.serve.bodies import MAX_LORAS, MAX_OUTPUT_PIXELS, MAX_PIXELS, OpenAiFields
+from zimage.serve.bodies import JOB_LIMITS, MAX_LORAS, OpenAiFields
 from zimage.serve.errors import ApiError
 from zimage.serve.state import ServerState
 from zimage.serve.uploads import Upload
@@ -77,8 +77,7 @@ class DrawingResponse(Response):
         request = with_tagged_loras(Request(**settings), self.state.loras.file)
         if len(request.loras or ()) > MAX_LORAS:
             raise ApiError(f"there are more than {MAX_LORAS} LoRAs; leave some out", "loras")
-        request.check_combination()
-        return Job(request=request, count=body.n, max_pixels=MAX_PIXELS, max_output_pixels=MAX_OUTPUT_PIXELS, **details)
+        return Job(request=request, count=body.n, limits=JOB_LIMITS, **details)
 
     def drawn(self, job: Job) -> contextlib.aclosing[AsyncGenerator[EncodedPicture | Progress, None]]:
         return contextlib.aclosing(self._counted(job))

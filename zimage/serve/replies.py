@@ -5,6 +5,7 @@ import json
 import time
 from typing import Any
 
+from zimage.request.dialects import Dialect
 from zimage.service.jobs import EncodedPicture, Job
 
 PIXELS_PER_TOKEN = 16 * 16
@@ -14,7 +15,10 @@ def item(picture: EncodedPicture, url: str | None = None) -> dict[str, Any]:
     content = {"url": url} if url else {"b64_json": base64.b64encode(picture.data).decode()}
     if picture.record is None:
         return content
-    return content | {"seed": picture.record["seed"], "seconds": round(picture.seconds, 3), "zimage": picture.record}
+    details = {"seed": picture.record["seed"], "seconds": round(picture.seconds, 3), "zimage": picture.record}
+    if picture.notices:
+        details["notices"] = [Dialect.API.respell(notice) for notice in picture.notices]
+    return content | details
 
 
 def described(job: Job, picture: EncodedPicture) -> dict[str, Any]:

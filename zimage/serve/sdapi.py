@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record, parameters_text
+from zimage.request.dialects import Dialect
 from zimage.request.kinds import Integer, Number, Switch, shown
 from zimage.request.request import SAMPLER, SCHEDULER
 from zimage.request.seeds import random_seed
@@ -49,10 +50,12 @@ class Txt2Img(DrawingResponse):
         if not isinstance(upload.fields, dict):
             raise ApiError('the body is not an object, such as {"prompt": "a cat"}')
         given = {name: value for name, value in upload.fields.items() if value not in (None, "")}
-        for name in filter(given.get, LACKING):
-            raise ApiError(f"zimage has no {name}; leave it out", name)
-        sizes = (Integer(1, MAX_COUNT).parse(name, given.get(name, 1)) for name in ("batch_size", "n_iter"))
-        fields = self.fields(given, upload) | {"n": next(sizes) * next(sizes)}
+        if lacking := [name for name in LACKING if given.get(name)]:
+            raise ApiError(f"zimage has no {lacking[0]}; leave it out", lacking[0])
+        batch_size, batches = (
+            Integer(1, MAX_COUNT).parse(name, given.get(name, 1)) for name in ("batch_size", "n_iter")
+        )
+        fields = self.fields(given, upload) | {"n": batch_size * batches}
         facts = await self.state.facts()
         if facts.variant == "turbo" and Number(0, 1000).parse("cfg_scale", fields.get("cfg_scale", 1)) > MAX_TURBO_CFG:
             fields = {name: value for name, value in fields.items() if name not in SAMPLING_FIELDS}
@@ -135,6 +138,7 @@ def _info(pictures: list[EncodedPicture]) -> dict[str, Any]:
         "height": pictures[0].size[1],
         "cfg_scale": first["guidance"] + 1,
         "sampler_name": SAMPLER.titles[first.get("sampler", "euler")],
+        "comments": " ".join(map(Dialect.API.respell, pictures[0].notices)),
         "all_seeds": [record["seed"] for record in records],
         "infotexts": list(map(parameters_text, records)),
     }

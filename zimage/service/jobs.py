@@ -9,6 +9,7 @@ from zimage.errors import ZImageError
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record
 from zimage.request.request import Request
+from zimage.service.limits import Limits
 
 
 class Unavailable(ZImageError):
@@ -29,10 +30,7 @@ class Job:
     """A preview is left out if it would come within so many seconds of the start, or of the last one."""
     progress: bool = False
     """Whether each step is reported."""
-    max_pixels: int | None = None
-    """The most that the model may be asked to draw at once."""
-    max_output_pixels: int | None = None
-    """The most that all the pictures may have together."""
+    limits: Limits | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +42,8 @@ class EncodedPicture:
     """A preview has none."""
     seconds: float = 0
     prompt_tokens: int = 0
+    notices: tuple[str, ...] = ()
+    """A sentence for each setting that had no effect."""
 
 
 class Progress(NamedTuple):

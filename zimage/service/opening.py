@@ -7,7 +7,7 @@ from zimage.importing import importing
 from zimage.request.model import ModelSpec
 
 if TYPE_CHECKING:
-    from zimage.engine.engine import Engine
+    from zimage.engine import Engine
 
 
 def open_engine(spec: ModelSpec, random_weights: bool = False) -> "Engine":
@@ -15,11 +15,10 @@ def open_engine(spec: ModelSpec, random_weights: bool = False) -> "Engine":
     if spec.device in (None, "cuda", "cuda:0"):
         wake_first_gpu()
     with importing():
-        from zimage.checkpoint.checkpoint import random_checkpoint
         from zimage.devices import cap_memory
-        from zimage.engine.engine import Engine
+        from zimage.engine import Engine
 
-    engine = Engine(random_checkpoint(), spec) if random_weights else Engine.open(spec)
+    engine = Engine.with_random_weights(spec) if random_weights else Engine.open(spec)
     if spec.max_vram:
-        cap_memory(engine.placement.device, spec.max_vram)
+        cap_memory(engine.description.device, spec.max_vram)
     return engine

@@ -5,38 +5,40 @@ from collections.abc import Callable
 
 from PIL import Image
 
-from zimage.engine.engine import Engine
-from zimage.engine.observers import Step, StepCounter
-from zimage.engine.pixels import to_pil
-from zimage.request.request import Resolved
-from zimage.service.jobs import Job
+from zimage.engine import Step, StepCounter
+from zimage.request.resolved import Resolved
+from zimage.service.jobs import Job, Progress
+
+# It gets a preview, the size to show it at, and its index.
+SendPreview = Callable[[Image.Image, tuple[int, int], int], None]
 
 
-class Previewer(StepCounter):
-    """Sends previews at even intervals, and reports steps. `check`, at each step, cancels by raising."""
+class JobObserver(StepCounter):
+    """Reports steps, and sends previews at even intervals. `check` is called often, and cancels by raising."""
 
     def __init__(
-        self,
-        engine: Engine,
-        request: Resolved,
-        job: Job,
-        check: Callable[[], object],
-        send: Callable[[Image.Image, int], None],
-        report: Callable[[int, int], None],
+        self, job: Job, check: Callable[[], object], report: Callable[[Progress], object], send: SendPreview
     ) -> None:
-        self.report = report if job.progress else None
-        self.engine, self.check, self.send = engine, check, send
-        steps, count = request.steps_that_run, job.previews
-        self.gap, self.last_sent = job.preview_gap, time.monotonic()
-        self.due = sorted({max(1, steps * part // (count + 1)) for part in range(1, count + 1)})
-        self.finished = 0
+        self.job, self.check, self.report, self.send = job, check, report, send
+        self.picture = -1
+
+    def start(self, request: Resolved) -> None:
+        self.check()
+        self.picture += 1
+        self.started = self.last_sent = time.perf_counter()
+        self.size, self.total = request.passes[0].size, request.total_steps
+        count = self.job.previews
+        self.due = sorted({max(1, self.total * part // (count + 1)) for part in range(1, count + 1)})
+        self.queued = 0
+        """The steps of all the picture's passes so far."""
 
     def step(self, step: Step) -> None:
         self.check()
-        if self.report:
-            self.report(self.count(step), self.steps)
-        self.finished += 1
-        if self.finished in self.due and time.monotonic() - self.last_sent >= self.gap:
-            preview = to_pil(self.engine.load().autoencoder.preview(step.denoised()))
-            self.send(preview, self.due.index(self.finished))
-            self.last_sent = time.monotonic()
+        if self.job.progress:
+            in_earlier_passes = self.queued - step.index
+            self.report(Progress(self.picture, min(in_earlier_passes + self.count(step), self.total), self.total))
+        self.queued += 1
+        if self.queued in self.due and time.perf_counter() - self.last_sent >= self.job.preview_gap:
+            preview = step.preview()
+            self.send(preview, self.size if self.job.enlarge_previews else preview.size, self.due.index(self.queued))
+            self.last_sent = time.perf_counter()

@@ -2,23 +2,24 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from zimage.errors import CheckpointError, InputError, ZImageError
-from zimage.request.request import Resolved
+from zimage.errors import ZImageError
+from zimage.pictures.reading import decode_images
+from zimage.request.request import Request
 from zimage.service.background import Background
 from zimage.service.jobs import EncodedPicture, Job, ModelFacts, Progress, Unavailable
 
 if TYPE_CHECKING:
-    from zimage.engine.engine import Engine
+    from zimage.engine import Engine, Generated
 
 ENCODING_THREADS = 4
 log = logging.getLogger("zimage")
@@ -42,28 +43,35 @@ class _Ticket:
 
 
 class Worker:
+    engine: "Engine"
+
     def __init__(self, open_engine: Callable[[], "Engine"]) -> None:
         self._drawing = ThreadPoolExecutor(1, "zimage-drawing")
+        self._checking = ThreadPoolExecutor(1, "zimage-checking")
         self._encoding = Background(ENCODING_THREADS)
         self._waiting: list[_Ticket] = []
         self._open_engine = open_engine
         self.loading = self._drawing.submit(self._load)
 
     def _load(self) -> ModelFacts:
-        self.engine = self._open_engine()
+        if hasattr(self, "engine"):
+            self.engine.reopen()
+        else:
+            self.engine = self._open_engine()
         self.engine.load()
-        checkpoint = self.engine.checkpoint
-        return ModelFacts(checkpoint.default_size, checkpoint.variant, checkpoint.control is not None)
+        model = self.engine.description
+        return ModelFacts(model.default_size, model.variant, model.has_control_net)
 
     def close(self) -> None:
-        self._drawing.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._checking, self._drawing):
+            pool.shutdown(wait=False, cancel_futures=True)
 
     async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
         loop = asyncio.get_running_loop()
         arrivals = asyncio.Queue[Arrival]()
-        if self.loading.done() and not self.loading.exception():
-            # A prompt that is too long need not wait for its turn to be refused.
-            await asyncio.to_thread(self.engine.checkpoint.check_prompts, job.request)
+        if self._waiting and self.loading.done() and not self.loading.exception():
+            # A job that cannot be drawn need not wait for its turn to be refused.
+            await loop.run_in_executor(self._checking, self._check, job)
         ticket = _Ticket(job, lambda arrival: loop.call_soon_threadsafe(arrivals.put_nowait, arrival))
         self._waiting.append(ticket)
         work = self._drawing.submit(self._work, ticket)
@@ -86,64 +94,61 @@ class Worker:
             return
         except ZImageError as error:
             failure = type(error)(str(error))
-        raise failure  # From out here it holds no frame, and so no tensor.
+        raise failure  # Raised out here, the error holds none of the frames that hold tensors.
 
     def _run(self, ticket: _Ticket) -> None:
+        from zimage.service.previews import JobObserver  # It imports torch, which a server first listens without.
+
         job = ticket.check()
-        request = self.engine.resolve(job.request)
-        if job.max_pixels and math.prod(request.final_size) > job.max_pixels:
-            size = "{}x{}".format(*request.final_size)
-            raise InputError(f"{size} is past the limit of {job.max_pixels:,} pixels; ask for a smaller picture")
-        if job.max_output_pixels and job.count * math.prod(request.output_size) > job.max_output_pixels:
-            raise InputError(f"the pictures would pass {job.max_output_pixels:,} pixels in all; ask for fewer")
-        for index in range(job.count):
-            try:
-                self._draw(ticket, request.nth(index), index)
-                continue
-            except (CheckpointError, RuntimeError):
-                log.exception("the model's files or the GPU failed, so the model is loaded again")
-            self._reload()
-            request = self.engine.resolve(replace(job.request, seed=request.seed))
-            self._draw(ticket, request.nth(index), index)
+        # The photos are decoded once for all the job's pictures.
+        request = decode_images(job.request)
+        self._check(replace(job, request=request))
+        observer = JobObserver(job, ticket.check, ticket.deliver, functools.partial(self._send_preview, ticket))
+        pictures = self.engine.generate_many(
+            map(request.nth, range(job.count)),
+            observer,
+            waiting=functools.partial(self._other_requests, ticket),
+            recover=self._reload,
+        )
+        for generated in pictures:
+            self._send_picture(ticket, generated, observer.started)
+
+    def _check(self, job: Job) -> None:
+        resolved = self.engine.prepare(job.request)
+        if job.limits:
+            job.limits.check(resolved, job.count)
 
     def _reload(self) -> None:
         """Until it succeeds, `loading` shows that nothing can be drawn. Each later job tries again."""
         self.loading = Future()
         try:
-            if hasattr(self, "engine"):
-                self.engine.unload()
             self.loading.set_result(self._load())
         except Exception as error:
             log.error("the model could not be loaded: %s", error)
             self.loading.set_exception(Unavailable(str(error)))
             raise Unavailable("the model could not be loaded; see the server's log") from None
 
-    def _draw(self, ticket: _Ticket, request: Resolved, index: int) -> None:
-        from zimage.service.previews import Previewer  # It imports torch, which a server first listens without.
+    def _send_preview(self, ticket: _Ticket, preview: Image.Image, size: tuple[int, int], index: int) -> None:
+        encoding = ticket.check().encoding
 
-        job = ticket.check()
-        start, is_last = time.perf_counter(), index == job.count - 1
+        def encode() -> EncodedPicture:
+            data = encoding.encode(preview.resize(size, Image.Resampling.BILINEAR), threads=False)
+            return EncodedPicture(data=data, size=size, preview_index=index)
 
-        def send(picture: Image.Image, preview_index: int | None = None, **details: Any) -> None:
-            def encode() -> EncodedPicture:
-                is_preview = preview_index is not None
-                enlarge = is_preview and job.enlarge_previews
-                shown = picture.resize(request.size, Image.Resampling.BILINEAR) if enlarge else picture
-                data = job.encoding.encode(shown, threads=is_last and not is_preview and len(self._waiting) < 2)
-                return EncodedPicture(data=data, size=shown.size, preview_index=preview_index, **details)
+        ticket.deliver(self._encoding.submit(encode))
 
-            ticket.check()
-            ticket.deliver(self._encoding.submit(encode))
+    def _send_picture(self, ticket: _Ticket, generated: "Generated", started: float) -> None:
+        encoding, picture = ticket.check().encoding, generated.to_pil()
+        described = EncodedPicture(
+            data=b"",
+            size=picture.size,
+            record=generated.record,
+            seconds=time.perf_counter() - started,
+            prompt_tokens=self.engine.count_tokens(generated.request.prompt),
+            notices=generated.request.notices,
+        )
+        threads = generated.is_last
+        ticket.deliver(self._encoding.submit(lambda: replace(described, data=encoding.encode(picture, threads))))
 
-        def report(step: int, steps: int) -> None:
-            ticket.deliver(Progress(index, step, steps))
-
-        previewer = Previewer(self.engine, request, job, ticket.check, send, report)
-        generated = self.engine.generate(request, previewer, upcoming=self._waiting_prompts())
-        picture = generated.to_pil()
-        tokens = self.engine.checkpoint.tokenize(request.prompt)
-        send(picture, record=generated.record, seconds=time.perf_counter() - start, prompt_tokens=len(tokens))
-
-    def _waiting_prompts(self) -> list[str]:
-        requests = [job.request for ticket in list(self._waiting) if (job := ticket.job)]
-        return [text for request in requests for text in (request.prompt, request.negative_prompt) if text]
+    def _other_requests(self, own: _Ticket) -> list[Request]:
+        return [job.request for ticket in list(self._waiting) if ticket is not own and (job := ticket.job)]

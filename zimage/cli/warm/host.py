@@ -24,7 +24,7 @@ from zimage.request.model import DEFAULT_MODEL, ModelSpec
 from zimage.service.opening import open_engine
 
 if TYPE_CHECKING:
-    from zimage.engine.engine import Engine
+    from zimage.engine import Engine
 
 FIRST_COMMAND_SECONDS = 30
 MODEL_SUFFIXES = (".json", ".txt", ".safetensors", ".gguf")
@@ -123,7 +123,7 @@ class Host:
         if fixed != self.identity[0] or any(_version(path) != version for path, version in self.versions.items()):
             return False
         try:
-            return self.engine.chooses_like(ModelSpec(**choices))
+            return self.engine.can_serve(ModelSpec(**choices))
         except ZImageError:  # The command meets the same error by itself.
             return False
 
@@ -174,6 +174,8 @@ class Host:
             self.versions = {path: _version(path) for path in _files_of(engine, spec)}
             self.name = str(spec.diffusion_model or spec.model or DEFAULT_MODEL)
             self.engine = engine
+        else:
+            self.engine.tell_assumptions()
         introduce(spec)
         return self.engine
 
@@ -198,9 +200,7 @@ class Host:
 
 def _files_of(engine: "Engine", spec: ModelSpec) -> set[Path]:
     """Returns the weights' files, what lies in a model's folder, and the hub's record of its branches."""
-    checkpoint = engine.checkpoint
-    parts = filter(None, [*checkpoint.parts, checkpoint.control])
-    paths = {tensor.file.path for part in parts for tensor in part.tensors.values()}
+    paths = engine.weight_files()
     paths |= {
         ref for path in paths for up in path.parents if up.name == "snapshots" for ref in up.parent.glob("refs/*")
     }

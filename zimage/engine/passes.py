@@ -1,0 +1,113 @@
+"""From a picture's settings to its passes. Nothing else decides which setting applies to which pass."""
+
+import functools
+import math
+from dataclasses import replace
+
+from zimage.checkpoint.checkpoint import Checkpoint
+from zimage.request.kinds import SIZE_MULTIPLE
+from zimage.request.request import in_whole_steps
+from zimage.request.resolved import Guidance, Pass, Resolved, Size, Variation
+from zimage.sampling.caching import MIN_CACHED_STEPS
+from zimage.sampling.denoising import model_times
+from zimage.sampling.progressive import count_small_steps
+from zimage.sampling.samplers import SAMPLERS
+from zimage.sampling.schedules import get_schedule, scheduler_levels, shifted
+
+# The model was trained on sides of up to so many times its default.
+KNOWN_ZOOM = 2
+
+
+def plan_passes(settings: Resolved, checkpoint: Checkpoint) -> tuple[Pass, ...]:
+    passes = [_first_pass(settings, checkpoint)]
+    if settings.hires:
+        passes.append(_hires_pass(settings))
+    # A variation turns the noise of the first pass that has steps. A photo that is only enlarged has none in its first.
+    for index, each in enumerate(passes):
+        if each.steps and settings.variation:
+            passes[index] = replace(each, variation=Variation(settings.variation, settings.variation_seed))
+            break
+    return tuple(passes)
+
+
+def enlarged_size(settings: Resolved) -> Size:
+    width, height = (
+        round(side * settings.hires / SIZE_MULTIPLE) * SIZE_MULTIPLE for side in (settings.width, settings.height)
+    )
+    return width, height
+
+
+def is_larger_than_trained(size: Size, checkpoint: Checkpoint) -> bool:
+    return math.prod(size) > (KNOWN_ZOOM * checkpoint.default_size) ** 2
+
+
+def with_whole_steps(settings: Resolved) -> Resolved:
+    """Rounds the strengths up to whole steps, as diffusers does."""
+    return replace(
+        settings,
+        strength=in_whole_steps(settings.strength, settings.steps),
+        hires_strength=in_whole_steps(settings.hires_strength, settings.steps),
+    )
+
+
+def _first_pass(settings: Resolved, checkpoint: Checkpoint) -> Pass:
+    width, height = crop = settings.width, settings.height
+    size = width + -width % SIZE_MULTIPLE, height + -height % SIZE_MULTIPLE
+    strength = settings.strength if settings.init_image else 1
+    control_inpaints = bool(settings.mask) and settings.uses_control_net and checkpoint.control_can_inpaint
+    first = Pass(
+        size=size,
+        crop=size if settings.repaints else crop,
+        from_picture=bool(settings.init_image) and not (control_inpaints and strength == 1),
+    )
+    sigmas = _sigmas(settings.steps, settings.shift, settings.scheduler, settings.sigmas, strength)
+    if len(sigmas) == 1:
+        return first
+    zoom = checkpoint.vae.config.zoom
+    small_steps = count_small_steps(sigmas, size[1] // zoom, size[0] // zoom) if settings.progressive else 0
+    first = replace(first, small_steps=small_steps, control_inpaints=control_inpaints, mask_fit=settings.mask_fit)
+    # A photo that is to be enlarged is redrawn at its own size, which may already be too large for the model.
+    is_tiled = first.from_picture and is_larger_than_trained(size, checkpoint)
+    return _with_steps(first, settings, sigmas, settings.sampler, settings.hires_tile if is_tiled else 0)
+
+
+def _hires_pass(settings: Resolved) -> Pass:
+    size = enlarged_size(settings)
+    hires = Pass(size=size, crop=size, from_picture=True)
+    sigmas = _sigmas(settings.steps, settings.shift, settings.scheduler, settings.sigmas, settings.hires_strength)
+    if len(sigmas) == 1:
+        return hires
+    return _with_steps(hires, settings, sigmas, settings.sampler, settings.hires_tile)
+
+
+def _with_steps(base: Pass, settings: Resolved, sigmas: tuple[float, ...], sampler: str, tile: int) -> Pass:
+    steps, traits = len(sigmas) - 1, SAMPLERS[sampler]
+    if traits.starts_below_one and sigmas[0] >= 1:
+        sigmas = (max(shifted(0.9999, settings.shift), (1 + sigmas[1]) / 2), *sigmas[1:])
+    # The small steps and the others are separate runs of the sampler, and the last step of all is always Euler's.
+    longest_run = max(base.small_steps, steps - base.small_steps - 1)
+    return replace(
+        base,
+        sigmas=sigmas,
+        sampler=sampler if longest_run > traits.first_steps_as_euler else "euler",
+        guidance=_guidance(settings, sigmas),
+        variety=settings.variety,
+        tile=tile if tile < max(base.size) else 0,
+        cached=settings.cache and steps >= MIN_CACHED_STEPS and not traits.adds_noise,
+        control_strength=settings.control_strength if settings.uses_control_net else 0,
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _sigmas(steps: int, shift: float, scheduler: str, levels: tuple[float, ...], strength: float) -> tuple[float, ...]:
+    return tuple(get_schedule(steps, shift, levels or scheduler_levels(scheduler, steps, shift), strength))
+
+
+def _guidance(settings: Resolved, sigmas: tuple[float, ...]) -> Guidance | None:
+    if not settings.guidance:
+        return None
+    first_time, last_time = model_times([sigmas[0], sigmas[-2]]).tolist()
+    if first_time > settings.cfg_truncation:
+        return None
+    until = settings.cfg_truncation if last_time > settings.cfg_truncation else math.inf
+    return Guidance(settings.guidance, settings.negative_prompt, until, settings.cfg_normalization or math.inf)

@@ -1,0 +1,100 @@
+"""A request for one model: every setting has its value, and the work is spelled out as a list of passes."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Never
+
+from zimage.request.request import NO_CONTROL, PictureSettings
+
+Size = tuple[int, int]
+
+
+class Guidance(NamedTuple):
+    scale: float
+    negative_prompt: str
+    until: float
+    """The model time after which steps are not guided."""
+    max_growth: float
+    """The most that guidance may lengthen a step, as a ratio."""
+
+
+class Variation(NamedTuple):
+    amount: float
+    seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """One run of the sampler. What plays no part keeps its default, so passes that draw the same are equal."""
+
+    size: Size
+    """The width and height that the model draws, in multiples of 16."""
+    crop: Size
+    """The picture is this much of the middle."""
+    from_picture: bool
+    """Whether it starts from the photo or from the pass before it. Otherwise it starts from noise alone."""
+    sigmas: tuple[float, ...] = (0.0,)
+    """The noise level before each step, and then 0."""
+    sampler: str = "euler"
+    guidance: Guidance | None = None
+    variation: Variation | None = None
+    variety: float = 0
+    small_steps: int = 0
+    """So many of the first steps are taken at half size."""
+    tile: int = 0
+    """The side of the tiles that the model sees, in pixels. With 0 it sees the whole picture."""
+    cached: bool = False
+    control_strength: float = 0
+    control_inpaints: bool = False
+    """Whether the ControlNet keeps the photo outside the mask. Otherwise the photo is put back after each step."""
+    mask_fit: str = "cover"
+
+    @property
+    def steps(self) -> int:
+        return len(self.sigmas) - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolved(PictureSettings[Never]):
+    """Its pictures and LoRAs have been read. The settings are what gets recorded, and the passes are what is drawn."""
+
+    passes: tuple[Pass, ...] = ()
+    notices: tuple[str, ...] = ()
+    """A sentence for each setting that was given, but has no effect."""
+
+    def __post_init__(self) -> None:
+        """Its values were checked in the request. Those that stand for "off" lie outside the ranges."""
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """The texts that are encoded, by their settings' names."""
+        if any(each.guidance for each in self.passes):
+            return {"prompt": self.prompt, "negative_prompt": self.negative_prompt}
+        return {"prompt": self.prompt}
+
+    @property
+    def uses_control_net(self) -> bool:
+        return self.control_strength != NO_CONTROL
+
+    @property
+    def total_steps(self) -> int:
+        return sum(each.steps for each in self.passes)
+
+    @property
+    def output_size(self) -> Size:
+        """The size of the finished picture. A masked edit goes back into its photo, with any new margins."""
+        if not (self.init_image and self.repaints):
+            return self.passes[-1].crop
+        width, height = self.init_image.image.size
+        left, top, right, bottom = self.outpaint or (0, 0, 0, 0)
+        return left + width + right, top + height + bottom
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """Returns the words and numbers that draw this picture again. Those that are off are left out."""
+        recorded = {}
+        for name, setting in self.settings().items():
+            value = getattr(self, name)
+            is_off = setting.off and value == setting.default
+            applies = not setting.needs or any(getattr(self, other) for other in setting.needs_one_of)
+            if setting.kind.is_plain and applies and not is_off:
+                recorded[name] = value
+        return recorded
