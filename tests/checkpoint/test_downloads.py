@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
+from hub_client import use_stand_in
 from huggingface_hub import constants, file_download, scan_cache_dir
 from serving import until
 from tiny import ROOT
@@ -69,14 +70,7 @@ def hub(tmp_path, monkeypatch):
     for server in (front, storage):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     state.url = f"http://127.0.0.1:{front.server_port}"
-    template = state.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", state.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(state.cache))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setenv("HF_TOKEN", "secret")
-    monkeypatch.setattr(downloads, "RETRY_SECONDS", (0, 0))
+    use_stand_in(monkeypatch, state.url, state.cache)
     yield state
     state.stalled.set()
     for server in (front, storage):

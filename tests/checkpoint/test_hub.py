@@ -8,11 +8,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from hub_client import use_stand_in
 from tiny import paint
 
 from zimage import ZImagePipeline
-from zimage.checkpoint import downloads
 from zimage.errors import CheckpointError
 
 
@@ -50,14 +49,7 @@ def hub(folder, reference, tmp_path, monkeypatch):
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    address = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(downloads, "RETRY_SECONDS", (0, 0))
+    use_stand_in(monkeypatch, f"http://127.0.0.1:{server.server_port}", tmp_path / "cache")
 
     def stop():
         server.shutdown()
