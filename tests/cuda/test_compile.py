@@ -1,6 +1,7 @@
 """What can be checked of the kernels with no GPU."""
 
 import ctypes
+import itertools
 import random
 import re
 import subprocess
@@ -24,21 +25,47 @@ SOURCES = list(dict.fromkeys(s for op in ops.OPS.values() for sources in op.sour
 SMALL = ops.relu.sources[Variant(torch.float32)][0]
 
 
-def architectures():
-    """A file's variants take turns, so that with few compilations each variant and each architecture is tried."""
+ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
+
+
+def variants_in_turn():
+    """Yields (source, sm). A file's variants take turns, so that few compilations try each of them and each card."""
     for file in dict.fromkeys(source.file for source in SOURCES):
         sources = [source for source in SOURCES if source.file == file]
-        for turn in range(max(len(sources), 7)):
-            source = sources[turn % len(sources)]
-            sms = list(filter(source.runs_on, (75, 80, 86, 89, 90, 100, 120)))
+        tried = set()
+        for turn, source in enumerate(sources):
+            sms = [sm for sm in ARCHITECTURES if source.runs_on(sm)]
+            tried.add(sms[turn % len(sms)])
             yield source, sms[turn % len(sms)]
+        for turn, sm in enumerate(ARCHITECTURES):
+            able = [source for source in sources if source.runs_on(sm)]
+            if able and sm not in tried:
+                yield able[turn % len(able)], sm
+
+
+def model_kernels_on_every_card():
+    """Yields (source, sm) for all that a picture in BF16 or eight bits can load."""
     for op in (*PICTURE_OPS, *EIGHT_BIT_OPS):
-        for source in (s for variant, each in op.sources.items() if variant.dtype == torch.bfloat16 for s in each):
-            yield from ((source, sm) for sm in (75, 80, 86, 89, 90, 100, 120) if source.runs_on(sm))
+        sources = [source for variant, each in op.sources.items() if variant.dtype == torch.bfloat16 for source in each]
+        for source, sm in itertools.product(sources, ARCHITECTURES):
+            # This is the slowest file to compile. SM86 gets the same machine code as SM89, and Hopper draws with
+            # gemm/sm90.cu instead, so for those two cards it is enough that `variants_in_turn` tries the file.
+            is_redundant = source.file == "gemm/sm75.cu" and sm in (86, 90)
+            if source.runs_on(sm) and not is_redundant:
+                yield source, sm
+
+
+COMPILATIONS = list(dict.fromkeys([*variants_in_turn(), *model_kernels_on_every_card()]))
+
+
+def test_every_variant_is_compiled_and_every_file_for_every_card():
+    assert {source for source, _ in COMPILATIONS} == set(SOURCES)
+    runnable = {(source.file, sm) for source in SOURCES for sm in ARCHITECTURES if source.runs_on(sm)}
+    assert {(source.file, sm) for source, sm in COMPILATIONS} == runnable
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("source", "sm"), list(dict.fromkeys(architectures())), ids=str)
+@pytest.mark.parametrize(("source", "sm"), COMPILATIONS, ids=str)
 def test_it_compiles_cleanly(source, sm, monkeypatch):
     monkeypatch.setattr(compiler, "OPTIONS", [*compiler.OPTIONS, "--no-cache"])  # NVRTC's own cache keeps no report.
     code, log = compiler.compile_source(source, Target(sm))
