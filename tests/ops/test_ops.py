@@ -1,6 +1,7 @@
 """Every declared case, as `zimage ops test` runs it. On a GPU the kernel is demanded, so no fallback passes."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from zimage import ops
 from zimage.conformance.checking import Outcome, check
 from zimage.conformance.trials import compile_ahead, trials
-from zimage.cuda.card import card
+from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.graphs import capturing
 from zimage.errors import InputError
 from zimage.formats.tensor import WRITTEN_BLOCKS
@@ -24,9 +25,17 @@ from zimage.quant import dequantize_tensor, quantize_tensor
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
-def on_gpu(trial):
-    marks = [pytest.mark.gpu, *[pytest.mark.large] * (trial.case.large or trial.case.huge)]
-    return pytest.param(trial, id=str(trial), marks=marks)
+def on_gpu(all_trials):
+    """Returns a parameter for each trial. With no GPU, one skipped entry stands for all the trials of an op."""
+    if not (torch.cuda.is_available() and is_nvidia(GPU)):
+        counts = Counter(trial.op.name for trial in all_trials)
+        marks = [pytest.mark.gpu, pytest.mark.skip(reason="needs an NVIDIA GPU")]
+        return [pytest.param(None, id=f"{name}, {count} cases", marks=marks) for name, count in counts.items()]
+    parameters = []
+    for trial in all_trials:
+        marks = [pytest.mark.gpu, pytest.mark.large] if trial.case.large or trial.case.huge else [pytest.mark.gpu]
+        parameters.append(pytest.param(trial, id=str(trial), marks=marks))
+    return parameters
 
 
 def expect_a_pass(trial, device):
@@ -48,7 +57,7 @@ def test_reference(trial):
     expect_a_pass(trial, CPU)
 
 
-@pytest.mark.parametrize("trial", [on_gpu(t) for op in ops.OPS.values() for t in trials(op, GPU) if t.sources])
+@pytest.mark.parametrize("trial", on_gpu(t for op in ops.OPS.values() for t in trials(op, GPU) if t.sources))
 def test_kernel(trial, compiled):
     expect_a_pass(trial, GPU)
 
@@ -83,7 +92,7 @@ AWKWARD_PRODUCTS = [
 ]
 
 
-@pytest.mark.parametrize("trial", [on_gpu(trial) for trial in AWKWARD_PRODUCTS if "edge" in trial.case.name])
+@pytest.mark.parametrize("trial", on_gpu(trial for trial in AWKWARD_PRODUCTS if "edge" in trial.case.name))
 def test_every_tiling_of_mma_sync(trial, compiled, monkeypatch):
     """Heights and splits are tried for a small and a large card. Sums of integers are the same in any order."""
     trial = replace(trial, hopper=card(GPU).sm != 90)
@@ -102,7 +111,7 @@ def test_every_tiling_of_mma_sync(trial, compiled, monkeypatch):
     assert "int8" not in str(trial.variant) or all(torch.equal(each, results[0]) for each in results)
 
 
-@pytest.mark.parametrize("trial", [on_gpu(trial) for trial in AWKWARD_PRODUCTS])
+@pytest.mark.parametrize("trial", on_gpu(AWKWARD_PRODUCTS))
 def test_every_tile(trial, compiled, monkeypatch):
     if card(GPU).sm != 90:
         pytest.skip("needs a Hopper card")
