@@ -27,9 +27,8 @@ PROJECTIONS = ("qkv.weight", "out.weight", "w1.weight", "w2.weight", "w3.weight"
 def wide(tmp_path_factory):
     """Rows of 256 and 768, which every format's blocks divide."""
     text_encoder = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
-    pipe = tiny.make_reference(
-        text_encoder, {"dim": 768, "n_heads": 6, "n_kv_heads": 6, "n_layers": 1, "cap_feat_dim": 256}
-    )
+    transformer = {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "n_layers": 1, "cap_feat_dim": 256}
+    pipe = tiny.make_reference(text_encoder, transformer, ffn_dim=768)
     pipe.save_pretrained(folder := tmp_path_factory.mktemp("wide"))
     return pipe, folder, tiny.single_file_tensors(pipe)
 
@@ -104,10 +103,10 @@ def test_a_gguf_with_split_qkv_flat_pad_tokens_reshaped_tensors_and_no_metadata(
 
     def describe(writer):
         writer.kv_data[0].clear()
-        writer.add_array(f"comfy.gguf.orig_shape.{embedder}", [768, 64])
+        writer.add_array(f"comfy.gguf.orig_shape.{embedder}", [256, 64])
 
     dense = write_gguf(path, "", tensors, kind_of, describe)
-    expect_picture_of(wide, "diffusion_model", path, dense | {embedder: dense[embedder].view(768, 64)})
+    expect_picture_of(wide, "diffusion_model", path, dense | {embedder: dense[embedder].view(256, 64)})
 
 
 def write_qwen(wide, path, architecture="qwen3", theta=1e6):
@@ -158,7 +157,7 @@ def test_other_ggufs_are_refused_by_name(wide, tmp_path):
     with pytest.raises(CheckpointError, match=r"llama\.gguf: this is a llama model"):
         load(wide, llm=tmp_path / "llama.gguf")
     write_gguf(tmp_path / "odd.gguf", "lumina2", wide[2]["diffusion_model"], in_turn("q8_0"))
-    data, shape = (tmp_path / "odd.gguf").read_bytes(), b"".join(n.to_bytes(8, "little") for n in (768, 768))
+    data, shape = (tmp_path / "odd.gguf").read_bytes(), b"".join(n.to_bytes(8, "little") for n in (256, 256))
     (tmp_path / "odd.gguf").write_bytes(data.replace(shape + b"\x08", shape + bytes([Type.IQ2_XXS]), 1))
     with pytest.raises(CheckpointError, match=r"attention\.out\.weight is IQ2_XXS"):
         load(wide, diffusion_model=tmp_path / "odd.gguf")
@@ -345,7 +344,7 @@ def test_a_layer_that_asks_for_full_precision_gets_it(wide, tmp_path):
         ({"comfy_quant": as_bytes([1])}, "not a JSON object"),
         ({"weight_scale": None}, "lacks its weight_scale"),
         ({"weight_scale": torch.ones(6, 6)}, r"weight_scale of \[6, 6\]"),
-        ({"weight_scale": torch.ones(1, 768)}, r"weight_scale of \[1, 768\]"),
+        ({"weight_scale": torch.ones(1, 256)}, r"weight_scale of \[1, 256\]"),
         ({"weight_scale_inv": torch.ones(6, 6)}, "no place for .*weight_scale_inv"),
         ({"scale_weight": torch.ones(())}, "no place for .*scale_weight"),
     ],
@@ -409,7 +408,7 @@ def test_a_converted_file_keeps_what_its_shapes_cannot_tell(zimage):
 def test_convert_loses_nothing(wide, zimage):
     tensors = wide[2]["diffusion_model"]
     source = tiny.save(
-        Path("a.safetensors"), tensors | {"layers.0.attention.out.weight": torch.full([768, 768], torch.nan)}
+        Path("a.safetensors"), tensors | {"layers.0.attention.out.weight": torch.full([256, 256], torch.nan)}
     )
     Path("b.safetensors").write_text("an older file")
     for output, message in [
@@ -431,7 +430,7 @@ def test_inspect(wide, zimage, files):
     write_comfy(Path("dit"), wide[2]["diffusion_model"], [nvfp4, fp8, lambda w: int8(w, convrot=True)], "tensors")
     out = zimage("inspect", "dit").out
     assert all(
-        part in out for part in ("transformer", "dim 768", "NVFP4", "F8_E4M3 scaled", "INT8 rotated", "streamed")
+        part in out for part in ("transformer", "dim 256", "NVFP4", "F8_E4M3 scaled", "INT8 rotated", "streamed")
     )
     assert "a VAE" in zimage("inspect", files["vae"]).out
     run = zimage("inspect", tiny.save(Path("other"), {"\x1b[2Jname": torch.ones(1)}))

@@ -24,10 +24,12 @@ def blocks(page, language):
 
 
 @pytest.fixture(scope="module")
-def belongings(deep, tmp_path_factory):
-    """The files that the pages speak of."""
-    (reference, hub), path = deep, tmp_path_factory.mktemp("belongings")
-    index = shutil.copytree(hub, path / "model") / "model_index.json"
+def belongings(tmp_path_factory):
+    """The files that the pages speak of. The model is narrow, but has enough layers for a ControlNet."""
+    path = tmp_path_factory.mktemp("belongings")
+    reference = tiny.make_reference(transformer={"dim": 96, "axes_dims": [8, 12, 12], "n_layers": 6})
+    reference.save_pretrained(path / "model")
+    index = path / "model/model_index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"_default_size": 64}))
     scheduler = shutil.copytree(path / "model", path / BASE_MODEL) / "scheduler/scheduler_config.json"
     scheduler.write_text(json.dumps(json.loads(scheduler.read_text()) | {"shift": 6.0}))
@@ -35,8 +37,10 @@ def belongings(deep, tmp_path_factory):
         tiny.save(path / f"{name}.safetensors", spelled(tiny.make_lora(reference, seed)))
     (path / "ComfyUI/models/loras").mkdir(parents=True)
     shutil.copy(path / "film.safetensors", path / "ComfyUI/models/loras")
-    tiny.save(path / "my-fine-tune.safetensors", tiny.single_file_tensors(reference)["diffusion_model"])
-    control_net("2.1", path / "union.safetensors")
+    # A single file has no config.json, so its heads must be of the published size.
+    fine_tune = tiny.make_reference(transformer={"dim": 128, "n_heads": 1, "n_kv_heads": 1})
+    tiny.save(path / "my-fine-tune.safetensors", tiny.single_file_tensors(fine_tune)["diffusion_model"])
+    control_net("2.1", path / "union.safetensors", dim=96)
     for name in ("photo.jpg", "edges.png"):
         tiny.photo(200, 150).save(path / name)
     for name in ("hat.png", "face.png"):

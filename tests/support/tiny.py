@@ -35,7 +35,7 @@ TRANSFORMER = published.TRANSFORMER | {"dim": 384, "n_heads": 3, "n_kv_heads": 3
 VAE = published.VAE | {"block_out_channels": [32, 32, 64, 64], "layers_per_block": 1}
 
 
-def make_reference(text_encoder=None, transformer=None, vae=None, shift=3.0):
+def make_reference(text_encoder=None, transformer=None, vae=None, shift=3.0, ffn_dim=None):
     pipe = diffusers.ZImagePipeline(
         diffusers.FlowMatchEulerDiscreteScheduler(shift=shift),
         diffusers.AutoencoderKL(**VAE | (vae or {})),
@@ -43,6 +43,9 @@ def make_reference(text_encoder=None, transformer=None, vae=None, shift=3.0):
         published.make_tokenizer(VOCABULARY),
         diffusers.ZImageTransformer2DModel(**TRANSFORMER | (transformer or {})),
     )
+    if ffn_dim:  # diffusers has no setting for it, and always takes 8/3 of the width.
+        for block in (*pipe.transformer.noise_refiner, *pipe.transformer.context_refiner, *pipe.transformer.layers):
+            block.feed_forward = type(block.feed_forward)(pipe.transformer.config.dim, ffn_dim)
     for model in (pipe.text_encoder, pipe.transformer, pipe.vae):
         for name, weight in model.eval().state_dict().items():
             weight.copy_(published.random_values(name, weight.shape))
@@ -171,11 +174,11 @@ def box_mask(size, box):
 CONTROL_NETS = {"1": (16, None), "2.0": (33, "control_layers"), "2.1": (33, "control_noise_refiner")}
 
 
-def control_net(version, path):
-    net = diffusers.ZImageControlNetModel([0, 2, 4], [0, 1], *CONTROL_NETS[version], dim=384, n_heads=3, n_kv_heads=3)
+def control_net(version, path, dim=384):
+    net = diffusers.ZImageControlNetModel([0, 2, 4], [0, 1], *CONTROL_NETS[version], dim=dim, n_heads=3, n_kv_heads=3)
     for name, weight in net.eval().state_dict().items():
         weight.copy_(published.random_values(name, weight.shape))
-    untrained = {"control_noise_refiner.0.before_proj.weight": torch.zeros(384, 384)} if version == "2.0" else {}
+    untrained = {"control_noise_refiner.0.before_proj.weight": torch.zeros(dim, dim)} if version == "2.0" else {}
     return net, save(path, dict(net.state_dict()) | untrained)
 
 
