@@ -11,42 +11,69 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
-# Compiling every module would take a minute. Python caches those that are used, which `set_up` makes sure of.
+# Compiling every module would take a minute. Python compiles and caches those that are used.
 PIP_INSTALL = PYTHON, "-m", "pip", "install", "--no-compile"
 TORCH = "torch==2.13.0"
 TORCH_INDEX = "https://download.pytorch.org/whl"
 
 
+def _attempt(*command: object) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, check=False)
+
+
 def _succeeds(*command: object) -> bool:
-    return subprocess.run(list(map(str, command)), capture_output=True, check=False).returncode == 0
+    return _attempt(*command).returncode == 0
 
 
 def run(*command: object, cwd: Path | None = None) -> None:
+    """Exits with the command's status if it fails."""
     if code := subprocess.run(list(map(str, command)), cwd=cwd, check=False).returncode:
         sys.exit(code)
 
 
+def _torch_build() -> str | None:
+    """Returns the build to ask for, or None if PyPI's is right. PyPI has CUDA for Linux, and the CPU for Windows."""
+    has_nvidia_gpu = bool(shutil.which("nvidia-smi")) and _succeeds("nvidia-smi", "-L")
+    if sys.platform == "linux" and not has_nvidia_gpu:
+        return "cpu"
+    if sys.platform == "win32" and has_nvidia_gpu:
+        return "cu130"
+    return None
+
+
 def _install_torch() -> None:
-    """PyPI's torch is the CUDA build on Linux, of several GB, and the CPU build on Windows."""
-    nvidia = bool(shutil.which("nvidia-smi")) and _succeeds("nvidia-smi", "-L")
-    build = {("linux", False): "cpu", ("win32", True): "cu130"}.get((sys.platform, nvidia))
-    install = [*PIP_INSTALL, "--no-deps", f"{TORCH}+{build}"]
-    # pip's own settings may already lead to that build.
-    if build and not _succeeds(*install):
-        run(*install, "--index-url", f"{TORCH_INDEX}/{build}")
+    if build := _torch_build():
+        install = [*PIP_INSTALL, "--no-deps", f"{TORCH}+{build}"]
+        # pip's own settings may already lead to that build.
+        if not _succeeds(*install):
+            run(*install, "--index-url", f"{TORCH_INDEX}/{build}")
 
 
-def set_up(extras: str = "") -> None:
+def _install_with_uv(package: str) -> bool:
+    """Returns whether it worked. uv is several times faster than pip, but knows nothing of pip's settings."""
+    settings = _attempt(PYTHON, "-m", "pip", "config", "list").stdout
+    if b".index-url=" in settings or b".no-index=" in settings:  # The user wants nothing from PyPI itself.
+        return False
+    if not _succeeds(*PIP_INSTALL, "uv"):
+        return False
+    return _succeeds(PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "--editable", package)
+
+
+def set_up(extras: str = "") -> bool:
+    """Returns whether anything had to be installed."""
     if sys.version_info < (3, 11):  # noqa: UP036 (this runs before anything has checked the version)
         sys.exit(f"zimage needs Python 3.11 or later, and this is {sys.version.split()[0]}")
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    done = VENV / f".ready-{hashlib.sha256((ROOT / 'pyproject.toml').read_bytes() + extras.encode()).hexdigest()[:12]}"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Otherwise every process would compile torch's modules again.
+    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + extras.encode()).hexdigest()
+    done = VENV / f".ready-{digest[:12]}"
     if done.exists():
-        return
+        return False
     print(f"Setting up {VENV}", file=sys.stderr)
     if not (PYTHON.exists() and _succeeds(PYTHON, "-m", "pip", "--version")):
         venv.create(VENV, with_pip=True)
-    if not _succeeds(PYTHON, "-m", "pip", "show", "torch"):
+    if not _succeeds(PYTHON, "-c", "import importlib.metadata as m; m.version('torch')"):
         _install_torch()
-    run(*PIP_INSTALL, "--quiet", "--editable", f".{extras}", cwd=ROOT)
+    if not _install_with_uv(f".{extras}"):
+        run(*PIP_INSTALL, "--quiet", "--editable", f".{extras}", cwd=ROOT)
     done.touch()
+    return True

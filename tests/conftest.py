@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -30,6 +31,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    # The imports have made a million objects that never die, which every full collection would otherwise visit.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
