@@ -345,7 +345,7 @@ def test_without_metadata_no_prompt_is_anywhere(zimage):
     zimage(*generate, "-o", "private", "--no-metadata")
     assert not any("secret" in path.name or b"secret" in path.read_bytes() for path in Path("private").iterdir())
     zimage(*generate, "-o", "out")
-    assert "of earlier pictures, of which there are 1" in zimage(*generate, "-o", "out", "--no-metadata").err
+    assert "and metadata, and the folder has 1" in zimage(*generate, "-o", "out", "--no-metadata").err
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from zimage.batch.prompt_files import read_prompts
 from zimage.checkpoint.containers import gguf_file
 from zimage.checkpoint.containers.headers import read_header
 from zimage.checkpoint.lora.reading import from_tensors
-from zimage.cli.recall import recall
+from zimage.cli.from_picture import from_picture
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import MODEL_KEYS, info_entries, read_metadata, request_of
 from zimage.request.dialects import FIELDS
@@ -102,7 +102,7 @@ def test_any_record(tmp_path, version, changes):
     (chunks := PngImagePlugin.PngInfo()).add_text("zimage", json.dumps(RECORD | {"version": version} | changes))
     Image.new("RGB", (1, 1)).save(path := tmp_path / "a.png", pnginfo=chunks)
     with contextlib.suppress(ZImageError):
-        assert isinstance(recall(path, Request(), ModelSpec())[0], Request)
+        assert isinstance(from_picture(path, Request(), ModelSpec())[0], Request)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".webp"])

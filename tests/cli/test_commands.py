@@ -56,7 +56,7 @@ def test_a_choice_may_be_typed_in_capitals(generate, zimage):
     assert zimage("convert", "--model", "demo", "--quant", "Q8_0", "-o", "a.gguf", "--device", "cpu").out == "a.gguf\n"
 
 
-@pytest.mark.parametrize("before", [[], ["ops"], ["inspect", "a.png"], ["generate"], ["generate", "--format"]])
+@pytest.mark.parametrize("before", [[], ["ops"], ["inspect", "a.png"], ["generate"], ["generate", "--workers"]])
 @pytest.mark.parametrize("dashes", ["", "--"])
 def test_a_usage_error_shows_control_characters(zimage, before, dashes):
     result = zimage(*before, f"{dashes}\x1b]0;title\x07")
@@ -157,49 +157,32 @@ def imported_by(*arguments):
 @pytest.mark.parametrize("arguments", [["--help"], ["generate", "-p", "a cat", "-W", 9000]])
 def test_help_and_bad_flags_do_not_wait_for_torch(arguments):
     modules = imported_by(*arguments)
-    assert "click" in modules
-    assert modules.isdisjoint({"torch", "numpy", "pydantic"})
+    assert "typer" in modules
+    assert modules.isdisjoint({"torch", "numpy"})
 
 
 def test_a_picture_imports_no_slow_library(folder, tmp_path):
     modules = imported_by("generate", "-p", "a cat", "--model", folder, "-W", 16, "-H", 16, "-o", tmp_path / "a.png")
     assert (tmp_path / "a.png").exists()
-    assert modules.isdisjoint({"transformers", "diffusers", "huggingface_hub", "torch._dynamo", "sympy", "pydantic"})
-
-
-ENDING = """
-import atexit, os, sys, threading, time
-from zimage import __main__ as process
-
-class Library:
-    def __del__(self, write=os.write):
-        write(1, b"unloaded")
-
-def main():
-    threading.Thread(target=lambda: (time.sleep(0.05), print("thread"))).start()
-    atexit.register(print, "handler")
-    sys.exit(int(sys.argv[1]))
-
-sys.library, process.main = Library(), main
-process.run()
-"""
+    assert modules.isdisjoint({"transformers", "diffusers", "huggingface_hub", "torch._dynamo", "sympy", "rich"})
 
 
 @pytest.mark.parametrize(
-    ("program", "status", "variables", "last"),
-    [
-        ("zimage", 0, {}, ""),
-        ("zimage", 3, {}, "unloaded"),
-        ("zimage", 0, {"CUDA_INJECTION64_PATH": "profiler.so"}, "unloaded"),
-        ("notebook", 0, {}, "unloaded"),
-    ],
+    ("typed", "offered"),
+    [("gen", ["generate"]), ("generate --hires-str", ["--hires-strength"]), ("generate --quant q4", ["q4_1", "q4_0"])],
 )
-def test_a_success_skips_only_the_unloading(tmp_path, program, status, variables, last):
-    (tmp_path / program).write_text(ENDING)
-    environment = os.environ | {"PYTHONUNBUFFERED": "", "PYTHONPATH": str(ROOT)} | variables
-    command = [sys.executable, tmp_path / program, str(status)]
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout) == (status, f"thread\nhandler\n{last}")
+def test_the_shell_completes_commands_flags_and_choices(zimage, monkeypatch, typed, offered):
+    monkeypatch.setenv("_ZIMAGE_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"zimage {typed}")
+    monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
+    assert zimage().out.split() == offered
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have only Unicode names")
+def test_a_name_that_is_not_utf_8_passes_the_parser(generate, zimage):
+    name = os.fsdecode(b"caf\xe9.png")
+    assert generate("-o", name).files == [name]
+    assert generate("-i", name).code == zimage("inspect", name).code == 0
 
 
 def test_inspect_says_what_else_a_picture_carries(zimage):

@@ -1,6 +1,5 @@
 """Real commands, and the real process that they leave."""
 
-import json
 import os
 import re
 import shutil
@@ -14,11 +13,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tiny
 from tiny import ROOT
 
 from zimage.cli.warm import client, contact
+from zimage.cli.warm.held import identity
 from zimage.engine import Engine
+from zimage.request.inputs import InputLora
 from zimage.request.model import ModelSpec
+from zimage.request.request import Request
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
 DRAW = ["generate", "--model", "demo", "--device", "cpu", "-p", "a red circle", "-W", 32, "-H", 32, "--seed", 1]
@@ -30,6 +33,7 @@ def own_process(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     yield
     client.ask("stop")
+    shutil.rmtree(contact.folder(), ignore_errors=True)
 
 
 def start(*arguments, python=()):
@@ -63,7 +67,7 @@ def test_later_commands_use_it_as_if_it_were_not_there(zimage, monkeypatch):
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     out, err = start(*DRAW, "-o", "warm.png", python=["-X", "importtime"]).communicate()
-    assert (out, "torch" in err, "8/8" in err) == ("warm.png\n", False, True)
+    assert (out, "torch" in err, "typer" in err, "8/8" in err) == ("warm.png\n", False, False, True)
     assert cold.err.splitlines()[1] in err
     assert Path("warm.png").read_bytes() == Path("../cold.png").read_bytes() == Path("../a.png").read_bytes()
 
@@ -72,6 +76,16 @@ def test_later_commands_use_it_as_if_it_were_not_there(zimage, monkeypatch):
     assert zimage(*DRAW, "-i", "warm.png", "-o", "edit.png").code == 0
     Path("photo.jpg").write_text("not a picture")
     assert "photo.jpg is not a PNG" in zimage(*DRAW, "-i", "photo.jpg").err
+    assert warm_pid() == pid
+
+    with monkeypatch.context() as patch:
+        patch.setenv("ZIMAGE_MODEL", "demo")
+        assert zimage(DRAW[0], *DRAW[3:], "-o", "default.png").out == "default.png\n"
+    assert zimage(*DRAW, "--nonsense").code == 2
+    assert "Usage: zimage generate" in zimage("generate", "--help").out
+    piped = [sys.executable, "-m", "zimage", *map(str, DRAW), "-i", "/dev/stdin", "-o", "piped.png"]
+    subprocess.run(piped, input=Path("warm.png").read_bytes(), capture_output=True, check=True)
+    assert Path("piped.png").read_bytes() == Path("edit.png").read_bytes()
     assert warm_pid() == pid
 
     refused = zimage(*DRAW, "--cache")
@@ -86,7 +100,7 @@ def test_later_commands_use_it_as_if_it_were_not_there(zimage, monkeypatch):
     assert long.wait() == 130
     assert sorted(named) == sorted(path.name for path in Path().glob("many*"))
 
-    address = json.loads((contact.folder() / "contact.json").read_text())["address"]
+    address = (contact.folder() / "contact").read_bytes()[contact.KEY_BYTES :].decode()
     assert contact.folder().stat().st_mode & 0o077 == Path(address).parent.stat().st_mode & 0o077 == 0
     with pytest.raises(AuthenticationError):
         Client(address, authkey=b"a guess")
@@ -117,23 +131,57 @@ def test_it_gives_way_survives_a_kill_and_ends_when_idle(zimage, tmp_path):
 
     assert zimage(*draw, "--keep-warm", 0.03).code == 0
     wait_for_the_end(warm_pid())
-    assert not (contact.folder() / "contact.json").exists()
+    assert not (contact.folder() / "contact").exists()
+
+
+def test_a_suspended_command_holds_up_nothing_in_silence_and_stop_stops(zimage, tmp_path, monkeypatch):
+    (tmp_path / ("t" * 120)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / ("t" * 120)))
+    long = start(*DRAW, "--batch-count", 10_000, "-o", "many.png", "--keep-warm", 5)
+    assert long.stdout.readline() == "many-1.png\n"
+    long.send_signal(signal.SIGSTOP)
+    pid = warm_pid()
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    queued = start(*DRAW, "-o", "queued.png")
+    assert f"waiting for demo in process {pid}" in queued.stderr.readline()
+    assert f"stopped demo in process {pid}" in zimage("stop").err
+    wait_for_the_end(pid)
+    assert queued.communicate()[0] == "queued.png\n"
+    long.send_signal(signal.SIGCONT)
+    assert "ended" in long.communicate()[1]
+    assert long.returncode
+
+
+def test_a_folder_that_others_can_read_is_never_used(zimage):
+    contact.folder().mkdir()
+    contact.folder().chmod(0o755)
+    assert "not a folder of yours alone" in zimage(*DRAW, "--keep-warm", 5).err
 
 
 def test_an_environment_is_the_same_under_each_name_of_its_python(monkeypatch):
-    spec = ModelSpec(model="demo")
-    first = contact.identity(spec)
+    first = contact.installation()
     monkeypatch.setattr(sys, "executable", f"{sys.executable}3")
-    assert contact.identity(spec) == first
+    assert contact.installation() == first
     monkeypatch.setattr(sys, "prefix", "another")
-    assert contact.identity(spec) != first
+    assert contact.installation() != first
+
+
+def test_a_lora_is_not_taken_for_one_of_its_name_in_another_folder(pipe, reference, tmp_path, monkeypatch):
+    hashes = set()
+    for seed in (1, 2):
+        (tmp_path / str(seed)).mkdir()
+        monkeypatch.chdir(tmp_path / str(seed))
+        os.utime(tiny.save(Path("film.safetensors"), tiny.spelled(tiny.make_lora(reference, seed))), (1, 1))
+        [lora] = pipe.engine.prepare(Request(loras=(InputLora(Path("film.safetensors")),))).loras
+        hashes.add(lora.loaded.sha256)
+    assert len(hashes) == 2
 
 
 def test_a_file_is_the_same_from_any_folder(tmp_path):
     (tmp_path / "deep/inner").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "deep/inner")
     plain, roundabout, other = (
-        contact.identity(ModelSpec(vae=tmp_path / name)) for name in ("ae.sft", "deep/../ae.sft", "link/../ae.sft")
+        identity(ModelSpec(vae=tmp_path / name)) for name in ("ae.sft", "deep/../ae.sft", "link/../ae.sft")
     )
     assert plain == roundabout != other
 
@@ -151,9 +199,9 @@ def test_a_file_is_the_same_from_any_folder(tmp_path):
 )
 def test_a_default_and_its_value_are_the_same_model(first, second, alike):
     specs = [ModelSpec(model="demo", device="cpu", **choices) for choices in (first, second)]
-    assert len({contact.identity(spec)[0] for spec in specs}) == 1
+    assert identity(specs[0]) == identity(specs[1])
     for own, asked in (specs, reversed(specs)):
-        assert Engine.open(own).can_serve(ModelSpec(**contact.identity(asked)[1])) == alike
+        assert Engine.open(own).can_serve(asked) == alike
 
 
 def test_a_model_that_cannot_be_opened_leaves_nothing_running(zimage):

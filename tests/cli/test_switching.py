@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 from tiny import box_mask, make_lora, photo, psnr, spelled
 
 from zimage import ZImagePipeline
-from zimage.cli.remembered import config_file
+from zimage.cli.defaults import config_file
 from zimage.pictures.metadata import read_metadata
 
 DEMO = ["generate", "--model", "demo", "--device", "cpu", "--seed", 1]

@@ -6,8 +6,9 @@ import ops_doc
 import performance_doc
 import pytest
 from tiny import ROOT
+from typer.main import get_command
 
-from zimage import cli
+from zimage.cli.app import make_app
 
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -35,7 +36,7 @@ def test_links_lead_somewhere_and_tables_have_headers(page):
 
 def test_every_flag_is_documented():
     manual = (ROOT / "docs/command-line.md").read_text("utf-8")
-    commands = cli.make_app().commands
+    commands = get_command(make_app()).commands
     for command in [*commands.values(), *commands["ops"].commands.values()]:
         for option in command.params:
             if option.param_type_name == "option" and not option.hidden:

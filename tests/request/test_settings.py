@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+from typer.main import get_command
 
-from zimage import ZImagePipeline, cli
+from zimage import ZImagePipeline
+from zimage.cli.app import make_app
 from zimage.errors import InputError
 from zimage.pictures.reading import decode_images, from_python
 from zimage.request.dialects import FIELDS, Dialect
@@ -20,7 +22,7 @@ from zimage.serve.bodies import ImagesBody
 
 @pytest.mark.parametrize("setting", Request.settings().values(), ids=lambda setting: setting.name)
 def test_each_front_end_has_each_setting(setting):
-    flags = {flag for option in cli.make_app().commands["generate"].params for flag in option.opts}
+    flags = {flag for option in get_command(make_app()).commands["generate"].params for flag in option.opts}
     assert setting.as_flag.name in flags
     if setting.kind.is_plain:
         assert {setting.as_field.name, setting.argument} <= FIELDS.keys() & ImagesBody.model_fields.keys()
@@ -44,7 +46,11 @@ def test_a_setting_is_named_as_its_reader_spells_it(dialect, expected):
 def test_no_layer_under_the_command_names_a_settings_flag():
     flags = [setting.as_flag.name for setting in (Request.settings() | ModelSpec.settings()).values()]
     package = tiny.ROOT / "zimage"
-    lower = [path for path in package.rglob("*.py") if path.parent.name != "cli" and path.name != "dialects.py"]
+    lower = [
+        path
+        for path in package.rglob("*.py")
+        if "cli" not in path.relative_to(package).parts and path.name != "dialects.py"
+    ]
     assert [(path.name, flag) for path in lower for flag in flags if flag in path.read_text("utf-8")] == []
 
 

@@ -33,8 +33,7 @@ def announce(engine: "Engine", request: Resolved, ray: RayOptions | None = None)
     parts.append(f"CFG scale {request.guidance + 1:g}")
     for name, value in request.recorded_settings().items():
         if name not in ALWAYS_SHOWN:
-            shown = "" if value is True else f"{value:g}" if isinstance(value, float) else str(value)
-            parts.append(f"{name.replace('_', ' ')} {shown}".strip())
+            parts.append(_in_words(name, value))
     parts += (f"LoRA {lora.loaded.name} at {lora.strength:g}" for lora in request.loras)
     model = engine.description
     if ray:
@@ -44,9 +43,16 @@ def announce(engine: "Engine", request: Resolved, ray: RayOptions | None = None)
         attention = f", {model.attention} attention," if model.attention else ""
         parts.append(f"{model.variant} in {dtype_name(model.dtype)}{quant}{attention} on {model.device}")
     tell(", ".join(parts))
-    has_chosen = model.spec.quant or model.is_stored_quantized or model.name == "demo"
-    if not (ray or has_chosen) and (hint := faster_mode(model.device)):
+    needs_no_hint = ray or model.spec.quant or model.is_stored_quantized or model.name == "demo"
+    if not needs_no_hint and (hint := faster_mode(model.device)):
         tell(hint)
-    # A plan that streams is told as it is carried out.
+    # The engine itself prints a plan that streams, when it moves the layers.
     if not ray and not (plan := engine.plan(request)).streams:
         tell(str(plan))
+
+
+def _in_words(setting: str, value: object) -> str:
+    name = setting.replace("_", " ")
+    if value is True:
+        return name
+    return f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"

@@ -3,14 +3,13 @@
 import json
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
-
-import click
+from typing import TYPE_CHECKING, Annotated, Any
 
 from zimage.bench.protocol import BENCH_STEPS, WARM_UP_STEPS, bench_request
 from zimage.cli import options
 from zimage.cli.announcing import open_model
-from zimage.cli.remembered import with_defaults
+from zimage.cli.defaults import with_defaults
+from zimage.cli.options import option
 from zimage.cli.terminal import print_table
 from zimage.cli.warm import client
 from zimage.errors import InputError
@@ -30,29 +29,26 @@ PROFILED_KERNELS = 12
 TIMED_STEPS = Integer(WARM_UP_STEPS + 1, MAX_STEPS, f"the protocol has {BENCH_STEPS}")
 
 
-@click.command()
-@options.with_flags("asked", Request, only=["width", "height", "progressive", "cache"])
-@click.option("--steps", type=int, metavar="N", help=f"[default: {BENCH_STEPS}; with --quality, the model's]")
-@click.option("--random-weights", is_flag=True, help="The full-size model, with no file.")
-@options.as_json
-@click.option("--profile", is_flag=True, help="Show where a picture's time goes, for one size.")
-@click.option("--quality", is_flag=True, help="Compare each inexact mode's pictures with BF16's.")
-@click.option("--output", "-o", metavar="FILE", help="For --quality's sheet.")
-@options.with_flags("spec", ModelSpec, without=["control_net"])
 @options.with_imitation
+@options.with_flags("asked", Request, only=["width", "height", "progressive", "cache"])
+@options.with_flags("spec", ModelSpec, without=["control_net"])
 def bench(
     *,
     asked: Request,
-    steps: int | None,
-    random_weights: bool,
-    as_json: bool,
-    profile: bool,
-    quality: bool,
-    output: str | None,
+    steps: Annotated[
+        int | None, option(metavar="N", help=f"[default: {BENCH_STEPS}; with --quality, the model's]")
+    ] = None,
+    random_weights: Annotated[bool, option("--random-weights", help="The full-size model, with no file.")] = False,
+    as_json: options.AsJson = False,
+    profile: Annotated[bool, option("--profile", help="Show where a picture's time goes, for one size.")] = False,
+    quality: Annotated[bool, option("--quality", help="Compare each inexact mode's pictures with BF16's.")] = False,
+    output: Annotated[str | None, option("--output", "-o", metavar="FILE", help="For --quality's sheet.")] = None,
     spec: ModelSpec,
 ) -> None:
-    if (quality and (profile or random_weights)) or (output and not quality):
-        raise InputError("-o is for --quality, which takes neither --profile nor --random-weights; leave one out")
+    if quality and (profile or random_weights):
+        raise InputError("--quality takes neither --profile nor --random-weights; leave one out")
+    if output and not quality:
+        raise InputError("-o is for --quality; give that too, or leave it out")
     named_files = spec.diffusion_model or spec.llm or spec.vae or spec.tokenizer
     if random_weights and (spec.model not in (None, DEFAULT_MODEL) or named_files):
         raise InputError("--random-weights uses no model files; leave out either it or the flags that name them")
@@ -99,10 +95,9 @@ def _compare_quality(engine: "Engine", request: Request, destination: Destinatio
     sheet = contact_sheet(by_prompt, len(results), [plain, *modes])
     path = destination.write(Encoding(destination.path.suffix).encode(sheet))
     if as_json:
-        # JSON has no infinity, which is the PSNR of equal pictures.
         scores = {
-            mode: dict(zip(("psnr", "worst_psnr", "ssim"), (x if x < math.inf else None for x in rest), strict=True))
-            for mode, _, *rest in results[1:]
+            each.mode: {"psnr": _finite(each.psnr), "worst_psnr": _finite(each.worst_psnr), "ssim": each.ssim}
+            for each in results[1:]
         }
         print(json.dumps({"card": devices.device_name(device), "dtype": plain, "sheet": str(path), "modes": scores}))
         return
@@ -111,13 +106,18 @@ def _compare_quality(engine: "Engine", request: Request, destination: Destinatio
     print(printable(str(path)))
 
 
+def _finite(psnr: float) -> float | None:
+    """JSON has no infinity, which is the PSNR of equal pictures."""
+    return psnr if psnr < math.inf else None
+
+
 def _print_comparison(engine: "Engine", requests: list[Request]) -> None:
     from zimage import ops
     from zimage.bench import timing
     from zimage.cuda.card import why_no_kernels
 
-    def cells(result: dict[str, Any]) -> list[str]:
-        return [f"{result['it_per_s']:.2f}", f"{result['image_seconds']:.3f}"]
+    def cells(result: dict[str, Any] | None) -> list[str]:
+        return [f"{result['it_per_s']:.2f}", f"{result['image_seconds']:.3f}"] if result else ["-", "-"]
 
     no_kernels = why_no_kernels(engine.description.device)
     rows = [["size", "fused it/s", "s/picture", "unfused it/s", "s/picture", "speed-up"]]
@@ -126,7 +126,7 @@ def _print_comparison(engine: "Engine", requests: list[Request]) -> None:
         with ops.policy(kernels=False):
             plain = timing.measure(engine, request)
         ratio = f"{fused['it_per_s'] / plain['it_per_s']:.2f}x" if fused else "-"
-        rows.append([f"{plain['width']}x{plain['height']}", *(cells(fused) if fused else "--"), *cells(plain), ratio])
+        rows.append([f"{plain['width']}x{plain['height']}", *cells(fused), *cells(plain), ratio])
     print(
         printable(f"{plain['model']}, {plain['quant'] or plain['dtype']} on {plain['card']}, {requests[0].steps} steps")
     )

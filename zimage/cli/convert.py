@@ -1,32 +1,38 @@
 """`zimage convert`"""
 
 from pathlib import Path
-
-import click
+from typing import Annotated
 
 from zimage import files
 from zimage.cli import options
-from zimage.cli.remembered import with_defaults
+from zimage.cli.defaults import with_defaults
+from zimage.cli.options import choice_option, option
 from zimage.errors import CheckpointError, InputError
 from zimage.files import home_expanded
 from zimage.notices import printable
+from zimage.request.kinds import Choice
 from zimage.request.model import QUANT_MODES, ModelSpec
 
 SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")
-MODES = click.Choice(list(dict.fromkeys(SAFETENSORS_MODES + QUANT_MODES)), case_sensitive=False)
+MODES = Choice.of(SAFETENSORS_MODES + QUANT_MODES)
 
 
-@click.command()
-@click.option(
-    "--quant", type=MODES, required=True, help="int8, fp8 and nvfp4 make ComfyUI's safetensors, and the others GGUF."
-)
-@click.option("--output", "-o", type=Path, required=True, metavar="FILE", help="A .safetensors or .gguf file.")
 @options.with_flags("spec", ModelSpec, only=["model", "variant", "diffusion_model", "models_dir", "device"])
-def convert(*, quant: str, output: Path, spec: ModelSpec) -> None:
-    output = home_expanded(output)
+def convert(
+    *,
+    quant: Annotated[
+        str,
+        choice_option(
+            "--quant", choice=MODES, help="int8, fp8 and nvfp4 make ComfyUI's safetensors, and the others GGUF."
+        ),
+    ],
+    output: Annotated[Path, option("--output", "-o", metavar="FILE", help="A .safetensors or .gguf file.")],
+    spec: ModelSpec,
+) -> None:
+    quant, output = MODES.parse("--quant", quant), home_expanded(output)
     endings = (".safetensors", ".sft") if quant in SAFETENSORS_MODES else (".gguf",)
     if output.suffix.lower() not in endings:
-        raise InputError(f"{quant} is written as a {endings[0]} file, but the output is {output}; end it so")
+        raise InputError(f"{quant} is written as a {endings[0]} file, but the output is {output}; give it that ending")
     with files.writing(output):
         files.try_writing(output, exact=True)
 

@@ -1,16 +1,13 @@
 """`zimage info`"""
 
-import click
-
 from zimage import files
 from zimage.cli import options
-from zimage.cli.remembered import config_file, remembered, with_defaults
+from zimage.cli.defaults import config_file, read_defaults, with_defaults
 from zimage.cli.warm import client
 from zimage.notices import printable
 from zimage.request.model import ModelSpec
 
 
-@click.command()
 @options.with_flags("spec", ModelSpec, only=["device", "dtype"])
 def info(*, spec: ModelSpec) -> None:
     from zimage import devices
@@ -29,7 +26,7 @@ def info(*, spec: ModelSpec) -> None:
     print(f"dtype     {devices.dtype_name(dtype)}, in which Z-Image's weights take {needed:.1f} GiB")
     print(printable(f"cache     {files.cache_folder()}"))
     print(printable(f"config    {config_file()}{'' if config_file().exists() else ' (absent)'}"))
-    for name, (typed, origin) in remembered().items():
+    for name, (typed, origin) in read_defaults().items():
         print(printable(f"default   --{name.replace('_', '-')} {typed}, from {origin}"))
     print(printable(f"warm      {client.ask('status') or 'no model'}"))
     if unseen := why_gpu_unseen():

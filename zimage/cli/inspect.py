@@ -3,9 +3,9 @@
 import json
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-import click
+import typer
 
 from zimage.files import home_expanded, reading
 from zimage.notices import printable
@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 SIZES = ("layers", "dim", "head_dim", "ffn_dim", "widths", "places", "refining")
 
 
-@click.command(epilog="FILE is a picture, or a safetensors or GGUF file.")
-@click.argument("file", type=Path)
-def inspect(file: Path) -> None:
+def inspect(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A picture, or a safetensors or GGUF file.")],
+) -> None:
     with reading(file), home_expanded(file).open("rb") as stream:
         opening = stream.read(12)
     is_picture = opening.startswith((b"\x89PNG", b"\xff\xd8\xff")) or opening[8:] == b"WEBP" or opening[4:8] == b"ftyp"
-    (_picture if is_picture else _weights)(home_expanded(file))
+    if is_picture:
+        _picture(home_expanded(file))
+    else:
+        _weights(home_expanded(file))
 
 
 def _picture(file: Path) -> None:

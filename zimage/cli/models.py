@@ -1,9 +1,7 @@
 """`zimage models`"""
 
-import click
-
 from zimage.cli import options
-from zimage.cli.remembered import config_file, with_defaults
+from zimage.cli.defaults import config_file, models_folder
 from zimage.errors import InputError
 from zimage.notices import printable
 from zimage.request.dialects import SETTINGS
@@ -11,10 +9,9 @@ from zimage.request.folders import SUBFOLDERS, NamedFiles
 from zimage.request.model import ModelSpec
 
 
-@click.command()
 @options.with_flags("spec", ModelSpec, only=["models_dir"])
 def models(*, spec: ModelSpec) -> None:
-    folder = with_defaults(spec, own_model=True).located().models_dir
+    folder = models_folder(spec)
     if not folder:
         raise InputError(f"name ComfyUI's models folder with --models-dir, or as models_dir in {config_file()}")
     for setting in SUBFOLDERS:

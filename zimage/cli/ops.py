@@ -4,10 +4,9 @@ import csv
 import json
 import sys
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-import click
+import typer
 
 from zimage.cli import options
 from zimage.cli.terminal import print_table
@@ -18,22 +17,22 @@ from zimage.request.model import ModelSpec
 if TYPE_CHECKING:
     from zimage.conformance.timing import Timing
 
-ops = click.Group()
-with_names = click.argument("names", nargs=-1, metavar="[OP]...")
-ALL_BY_DEFAULT = "With no OP, it takes them all."
+ops = options.make_typer(no_args_is_help=True)
+Names = Annotated[
+    list[str] | None, typer.Argument(metavar="OP", help="The ops' names. [default: all]", show_default=False)
+]
 
 
-@ops.command(epilog=ALL_BY_DEFAULT)
-@with_names
+@ops.command()
 @options.with_flags("spec", ModelSpec, only=["device"])
 @options.with_imitation
-def test(*, names: Sequence[str], spec: ModelSpec) -> None:
+def test(*, names: Names = None, spec: ModelSpec) -> None:
     """Check every declared case: kernels on a GPU, references on a CPU."""
     from zimage import devices
     from zimage.conformance.checking import Outcome, check
     from zimage.conformance.trials import choose_ops, compile_ahead, trials
 
-    chosen = choose_ops(names)
+    chosen = choose_ops(names or [])
     where = devices.choose_device(spec.device)
     compile_ahead(chosen, where)
     total: Counter[tuple[Outcome, str]] = Counter()
@@ -53,12 +52,10 @@ def test(*, names: Sequence[str], spec: ModelSpec) -> None:
         sys.exit(1)
 
 
-@ops.command(epilog=ALL_BY_DEFAULT)
-@with_names
+@ops.command()
 @options.with_flags("spec", ModelSpec, only=["device"])
-@options.as_json
 @options.with_imitation
-def bench(*, names: Sequence[str], spec: ModelSpec, as_json: bool) -> None:
+def bench(*, names: Names = None, spec: ModelSpec, as_json: options.AsJson = False) -> None:
     """Time the large cases on a GPU, beside torch and a plain copy."""
     from zimage import devices
     from zimage.bench.timing import versions
@@ -66,7 +63,7 @@ def bench(*, names: Sequence[str], spec: ModelSpec, as_json: bool) -> None:
     from zimage.conformance.trials import choose_ops, compile_ahead, trials
     from zimage.cuda.card import why_no_kernels
 
-    chosen = choose_ops(names)
+    chosen = choose_ops(names or [])
     where = devices.choose_device(spec.device)
     if reason := why_no_kernels(where):
         raise InputError(f"there are no kernels to time, as {reason}; `zimage ops test` checks the references")
@@ -95,16 +92,16 @@ def _cells(times: "Timing") -> list[str]:
     return [*rates, *(f"{seconds / times.seconds:.2f}x" if seconds else "-" for seconds in times[2:])]
 
 
-@ops.command(epilog=ALL_BY_DEFAULT)
-@with_names
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-def support(*, names: Sequence[str], as_csv: bool) -> None:
+@ops.command()
+def support(
+    *, names: Names = None, as_csv: Annotated[bool, options.option("--csv", help="Print CSV.")] = False
+) -> None:
     """Print what each backend runs, for each op and type."""
     from zimage.conformance import support as table
     from zimage.conformance.trials import choose_ops
 
     rows = [["op", "type", *table.BACKENDS]]
-    rows += [[op.name, kind, *cells] for op in choose_ops(names) for kind, cells in table.support(op).items()]
+    rows += [[op.name, kind, *cells] for op in choose_ops(names or []) for kind, cells in table.support(op).items()]
     if as_csv:
         csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
     else:

@@ -1,10 +1,12 @@
 """Flags, made from the declarations of the settings."""
 
 import functools
-from collections.abc import Callable, Collection
-from typing import Any
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from typing import Annotated, Any
 
-import click
+import typer
+from typer.core import TyperCommand
 
 from zimage.errors import InputError
 from zimage.request.kinds import Choice, Integer, Switch
@@ -12,70 +14,106 @@ from zimage.request.model import ModelSpec
 from zimage.request.settings import Declared, Setting, check_all
 from zimage.service.cluster import RayOptions
 
-Command = Callable[..., None]
+Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
 IMITATED_SMS = Choice.of(("75", "80", "86", "89"))
 GROUPS = ("Picture", "Output", "Exploring", "Photos", "Guidance", "Sampling", "Many pictures", "Model", "Options")
 
 
-class GroupedOption(click.Option):
-    def __init__(self, *arguments: Any, group: str, **details: Any) -> None:
-        super().__init__(*arguments, **details)
-        self.group = group
+def make_typer(**details: Any) -> typer.Typer:
+    """Help and errors are plain text: Rich would cut long flags short, and read `[default: 8]` as markup."""
+    context_settings = {"help_option_names": ["-h", "--help"]}
+    return typer.Typer(context_settings=context_settings, rich_markup_mode=None, **details)
 
 
-class GroupedCommand(click.Command):
+class GroupedCommand(TyperCommand):
     """Its help has a heading for each task."""
 
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+    def format_options(self, ctx: Any, formatter: Any) -> None:
         for group in GROUPS:
-            own = (each for each in self.get_params(ctx) if getattr(each, "group", "Options") == group)
-            with formatter.section(group):
-                formatter.write_dl([record for each in own if (record := each.get_help_record(ctx))])
+            own = [
+                each for each in self.get_params(ctx) if (getattr(each, "rich_help_panel", "") or "Options") == group
+            ]
+            if lines := [line for each in own if (line := each.get_help_record(ctx))]:
+                with formatter.section(group):
+                    formatter.write_dl(lines)
 
 
-def option(group: str, *names: str, **details: Any) -> Decorator:
-    return click.option(*names, cls=GroupedOption, group=group, **details)
+def option(*names: str, group: str = "Options", **details: Any) -> Any:
+    """The help states any default in its own words."""
+    details.setdefault("show_default", False)
+    return typer.Option(*names, rich_help_panel=group, **details)
 
 
-no_metadata = option("Output", "--no-metadata", is_flag=True, help="Keep the prompt and settings out of the pictures.")
-ray_address = option(
-    "Many pictures", "--ray-address", metavar="HOST:PORT", help="A running Ray cluster. [default: this machine]"
-)
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one object.")
+def choice_option(*names: str, choice: Choice, **details: Any) -> Any:
+    """The value stays text, for `choice.parse` to check."""
+    return option(*names, metavar=choice.metavar, autocompletion=lambda: list(choice.titles), **details)
+
+
+NoMetadata = Annotated[
+    bool, option("--no-metadata", group="Output", help="Keep the prompt and settings out of the pictures.")
+]
+RayAddress = Annotated[
+    str | None,
+    option(group="Many pictures", metavar="HOST:PORT", help="A running Ray cluster. [default: this machine]"),
+]
+AsJson = Annotated[bool, option("--json", help="Print one object.")]
 
 
 def with_flags(
     parameter: str, declared: type[Declared], only: Collection[str] | None = None, without: Collection[str] = ()
 ) -> Decorator:
     """Gives a command a flag for each setting. They reach it together, as its `parameter` of the type `declared`."""
-    settings = [each for name, each in declared.settings().items() if name in (only or [name]) and name not in without]
+    names = [name for name in only or declared.settings() if name not in without]
+    settings = [each for name, each in declared.settings().items() if name in names]
+    usual_group = "Model" if declared is ModelSpec else "Picture"
 
     def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def parse_and_run(**arguments: Any) -> None:
+        def parse_and_run(**arguments: Any) -> Any:
             typed = {each: arguments.pop(each.name) for each in settings}
-            parsers = {
-                each.name: functools.partial(each.as_flag.parse, text)
-                for each, text in typed.items()
-                if text not in (None, ())
-            }
-            command(**arguments, **{parameter: declared(**check_all(parsers))})
+            given = {each: text for each, text in typed.items() if text not in (None, [])}
+            values = check_all({each.name: functools.partial(each.as_flag.parse, text) for each, text in given.items()})
+            return command(**arguments, **{parameter: declared(**values)})
 
-        for each in reversed(settings):
-            _flag(each, each.group or ("Model" if declared is ModelSpec else "Picture"))(parse_and_run)
-        return parse_and_run
+        flags = [_flag(each, each.group or usual_group) for each in settings]
+        return with_parameters(parse_and_run, command, flags, instead_of=parameter)
 
     return decorate
 
 
-def _flag(setting: Setting, group: str) -> Decorator:
+def with_parameters(
+    wrapper: Command, command: Command, added: Iterable[inspect.Parameter], instead_of: str | None = None
+) -> Command:
+    """Typer reads a function's signature, so the wrapper is given the command's, with these parameters added."""
+    parameters = list(inspect.signature(command).parameters.values())
+    if instead_of:
+        place = [each.name for each in parameters].index(instead_of)
+        parameters[place : place + 1] = added
+    else:
+        parameters += added
+    wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
+
+
+def keyword(name: str, annotation: Any, flag: Any, default: Any = None) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[annotation, flag]
+    )
+
+
+def _flag(setting: Setting, group: str) -> inspect.Parameter:
     flag, kind = setting.as_flag.name, setting.kind
     if isinstance(kind, Switch):
-        return option(group, f"{flag}/--no-{flag.removeprefix('--')}", setting.name, default=None, help=setting.help)
-    names = flag, *setting.other_flags, setting.name
-    return option(group, *names, metavar=kind.metavar, multiple=kind.repeats, help=setting.help)
+        both = f"{flag}/--no-{flag.removeprefix('--')}"
+        return keyword(setting.name, bool | None, option(both, group=group, help=setting.help))
+    names = flag, *setting.other_flags
+    if isinstance(kind, Choice):
+        return keyword(setting.name, str | None, choice_option(*names, choice=kind, group=group, help=setting.help))
+    annotation = list[str] | None if kind.repeats else str | None
+    return keyword(setting.name, annotation, option(*names, metavar=kind.metavar, group=group, help=setting.help))
 
 
 def ray_options(flag: str, count: int | None, address: str | None) -> RayOptions | None:
@@ -89,13 +127,7 @@ def ray_options(flag: str, count: int | None, address: str | None) -> RayOptions
 def with_imitation(command: Command) -> Command:
     """Gives a command `--as-sm`."""
 
-    @click.option(
-        "--as-sm",
-        metavar=IMITATED_SMS.metavar,
-        help="Run an older card's code on this one. The times stay this card's.",
-    )
-    @functools.wraps(command)
-    def imitate_and_run(as_sm: str | None, **arguments: Any) -> None:
+    def imitate_and_run(as_sm: str | None, **arguments: Any) -> Any:
         if as_sm is None:
             return command(**arguments)
         sm = int(IMITATED_SMS.parse("--as-sm", as_sm))
@@ -104,4 +136,6 @@ def with_imitation(command: Command) -> Command:
         with imitating(sm):
             return command(**arguments)
 
-    return imitate_and_run
+    help = "Run an older card's code on this one. The times stay this card's."
+    flag = keyword("as_sm", str | None, choice_option("--as-sm", choice=IMITATED_SMS, help=help))
+    return with_parameters(imitate_and_run, command, [flag])

@@ -1,11 +1,8 @@
 """stable-diffusion.cpp's flags that change no picture, and have nothing to do here. They are accepted and hidden."""
 
-import functools
 from typing import Any
 
-import click
-
-from zimage.cli.options import Command
+from zimage.cli.options import Command, keyword, option, with_parameters
 from zimage.request.kinds import Choice
 
 SWITCHES = (
@@ -16,15 +13,16 @@ WITH_VALUES = ("-t", "--threads", "--vae-tile-size", "--vae-tile-overlap", "--lo
 
 
 def with_other_flags(command: Command) -> Command:
-    @click.option(*SWITCHES, "switches", count=True, hidden=True, expose_value=False)
-    @click.option(*WITH_VALUES, "with_values", multiple=True, hidden=True, expose_value=False)
-    @click.option("--rng", hidden=True)
-    @click.option("--mode", "-M", hidden=True)
-    @functools.wraps(command)
-    def check_and_run(rng: str | None, mode: str | None, **arguments: Any) -> None:
+    def check_and_run(switches: bool, with_values: str | None, rng: str, mode: str, **arguments: Any) -> Any:
         # Any other value of these would change the picture.
-        Choice.of(["cpu"]).parse("--rng", rng or "cpu")
-        Choice.of(["img_gen"]).parse("--mode", mode or "img_gen")
-        command(**arguments)
+        Choice.of(["cpu"]).parse("--rng", rng)
+        Choice.of(["img_gen"]).parse("--mode", mode)
+        return command(**arguments)
 
-    return check_and_run
+    flags = [
+        keyword("switches", bool, option(*SWITCHES, hidden=True), default=False),
+        keyword("with_values", str | None, option(*WITH_VALUES, hidden=True)),
+        keyword("rng", str, option("--rng", hidden=True), default="cpu"),
+        keyword("mode", str, option("--mode", "-M", hidden=True), default="img_gen"),
+    ]
+    return with_parameters(check_and_run, command, flags)

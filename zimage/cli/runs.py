@@ -1,22 +1,24 @@
-"""The part of `zimage generate` that needs the model. It runs in the command's process, or in the warm one."""
+"""The work of `zimage generate`. It runs in the command's own process, or in the warm one."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zimage.batch.folder import holding, shows_prompt
 from zimage.batch.manifest import check_manifest, write_manifest
 from zimage.batch.prompt_files import Row, with_seeds
-from zimage.cli.announcing import announce
-from zimage.cli.recall import notice_other_weights
+from zimage.cli.announcing import announce, open_model
+from zimage.cli.from_picture import notice_other_weights
+from zimage.cli.sweeping import Axis
 from zimage.notices import printable, tell
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record
 from zimage.pictures.reading import decode_images
 from zimage.pictures.saving import Destination
+from zimage.pictures.sheets import save_grid
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.service.cluster import RayOptions
@@ -26,6 +28,36 @@ if TYPE_CHECKING:
     from zimage.engine import Engine
 
 OpenEngine = Callable[[], "Engine"]
+
+
+class Sheet(NamedTuple):
+    """A contact sheet of all the pictures."""
+
+    axes: list[Axis]
+    path: Path | None = None
+
+
+@dataclass(frozen=True)
+class Drawing:
+    pictures: Callable[[OpenEngine], list[Path]]
+    """It draws and saves them, and returns their files."""
+    spec: ModelSpec
+    minutes: float
+    """How long the model is to stay warm."""
+    sheet: Sheet | None
+    on_ray: bool = False
+
+    def run(self, open_engine: OpenEngine) -> None:
+        paths = self.pictures(open_engine)
+        if self.sheet:
+            axes, path = self.sheet
+            headings = axes[0].labels if axes else []
+            row_labels = axes[1].labels if len(axes) > 1 else []
+            print(printable(str(save_grid(paths, headings, row_labels, path))))
+
+    def run_here(self) -> None:
+        # With Ray, this process only checks the rows and writes the files.
+        self.run(lambda: open_model(replace(self.spec, device="cpu") if self.on_ray else self.spec))
 
 
 @dataclass(frozen=True)
@@ -40,6 +72,8 @@ class PromptRun:
     """The record of a picture that is being drawn again, or nothing."""
 
     def __call__(self, open_engine: OpenEngine) -> list[Path]:
+        for request in self.requests:
+            request.check()  # A mistake should not wait for a download.
         photos: dict[str, Any] = decode_images(self.requests[0]).images
         requests = [replace(request, **photos) for request in self.requests]
         engine = open_engine()
@@ -86,7 +120,7 @@ class FileRun:
             announce(engine, engine.prepare(tasks[0].request, check_memory=False), ray)
             tell(f"{len(pending)} of {len(tasks)} pictures are still to be drawn")
             if not encoding.metadata and (showing := sum(map(shows_prompt, folder.found.values()))):
-                tell(f"prompts stay in the names and any metadata of earlier pictures, of which there are {showing}")
+                tell(f"earlier pictures keep the prompts in their names and metadata, and the folder has {showing}")
             folder.remove_drafts()
             folder.set_aside_outdated()
             if has_manifest:

@@ -4,14 +4,13 @@ import functools
 import importlib.util
 import re
 import threading
-from collections.abc import Sequence
 from pathlib import Path
-
-import click
+from typing import Annotated
 
 from zimage.cli import options
 from zimage.cli.announcing import open_model
-from zimage.cli.remembered import with_defaults
+from zimage.cli.defaults import with_defaults
+from zimage.cli.options import option
 from zimage.cli.warm import client
 from zimage.errors import InputError
 from zimage.files import home_expanded
@@ -22,32 +21,31 @@ from zimage.request.model import DEFAULT_MODEL, ModelSpec
 SERVING_PACKAGES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
 
 
-@click.command(context_settings={"show_default": True})
-@click.option("--host", default="127.0.0.1", help="Any address but this machine's own needs --api-key.")
-@click.option("--port", default=8000, metavar="N", help="0 takes a free one.")
-@click.option("--api-key", envvar="ZIMAGE_API_KEY", show_envvar=True, help="What clients must send as a bearer.")
-@click.option("--queue", default=64, metavar="N", help="Requests that each GPU accepts at a time.")
-@click.option(
-    "--lora-dir", type=Path, metavar="FOLDER", help="LoRAs that requests may name. [default: those in --models-dir]"
-)
-@click.option("--gallery", type=Path, metavar="FOLDER", help="For the page's pictures. [default: in your data folder]")
-@click.option("--allow-origin", multiple=True, metavar="URL", help="A web app that may call the APIs.")
-@options.no_metadata
-@click.option("--replicas", type=int, metavar="N", help="Serve from so many GPUs, on Ray.")
-@options.ray_address
 @options.with_flags("spec", ModelSpec)
 def serve(
     *,
-    host: str,
-    port: int,
-    api_key: str | None,
-    queue: int,
-    lora_dir: Path | None,
-    gallery: Path | None,
-    allow_origin: Sequence[str],
-    no_metadata: bool,
-    replicas: int | None,
-    ray_address: str | None,
+    host: Annotated[
+        str, option(metavar="ADDRESS", show_default=True, help="Any address but this machine's own needs --api-key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, option(metavar="N", show_default=True, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, option(metavar="KEY", envvar="ZIMAGE_API_KEY", help="What clients must send as a bearer.")
+    ] = None,
+    queue: Annotated[
+        int, option(metavar="N", show_default=True, help="Requests that each GPU accepts at a time.")
+    ] = 64,
+    lora_dir: Annotated[
+        Path | None, option(metavar="FOLDER", help="LoRAs that requests may name. [default: those in --models-dir]")
+    ] = None,
+    gallery: Annotated[
+        Path | None, option(metavar="FOLDER", help="For the page's pictures. [default: in your data folder]")
+    ] = None,
+    allow_origin: Annotated[list[str] | None, option(metavar="URL", help="A web app that may call the APIs.")] = None,
+    no_metadata: options.NoMetadata = False,
+    replicas: Annotated[
+        int | None, option(group="Many pictures", metavar="N", help="Serve from so many GPUs, on Ray.")
+    ] = None,
+    ray_address: options.RayAddress = None,
     spec: ModelSpec,
 ) -> None:
     if not all(map(importlib.util.find_spec, SERVING_PACKAGES)):
@@ -72,7 +70,7 @@ def serve(
         lora_dir = spec.models_dir / "loras"
     if lora_dir and not (lora_dir := home_expanded(lora_dir).absolute()).is_dir():
         raise InputError(f"--lora-dir {lora_dir} is not a folder")
-    origins = list(map(_origin, allow_origin))
+    origins = list(map(_origin, allow_origin or []))
     kept = Gallery(
         home_expanded(gallery).absolute() if gallery else user_data_path("zimage", appauthor=False) / "gallery"
     )

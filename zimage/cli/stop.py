@@ -1,12 +1,9 @@
 """`zimage stop`"""
 
-import click
-
 from zimage.cli.warm import client
 from zimage.notices import tell
 
 
-@click.command()
 def stop() -> None:
     stopped = client.ask("stop")
     tell(f"stopped {stopped}" if stopped else "no model is being kept warm")

@@ -2,14 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from zimage.errors import InputError
+from zimage.notices import tell
 from zimage.request.dialects import FIELDS
+from zimage.request.folders import NamedFiles
 from zimage.request.inputs import LORA_STRENGTH
 from zimage.request.kinds import shown
-from zimage.request.request import Request
+from zimage.request.lora_tags import with_lora_files
+from zimage.request.request import REPLACES, Request
+from zimage.request.settings import Spelling
 
 MAX_CELLS = 400
 
@@ -25,7 +29,7 @@ class Axis:
 
 
 def parse_sweeps(typed: Sequence[str]) -> list[Axis]:
-    """Returns the grid's columns, and then any rows. Values that hold commas are parted by `|`."""
+    """Returns the grid's columns, and then any rows. If the values contain commas, `|` separates them."""
     axes = []
     for text in typed:
         name, _, values = text.partition("=")
@@ -40,30 +44,49 @@ def parse_sweeps(typed: Sequence[str]) -> list[Axis]:
     return axes
 
 
-def swept(request: Request, axes: list[Axis]) -> list[Request]:
+def swept(request: Request, axes: list[Axis], lora_folder: NamedFiles) -> list[Request]:
     """Returns the grid's requests, row by row."""
-    changes = [_change(request, axis.name) for axis in reversed(axes)]
+    _tell_of_replaced_settings(request, axes)
+    axes = axes[::-1]
     requests = []
-    for values in itertools.product(*(axis.values for axis in reversed(axes))):
-        requests.append(request)
-        for change, value in zip(changes, values, strict=True):
-            requests[-1] = change(requests[-1], value)
+    for values in itertools.product(*(axis.values for axis in axes)):
+        typed = {axis.name: value for axis, value in zip(axes, values, strict=True)}
+        cell = request
+        for name, value in typed.items():
+            if spelling := _spelling(name):
+                cell = cell.overridden({spelling.setting.name: spelling.parse(value)})
+        # A swept seed of -1 asks for a random one, and a swept prompt may have LoRA tags.
+        cell = with_lora_files(replace(cell, seed=request.seed) if cell.seed is None else cell, lora_folder)
+        for name, value in typed.items():
+            if not _spelling(name):
+                cell = _with_lora_strength(cell, name, value)
+        requests.append(cell)
     return requests
 
 
-def _change(base: Request, name: str) -> Callable[[Request, str], Request]:
+def _spelling(name: str) -> Spelling | None:
+    """Returns None for the strength of a LoRA."""
+    if name.partition(":")[0] == "lora":
+        return None
     if spelling := FIELDS.get(name.replace("-", "_")):
-        return lambda request, value: request.overridden({spelling.setting.name: spelling.parse(value)})
-    kind, _, wanted = name.partition(":")
-    if kind != "lora":
-        raise InputError(f"--sweep cannot change {shown(name)}; try lora, lora:NAME or one of {', '.join(FIELDS)}")
-    chosen = [index for index, lora in enumerate(base.loras or ()) if wanted in ("", *lora.names)]
+        return spelling
+    raise InputError(f"--sweep cannot change {shown(name)}; try lora, lora:NAME or one of {', '.join(FIELDS)}")
+
+
+def _tell_of_replaced_settings(request: Request, axes: list[Axis]) -> None:
+    for axis in axes:
+        spelling = _spelling(axis.name)
+        for replaced in REPLACES.get(spelling.setting.name, ()) if spelling else ():
+            if getattr(request, replaced) is not None:
+                tell(f"`{replaced}` has no effect, since --sweep {axis.name} takes its place.")
+
+
+def _with_lora_strength(request: Request, axis_name: str, value: str) -> Request:
+    loras, wanted = list(request.loras or ()), axis_name.partition(":")[2]
+    chosen = [index for index, lora in enumerate(loras) if not wanted or wanted in lora.names]
     if len(chosen) != 1:
-        raise InputError(f"--sweep {name} fits {len(chosen)} of the LoRAs; give one with --lora, and sweep lora:NAME")
-
-    def with_strength(request: Request, value: str) -> Request:
-        loras = list(request.loras or ())
-        loras[chosen[0]] = replace(loras[chosen[0]], strength=LORA_STRENGTH.parse("the strength", value))
-        return replace(request, loras=tuple(loras))
-
-    return with_strength
+        raise InputError(
+            f"--sweep {axis_name} fits {len(chosen)} of the LoRAs; give one with --lora, and sweep lora:NAME"
+        )
+    loras[chosen[0]] = replace(loras[chosen[0]], strength=LORA_STRENGTH.parse("the strength", value))
+    return replace(request, loras=tuple(loras))

@@ -30,6 +30,8 @@ MASK_PADDING = 32
 CONTROL_STRENGTH = 0.75
 # The control strength of a picture that asks nothing of a ControlNet.
 NO_CONTROL = -1
+# A newer value of each of these takes the place of an older value of the others.
+REPLACES = {"steps": ["sigmas"], "scheduler": ["sigmas"], "sigmas": ["scheduler"]}
 SAMPLER = Choice(
     {
         "euler": "Euler",
@@ -258,11 +260,7 @@ class Request(PictureSettings[None]):
 
     def overridden(self, settings: Mapping[str, Any]) -> "Request":
         """Returns the request with these settings, and without any that they contradict."""
-        dropped: dict[str, Any] = {}
-        if settings.keys() & {"steps", "scheduler"}:
-            dropped["sigmas"] = None
-        if "sigmas" in settings:
-            dropped["scheduler"] = None
+        dropped: dict[str, Any] = {replaced: None for name in settings for replaced in REPLACES.get(name, ())}
         for name, each in self.settings().items():
             if each.needs in settings and not settings[each.needs]:
                 dropped[name] = None

@@ -21,6 +21,6 @@ class LoraCache:
     def read(self, path: Path) -> Lora:
         try:
             with reading(path):
-                return self._read(path, version_of(path.stat()))
+                return self._read(path, (path.resolve(), version_of(path.stat())))
         except CheckpointError as error:
             raise LoraError(str(error)) from None

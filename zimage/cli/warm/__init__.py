@@ -1,1 +1,1 @@
-"""`--keep-warm`: a background process holds the model, and runs the part of each command that needs it."""
+"""`--keep-warm`: a background process holds the model, and runs each `generate` command that can use it."""

@@ -1,94 +1,135 @@
-"""The command's side. It imports no torch."""
+"""The command's side. It imports neither torch nor the parser."""
 
-import contextlib
 import os
 import shutil
-import subprocess
+import stat
 import sys
-from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol
 
-import zimage
 from zimage import files
-from zimage.cli.announcing import open_model
 from zimage.cli.warm import contact
 from zimage.errors import ZImageError
-from zimage.request.model import ModelSpec
 
-Result = TypeVar("Result")
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
 MAX_ATTEMPTS = 20
+LOST = "error: the warm process ended during this command; run the command again"
 
 
-def run(work: Callable[..., Result], spec: ModelSpec, minutes: float | None) -> Result:
-    """Calls `work` with a function that opens the model: in the warm process if there is one, or one is asked for."""
+class Work(Protocol):
+    @property
+    def minutes(self) -> float: ...
+
+    @property
+    def on_ray(self) -> bool: ...
+
+    def run_here(self) -> None: ...
+
+
+def hand_over(arguments: list[str]) -> int | None:
+    """Has a warm process parse and run `generate`. Returns the exit status, or None if none took it."""
+    if any(map(_names_a_stream, arguments)) or not (connection := contact.connect()):
+        return None
+    kind, status = _converse(connection, {"question": "arguments", "arguments": arguments} | _surroundings())
+    return status if kind == "exit" else None
+
+
+def run(work: Work) -> int:
+    """Runs parsed work in the warm process, if there is one or one is asked for. Returns the exit status."""
+    import pickle
+
+    if work.on_ray:
+        ask("give way")
     for _ in range(MAX_ATTEMPTS):
-        connection = contact.connect() or (_start() if minutes else None)
+        connection = None if work.on_ray else contact.connect() or (_start() if work.minutes else None)
         if connection is None:
-            return work(lambda: open_model(spec))
-        with connection:
-            if _is_accepted(connection, contact.identity(spec)):
-                connection.send(contact.Command(work, spec, minutes, _terminal()))
-                return cast(Result, _relay(connection))
+            work.run_here()
+            return 0
+        kind, status = _converse(connection, {"question": "work", "work": pickle.dumps(work)} | _surroundings())
+        if kind == "exit":
+            return int(status)
     raise ZImageError("the warm process keeps giving way to other commands; try again without --keep-warm")
 
 
 def ask(question: str) -> str | None:
     """Sends "status", "stop" or "give way", and returns the process's description of itself, if there is one."""
     if connection := contact.connect():
-        with connection, contextlib.suppress(EOFError, OSError):
-            connection.send((question, None))
-            return str(connection.recv())
+        kind, description = _converse(connection, {"question": question})
+        return description if kind == "answer" else None
     return None
 
 
-def _is_accepted(connection: Connection, identity: contact.Identity) -> bool:
-    """Waits for this command's turn. A process with another model ends instead."""
+def _converse(connection: "Connection", message: contact.Message) -> tuple[str, Any]:
+    """Prints the process's output, and returns its last pair. A process that ends before it begins has declined."""
+    has_begun = is_interrupted = False
+    with connection:
+        try:
+            connection.send(message)
+        except OSError:
+            return "declined", None
+        while True:
+            try:
+                kind, value = connection.recv()
+                if kind in ("stdout", "stderr"):
+                    print(value, end="", file=getattr(sys, kind), flush=True)
+                elif kind == "begun":
+                    has_begun = True
+                else:
+                    return kind, value
+            except KeyboardInterrupt:
+                if is_interrupted or not has_begun:
+                    raise
+                is_interrupted = True
+                connection.send("interrupt")  # It still saves and names the pictures that are finished.
+            except (EOFError, OSError):
+                if not has_begun:
+                    return "declined", None
+                print(LOST, file=sys.stderr)
+                return "exit", 1
+
+
+def _names_a_stream(argument: str) -> bool:
+    """A file such as /dev/stdin is this process's own, and a pipe can be read only once."""
+    if "/dev/" in argument or "/proc/" in argument:
+        return True
     try:
-        connection.send(("run", identity))
-        return connection.recv() == "accepted"
-    except (EOFError, OSError):
+        return stat.S_ISFIFO(Path(argument.rpartition("=")[2]).stat().st_mode)
+    except (OSError, ValueError):
         return False
 
 
-def _relay(connection: Connection) -> Any:
-    interrupted = False
-    while True:
-        try:
-            kind, value = connection.recv()
-        except KeyboardInterrupt:
-            if interrupted:
-                raise
-            interrupted = True
-            connection.send("interrupt")  # It still saves and names the pictures that are finished.
-            continue
-        except (EOFError, OSError):
-            raise ZImageError("the warm process ended during this command; run the command again") from None
-        if kind == "result":
-            return value
-        if kind == "error":
-            raise value
-        print(value, end="", file=getattr(sys, kind), flush=True)
+def _surroundings() -> contact.Message:
+    """Returns what the warm process must know to act as this command would."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return {
+        "installation": contact.installation(),
+        "variables": dict(os.environ),
+        "folder": str(Path.cwd()),
+        "umask": umask,
+        "columns": shutil.get_terminal_size().columns,
+        "is_terminal": sys.stderr.isatty(),
+        "encoding": sys.stderr.encoding,
+    }
 
 
-def _terminal() -> contact.Terminal:
-    os.umask(umask := os.umask(0o077))
-    columns = shutil.get_terminal_size().columns
-    return contact.Terminal(str(Path.cwd()), umask, columns, sys.stderr.isatty(), sys.stderr.encoding)
+def _start() -> "Connection":
+    import subprocess
 
-
-def _start() -> Connection:
     from filelock import FileLock
 
-    with files.writing(contact.folder()):
-        contact.folder().mkdir(0o700, parents=True, exist_ok=True)
-    log = contact.folder() / "log"
-    with FileLock(contact.folder() / "start.lock"):
+    folder = contact.folder()
+    with files.writing(folder):
+        folder.mkdir(0o700, exist_ok=True)
+    if not contact.is_private():
+        raise ZImageError(f"{folder} is not a folder of yours alone; have it removed, or leave out --keep-warm")
+    with FileLock(folder / "start.lock"):
         if connection := contact.connect():  # Another command has started it meanwhile.
             return connection
-        paths = filter(None, [str(Path(zimage.__file__).parent.parent), os.environ.get("PYTHONPATH")])
-        with log.open("wb") as errors:
+        paths = filter(None, [str(Path(files.__file__).parent.parent), os.environ.get("PYTHONPATH")])
+        with (folder / "log").open("wb") as errors:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "zimage.cli.warm.host"],
                 stdin=subprocess.DEVNULL,
@@ -96,11 +137,11 @@ def _start() -> Connection:
                 stderr=errors,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
                 start_new_session=True,
-                creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
         assert process.stdout
         with process.stdout:
             process.stdout.readline()  # It writes a line once it listens.
         if connection := contact.connect():
             return connection
-    raise ZImageError(f"the warm process did not start; see {log}, or leave out --keep-warm")
+    raise ZImageError(f"the warm process did not start; see {folder / 'log'}, or leave out --keep-warm")

@@ -1,85 +1,85 @@
-"""How a command finds the warm process, and what the two say to each other.
+"""How a command finds the warm process, and what the two say to each other. It keeps its imports few and quick.
 
-They talk over a Unix socket or a Windows pipe. Each first proves that it has the key, which is in a file that only its
-owner can read, so nothing is unpickled from anyone else.
+They talk over a Unix socket or a Windows pipe. Each first proves that it has the key, which is in a folder that only
+its owner can read, so nothing is unpickled from anyone else.
+
+A command sends one `Message`. It then gets pairs of a kind and a value. Any of the last three ends the conversation:
+
+    ("begun", None)                      the process has taken the work
+    ("stdout", text), ("stderr", text)   output
+    ("exit", status)                     the work has ended
+    ("declined", None)                   the command is to parse its arguments itself
+    ("answer", description)              the process's status, or its last word once it has freed its memory
 """
 
-import json
 import os
+import stat
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zimage import files
-from zimage.request.model import DEFAULT_MODEL, PLACEMENT_SETTINGS, ModelSpec
 from zimage.version import __version__
 
-# These choose the GPU and the model's files.
-VARIABLES = ("CUDA_", "HF_", "PYTORCH_")
-# One command may spell out what another leaves to the defaults, as `--from` does, so only the engine can compare these.
-CHOICES = ("variant", *PLACEMENT_SETTINGS)
-Identity = tuple[str, dict[str, Any]]
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
-
-@dataclass(frozen=True)
-class Terminal:
-    """What the warm process must know to act as the command would."""
-
-    folder: str
-    umask: int
-    columns: int
-    is_terminal: bool
-    encoding: str
-
-
-@dataclass(frozen=True)
-class Command:
-    work: Callable[..., Any]
-    """It takes a function that returns the engine."""
-    spec: ModelSpec
-    minutes: float | None
-    terminal: Terminal
+# Its "question" is "arguments", "work", "status", "stop" or "give way". It holds only built-in types, so that any
+# version of zimage can read it.
+Message = dict[str, Any]
+KEY_BYTES = 32
 
 
 def folder() -> Path:
-    return files.cache_folder() / "warm"
+    """There is one process for each cache folder. The cache may be deleted at any time, so this lies outside it."""
+    name = f"{zlib.crc32(os.fsencode(files.cache_folder())):08x}"
+    if sys.platform == "win32":
+        return Path(os.environ["LOCALAPPDATA"], f"zimage-warm-{name}")
+    # TMPDIR may differ between a user's shells, and may be too long for a socket's address.
+    return Path("/tmp", f"zimage-warm-{os.getuid()}-{name}")
 
 
-def identity(spec: ModelSpec) -> Identity:
-    """Returns what must be equal for a warm process to serve a command, and the command's choices."""
-    model = {"model": DEFAULT_MODEL} | {name: _in_its_real_folder(value) for name, value in spec.to_json().items()}
-    choices = {name: model.pop(name, None) for name in CHOICES}
-    variables = {name: value for name, value in os.environ.items() if name.startswith(VARIABLES)}
-    return json.dumps([__version__, sys.prefix, __file__, model, variables], sort_keys=True), choices
+def is_private() -> bool:
+    """Anyone can make a folder in /tmp, so one that is not the user's alone is never used."""
+    if sys.platform == "win32":
+        return True
+    status = folder().lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077
 
 
-def _in_its_real_folder(value: Any) -> Any:
-    """A file is the same from whichever folder it is named. A link keeps its own name, which pictures record."""
-    if isinstance(value, str) and (path := Path(value)).is_absolute():
-        return str(Path(os.path.realpath(path.parent), path.name))
-    return value
+def new_address() -> str:
+    """Each process has its own, since one may still be ending while the next starts."""
+    if sys.platform == "win32":
+        return rf"\\.\pipe\zimage-warm-{os.getpid()}"
+    return str(folder() / f"socket-{os.urandom(4).hex()}")
+
+
+def installation() -> list[str]:
+    """Returns what tells this zimage from another."""
+    return [__version__, sys.prefix, __file__]
 
 
 def publish(address: str, key: bytes) -> None:
-    folder().chmod(0o700)
-    files.write_atomically(folder() / "contact.json", json.dumps({"address": address, "key": key.hex()}).encode())
+    files.write_atomically(folder() / "contact", key + os.fsencode(address))
 
 
 def withdraw() -> None:
-    (folder() / "contact.json").unlink(missing_ok=True)
+    (folder() / "contact").unlink(missing_ok=True)
 
 
-def connect() -> Connection | None:
+def connect() -> "Connection | None":
     """Returns None if no process is there, as after a kill."""
     try:
-        with (folder() / "contact.json").open("rb") as file:
-            if hasattr(os, "getuid") and os.fstat(file.fileno()).st_uid != os.getuid():
-                return None
-            contact = json.load(file)
-        return Client(contact["address"], authkey=bytes.fromhex(contact["key"]))
-    except (OSError, EOFError, ValueError, KeyError, AuthenticationError):
+        if not is_private():
+            return None
+        published = (folder() / "contact").read_bytes()
+    except OSError:
+        return None
+    from multiprocessing import AuthenticationError
+    from multiprocessing.connection import Client
+
+    try:
+        return Client(os.fsdecode(published[KEY_BYTES:]), authkey=published[:KEY_BYTES])
+    except (OSError, EOFError, AuthenticationError):
         return None

@@ -2,8 +2,10 @@
 
 import _thread
 import contextlib
+import functools
 import io
 import os
+import pickle
 import queue
 import secrets
 import signal
@@ -11,180 +13,187 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator, Mapping
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, Listener
-from pathlib import Path
+from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
 from typing import TYPE_CHECKING, Any
 
+import typer
+
 from zimage import notices
+from zimage.cli import options
 from zimage.cli.announcing import introduce
+from zimage.cli.generate import generate
+from zimage.cli.runs import Drawing
 from zimage.cli.warm import contact
+from zimage.cli.warm.held import HeldModel, model_variables
+from zimage.cli.warm.visitors import Output, Visitor
 from zimage.errors import KernelError, ZImageError
-from zimage.request.model import DEFAULT_MODEL, ModelSpec
-from zimage.service.opening import open_engine
+from zimage.request.model import ModelSpec
 
 if TYPE_CHECKING:
     from zimage.engine import Engine
 
 FIRST_COMMAND_SECONDS = 30
-MODEL_SUFFIXES = (".json", ".txt", ".safetensors", ".gguf")
-
-
-class Output(io.TextIOBase):
-    """It stands for stdout or stderr throughout, since libraries keep the stream that they first saw."""
-
-    def __init__(self, host: "Host", name: str) -> None:
-        self.host, self.name = host, name
-
-    @property
-    def encoding(self) -> str:  # type: ignore[override]
-        return self.host.terminal.encoding if self.host.terminal else "utf-8"
-
-    def isatty(self) -> bool:
-        return bool(self.host.terminal and self.host.terminal.is_terminal)
-
-    def write(self, text: str) -> int:
-        self.host.send(self.name, text)
-        return len(text)
+# At its end the process gives a suspended command no longer than this to take its replies.
+DELIVERY_SECONDS = 2
+INTERRUPTED = 128 + signal.SIGINT
 
 
 class Host:
     def __init__(self) -> None:
-        self.waiting = queue.SimpleQueue[tuple[Connection, contact.Identity | None]]()
-        self.sending = threading.Lock()
-        self.client: Connection | None = None
-        self.terminal: contact.Terminal | None = None
-        self.engine: Engine | None = None
-        self.identity: contact.Identity | None = None
-        self.name = "no model yet"
-        self.versions: dict[Path, object] = {}
+        self.key = secrets.token_bytes(contact.KEY_BYTES)
+        self.variables = model_variables(os.environ)
+        self.waiting = queue.SimpleQueue[Visitor]()
+        self.current: Visitor | None = None
+        self.held: HeldModel | None = None
         self.seconds: float = FIRST_COMMAND_SECONDS
         self.idle_since = time.monotonic()
-        self.interruptible = self.stopping = False
+        self.is_interruptible = self.is_stopping = False
 
     def serve(self) -> None:
-        key = secrets.token_bytes(32)
-        listener = Listener(authkey=key, backlog=64)
-        signal.signal(signal.SIGINT, self._on_interrupt)
-        contact.publish(listener.address, key)
-        print("listening", flush=True)
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        sys.stdout, sys.stderr = Output(self, "stdout"), Output(self, "stderr")
-        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
-        last = None
+        self._listen()
+        # These hear from the process only once it has freed its memory.
+        last_replies: list[tuple[Visitor, str, Any]] = []
+        served = None
         try:
-            while not last:
+            while not last_replies:
                 os.chdir(contact.folder().anchor)  # No folder of the user's is kept busy.
-                connection, identity = self.waiting.get(timeout=self.seconds)
-                if self.stopping or not self._suits(identity):
-                    last = connection
-                elif not self._run(connection, identity):
-                    break
+                visitor = self.waiting.get(timeout=max(0, self.idle_since + self.seconds - time.monotonic()))
+                kind, value, can_go_on = self._attend(visitor)
+                if can_go_on:
+                    visitor.reply(kind, value)
+                    served = visitor
+                else:
+                    last_replies.append((visitor, kind, value))
         except queue.Empty:
             pass
         finally:
-            # Whoever asked for the memory gets it before the answer.
-            if self.engine:
-                self.engine.unload()
+            if self.held:
+                self.held.engine.unload()
             contact.withdraw()
-        if last:
-            with contextlib.suppress(OSError):
-                last.send(self._description())
+        while not self.waiting.empty():
+            last_replies.append((self.waiting.get(), "answer", self._description()))
+        for visitor, kind, value in last_replies:
+            visitor.reply(kind, value)
+        for each in filter(None, [served, *(visitor for visitor, _, _ in last_replies)]):
+            each.wait_for_delivery(DELIVERY_SECONDS)
 
-    def send(self, kind: str, value: Any) -> None:
-        with self.sending, contextlib.suppress(OSError):
-            if self.client:
-                self.client.send((kind, value))
+    def _listen(self) -> None:
+        listener = Listener(contact.new_address(), backlog=64)
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        contact.publish(listener.address, self.key)
+        print("listening", flush=True)
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        sys.stdout, sys.stderr = Output("stdout", lambda: self.current), Output("stderr", lambda: self.current)
 
-    def _accept(self, listener: Listener) -> None:
-        while True:
-            with contextlib.suppress(OSError, EOFError, AuthenticationError):
-                connection = listener.accept()
-                question, identity = connection.recv()
-                if question == "status":
-                    connection.send(f"{self._description()}, {self._state()}")
-                    continue
-                if question == "stop":
-                    self.stopping = True
-                    self._interrupt()
-                self.waiting.put((connection, identity))
+        def accept() -> None:
+            while True:
+                with contextlib.suppress(OSError):
+                    threading.Thread(target=self._receive, args=[listener.accept()], daemon=True).start()
+
+        threading.Thread(target=accept, daemon=True).start()
+
+    def _receive(self, connection: Connection) -> None:
+        """Runs on a thread for each connection, so that a suspended command holds up no other."""
+        try:
+            deliver_challenge(connection, self.key)
+            answer_challenge(connection, self.key)
+            visitor = Visitor(connection, connection.recv())
+        except (OSError, EOFError, AuthenticationError):
+            return
+        question = visitor.message["question"]
+        if question == "status":
+            return visitor.reply("answer", f"{self._description()}, {self._state()}")
+        if question == "arguments" and self.current:  # Its own parser can find any mistake while it waits.
+            return visitor.reply("declined")
+        if question == "stop":
+            self.is_stopping = True
+            self._interrupt()
+        elif self.current:
+            waiting = f"waiting for {self._description()}, which another command is using; `zimage stop` ends it\n"
+            visitor.reply("stderr", notices.printable(waiting))
+        self.waiting.put(visitor)
+        visitor.wait_for_interruption()
+        if self.current is visitor:
+            self._interrupt()
 
     def _description(self) -> str:
-        return f"{self.name} in process {os.getpid()}"
+        return f"{self.held.name if self.held else 'no model yet'} in process {os.getpid()}"
 
     def _state(self) -> str:
         left = self.idle_since + self.seconds - time.monotonic()
-        return "drawing" if self.client else f"for {left / 60:.1f} more minutes"
+        return "drawing" if self.current else f"for {left / 60:.1f} more minutes"
 
-    def _suits(self, identity: contact.Identity | None) -> bool:
-        if not (identity and self.identity and self.engine):
-            return identity is not None
-        fixed, choices = identity
-        if fixed != self.identity[0] or any(_version(path) != version for path, version in self.versions.items()):
-            return False
+    def _attend(self, visitor: Visitor) -> tuple[str, Any, bool]:
+        """Returns the last reply's kind and value, and whether the process can go on to another command."""
+        message = visitor.message
+        gives_way = "answer", self._description(), False
+        if self.is_stopping or message["question"] not in ("arguments", "work"):
+            return gives_way
+        if visitor.has_given_up:
+            return "declined", None, True
+        drawing, said = self._drawing_of(message)
+        if drawing is None:
+            return ("declined", None, True) if message["question"] == "arguments" else gives_way
+        visitor.reply("begun")
+        visitor.reply("stderr", said)
+        self.current = visitor
+        self.seconds = 60 * drawing.minutes or self.seconds
+        status, is_sound = self._draw(drawing, visitor)
+        self.current, self.idle_since = None, time.monotonic()
+        return "exit", status, is_sound and self.held is not None
+
+    def _drawing_of(self, message: contact.Message) -> tuple[Drawing | None, str]:
+        """Returns the command's work, if this process can do it, and what the parser printed on the way."""
+        if message["installation"] != contact.installation() or model_variables(message["variables"]) != self.variables:
+            return None, ""
+        said = io.StringIO()
+        notices.start_command()
         try:
-            return self.engine.can_serve(ModelSpec(**choices))
-        except ZImageError:  # The command meets the same error by itself.
-            return False
+            os.chdir(message["folder"])
+            os.umask(message["umask"])
+            if message["question"] == "work":
+                drawing = pickle.loads(message["work"])
+            else:
+                with _environment(message["variables"]), contextlib.redirect_stderr(said):
+                    drawing = _parser().main(message["arguments"], "zimage generate", standalone_mode=False)
+        except Exception:  # The command meets the same error by itself, and reports it as usual.
+            return None, ""
+        if not isinstance(drawing, Drawing) or drawing.on_ray or (self.held and not self.held.can_serve(drawing.spec)):
+            return None, ""
+        return drawing, said.getvalue()
 
-    def _run(self, connection: Connection, identity: contact.Identity | None) -> bool:
-        """Returns whether the process is fit for another command."""
-        try:
-            connection.send("accepted")
-            command: contact.Command = connection.recv()
-        except (OSError, EOFError):  # The command gave up waiting.
-            return True
-        self.identity, self.terminal, self.client = identity, command.terminal, connection
-        self.seconds = 60 * command.minutes if command.minutes else self.seconds
-        threading.Thread(target=self._watch, args=[connection], daemon=True).start()
-        kind, value = self._outcome(command)
-        fit = self.engine is not None and not isinstance(value, KernelError | SystemExit)
-        if not fit:
-            contact.withdraw()
-        self.idle_since = time.monotonic()
-        with self.sending, contextlib.suppress(OSError):
-            self.client = None
-            connection.send((kind, value))
-        return fit
-
-    def _outcome(self, command: contact.Command) -> tuple[str, Any]:
+    def _draw(self, drawing: Drawing, visitor: Visitor) -> tuple[int, bool]:
+        """Returns the command's exit status, and whether the process is still sound."""
+        os.environ |= {"COLUMNS": str(visitor.message["columns"]), "LINES": "24"}
         try:
             try:
-                self.interruptible = True
-                notices.start_command()
-                os.chdir(command.terminal.folder)
-                os.umask(command.terminal.umask)
-                os.environ |= {"COLUMNS": str(command.terminal.columns), "LINES": "24"}
-                return "result", command.work(lambda: self._open(command.spec))
+                self.is_interruptible = True
+                if self.is_stopping or visitor.has_given_up:  # That was too early to interrupt anything.
+                    raise KeyboardInterrupt
+                drawing.run(functools.partial(self._open, drawing.spec))
             finally:
-                self.interruptible = False
+                self.is_interruptible = False
         except KeyboardInterrupt:
-            return "error", KeyboardInterrupt()
+            if self.is_stopping:
+                notices.tell("error: `zimage stop` ended the warm process during this command")
+            return INTERRUPTED, True
         except ZImageError as error:
-            return "error", type(error)(str(error))
+            notices.tell(f"error: {error}")
+            return 1, not isinstance(error, KernelError)
         except Exception:
             traceback.print_exc()
-            return "error", SystemExit(1)
+            return 1, False
+        return 0, True
 
     def _open(self, spec: ModelSpec) -> "Engine":
-        if not self.engine:
-            # Later commands come from other folders.
-            spec = ModelSpec.from_json(spec.to_json())
-            engine = open_engine(spec)
-            self.versions = {path: _version(path) for path in _files_of(engine, spec)}
-            self.name = str(spec.diffusion_model or spec.model or DEFAULT_MODEL)
-            self.engine = engine
+        if self.held:
+            self.held.engine.tell_assumptions()
         else:
-            self.engine.tell_assumptions()
+            self.held = HeldModel(spec)
         introduce(spec)
-        return self.engine
-
-    def _watch(self, connection: Connection) -> None:
-        """A command says only "interrupt". If it dies, its work stops too."""
-        with contextlib.suppress(OSError, EOFError):
-            connection.recv()
-        if self.client is connection:
-            self._interrupt()
+        return self.held.engine
 
     def _interrupt(self) -> None:
         if sys.platform == "win32":
@@ -193,29 +202,29 @@ class Host:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _on_interrupt(self, *_: object) -> None:
-        if self.interruptible:
-            self.interruptible = False
+        if self.is_interruptible:
+            self.is_interruptible = False
             raise KeyboardInterrupt
 
 
-def _files_of(engine: "Engine", spec: ModelSpec) -> set[Path]:
-    """Returns the weights' files, what lies in a model's folder, and the hub's record of its branches."""
-    paths = engine.weight_files()
-    paths |= {
-        ref for path in paths for up in path.parents if up.name == "snapshots" for ref in up.parent.glob("refs/*")
-    }
-    for name, value in spec.given().items():
-        if not spec.settings()[name].kind.is_plain and (named := Path(value)).is_absolute():
-            inside = [*named.glob("*"), *named.glob("*/*")]
-            paths |= {named.absolute()} if named.is_file() else {p for p in inside if p.suffix in MODEL_SUFFIXES}
-    return paths
+@functools.cache
+def _parser() -> Any:
+    app = options.make_typer(add_completion=False)
+    app.command()(generate)
+    return typer.main.get_command(app)
 
 
-def _version(path: Path) -> object:
-    with contextlib.suppress(OSError):
-        status = path.stat()
-        return status.st_size, status.st_mtime_ns, status.st_ino
-    return None
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """The command's variables give its defaults, and the place of its config file."""
+    own = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(own)
 
 
 if __name__ == "__main__":

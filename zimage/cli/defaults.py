@@ -8,15 +8,17 @@ from typing import NamedTuple
 
 from zimage.errors import InputError
 from zimage.files import home_expanded
-from zimage.request.kinds import shown
+from zimage.request.folders import NamedFiles
+from zimage.request.kinds import Number, shown
 from zimage.request.model import ModelSpec
 
+WARM_MINUTES = Number(0, 7 * 24 * 60, "try 10")
 NAMES = (*ModelSpec.settings(), "keep_warm")
 # These describe one model, so they are forgotten when a flag names another.
 OF_THE_MODEL = ("diffusion_model", "llm", "vae", "tokenizer", "variant", "model")
 
 
-class Remembered(NamedTuple):
+class Default(NamedTuple):
     typed: str
     origin: str
 
@@ -27,28 +29,47 @@ def config_file() -> Path:
     return user_config_path("zimage", appauthor=False, roaming=True) / "config.toml"
 
 
-def remembered() -> dict[str, Remembered]:
+def read_defaults() -> dict[str, Default]:
     found = _from_file(config_file())
     for name in NAMES:
         if typed := os.environ.get(variable := f"ZIMAGE_{name.upper()}"):
-            found[name] = Remembered(typed, variable)
+            found[name] = Default(typed, variable)
     return found
 
 
-def with_defaults(spec: ModelSpec, control: bool = False, own_model: bool = False) -> ModelSpec:
-    """Fills in what no flag gave. A ControlNet is loaded only for `control`, and `own_model` means that none is."""
-    skipped = {"keep_warm", *spec.given(), *([] if control else ["control_net"])}
+def with_defaults(spec: ModelSpec, *, control: bool = False, own_model: bool = False) -> ModelSpec:
+    """Fills in what no flag gave.
+
+    The default ControlNet is used only with `control`. With `own_model`, the default model's files are not used.
+    """
+    skipped = {"keep_warm", *spec.given()}
+    if not control:
+        skipped.add("control_net")
     if spec.model or own_model:
         skipped |= set(OF_THE_MODEL)
     if spec.diffusion_model:
         skipped.add("variant")
-    for name, (typed, origin) in remembered().items():
+    for name, (typed, origin) in read_defaults().items():
         if name not in skipped:
             spec = replace(spec, **{name: ModelSpec.settings()[name].kind.parse(f"{name} in {origin}", typed)})
     return spec
 
 
-def _from_file(path: Path) -> dict[str, Remembered]:
+def models_folder(spec: ModelSpec) -> Path | None:
+    return with_defaults(ModelSpec(models_dir=spec.models_dir), own_model=True).located().models_dir
+
+
+def lora_folder(spec: ModelSpec, typed: str | None) -> NamedFiles:
+    return NamedFiles("loras", (home_expanded(typed),)) if typed else NamedFiles.within(models_folder(spec), "loras")
+
+
+def warm_minutes(typed: str | None) -> float:
+    if typed is None and (default := read_defaults().get("keep_warm")):
+        return WARM_MINUTES.parse(f"keep_warm in {default.origin}", default.typed)
+    return WARM_MINUTES.parse("--keep-warm", typed or 0)
+
+
+def _from_file(path: Path) -> dict[str, Default]:
     try:
         entries = tomllib.loads(path.read_text("utf-8-sig"))
     except FileNotFoundError:
@@ -66,5 +87,5 @@ def _from_file(path: Path) -> dict[str, Remembered]:
         is_file = name in ModelSpec.settings() and not ModelSpec.settings()[name].kind.is_plain
         beside = path.parent / home_expanded(str(value))
         # A relative path starts at the file, so that it means the same from every folder.
-        found[name] = Remembered(str(beside if is_file and os.path.exists(beside) else value), str(path))
+        found[name] = Default(str(beside if is_file and os.path.exists(beside) else value), str(path))
     return found

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zimage.cli.remembered import with_defaults
+from zimage.cli.defaults import models_folder, with_defaults
 from zimage.errors import InputError
 from zimage.files import file_hash
 from zimage.notices import tell
@@ -18,12 +18,13 @@ from zimage.request.kinds import shown
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
 from zimage.request.request import Request
 
-Recalled = tuple[Request, ModelSpec, Record]
+Redrawing = tuple[Request, ModelSpec, Record]
 
 
-def recall(path: Path, flags: Request, spec: ModelSpec, without: Sequence[str] = ()) -> Recalled:
+def from_picture(path: Path, flags: Request, spec: ModelSpec, without: Sequence[str] = ()) -> Redrawing:
     """Returns the picture's request and model, with any flags in the place of what was recorded, and its record."""
     metadata = read_metadata(path)
+    spec = replace(spec, models_dir=models_folder(spec))
     if metadata.record is not None:
         return _from_record(path, _without(metadata.record, without), flags, spec)
     try:
@@ -58,7 +59,7 @@ def _without(entries: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if key not in dropped} | dict.fromkeys(dropped & {"seed"})
 
 
-def _from_record(path: Path, record: Record, flags: Request, spec: ModelSpec) -> Recalled:
+def _from_record(path: Path, record: Record, flags: Request, spec: ModelSpec) -> Redrawing:
     if unknown := unknown_keys(record):
         raise InputError(f"{path} was made with {shown(unknown[0])}, which this zimage lacks; upgrade zimage")
     if "seed" not in record and flags.seed is None:
@@ -81,7 +82,7 @@ def _from_record(path: Path, record: Record, flags: Request, spec: ModelSpec) ->
     return request_of(record).overridden(flags.given() | {"loras": loras}), located, record
 
 
-def _from_recipe(path: Path, recipe: Recipe, flags: Request, spec: ModelSpec, without: Sequence[str]) -> Recalled:
+def _from_recipe(path: Path, recipe: Recipe, flags: Request, spec: ModelSpec, without: Sequence[str]) -> Redrawing:
     has_tags = LORA_TAG.search(str(recipe.typed.get("prompt")))
     entries = recipe.typed | recipe.files | dict.fromkeys(recipe.obstacles)
     kept = _without(entries | ({"loras": recipe.loras} if recipe.loras or has_tags else {}), without)
