@@ -56,11 +56,12 @@ def test_a_choice_may_be_typed_in_capitals(generate, zimage):
     assert zimage("convert", "--model", "demo", "--quant", "Q8_0", "-o", "a.gguf", "--device", "cpu").out == "a.gguf\n"
 
 
-@pytest.mark.parametrize("before", [[], ["ops"], ["inspect", "a.png"], ["generate"], ["generate", "--workers"]])
+@pytest.mark.parametrize("before", [[], ["ops"], ["inspect", "a.png"], ["generate"], ["generate", "--format"]])
 @pytest.mark.parametrize("dashes", ["", "--"])
 def test_a_usage_error_shows_control_characters(zimage, before, dashes):
     result = zimage(*before, f"{dashes}\x1b]0;title\x07")
-    assert (result.code, "\x1b" in result.err, r"\x1b]0;title\x07" in result.err) == (2, False, True)
+    assert result.code == (1 if "--format" in before else 2)
+    assert ("\x1b" in result.err, r"\x1b]0;title\x07" in result.err) == (False, True)
 
 
 def test_ctrl_c_has_the_shells_exit_status(generate, monkeypatch):

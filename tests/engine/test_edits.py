@@ -1,6 +1,5 @@
 """Guidance, photos, masks and ControlNets, against diffusers."""
 
-import contextlib
 import io
 import shutil
 
@@ -10,7 +9,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image, ImageCms
-from tiny import CONTROL_NETS, DEVICES, box_mask, control_net, paint, photo, psnr, squeezed
+from tiny import CONTROL_NETS, DEVICES, as_its_authors, box_mask, control_net, paint, photo, psnr, squeezed
 
 from zimage import ZImagePipeline
 from zimage.errors import CheckpointError, InputError
@@ -286,28 +285,6 @@ def test_a_vae_with_no_encoder_draws_but_cannot_edit(files, tensors, tmp_path):
     path = tiny.save(tmp_path / "half", {name: t for name, t in tensors["vae"].items() if name.startswith("decoder")})
     with pytest.raises(CheckpointError, match="half cannot encode"):
         paint(ZImagePipeline.from_files(**files | {"vae": path}), image=photo(80, 48))
-
-
-@contextlib.contextmanager
-def as_its_authors(net, transformer, scale):
-    """diffusers adds the refiners' hints only to the ControlNet's own copy of the picture. These hooks mend that."""
-    hints, in_main = [], []
-
-    def keep(block, inputs, output):
-        if not hints:
-            hints.extend(output[:-1])
-
-    def add(index):
-        return lambda block, inputs, output: output + scale * hints[index] if in_main and hints else None
-
-    with contextlib.ExitStack() as hooks:
-        hooks.enter_context(net.register_forward_pre_hook(lambda *_: hints.clear() or in_main.clear()))
-        hooks.enter_context(net.register_forward_hook(lambda *_: in_main.append(True)))
-        if net.add_control_noise_refiner:
-            hooks.enter_context(getattr(net, net.add_control_noise_refiner)[-1].register_forward_hook(keep))
-        for index, block in enumerate(transformer.noise_refiner):
-            hooks.enter_context(block.register_forward_hook(add(index)))
-        yield
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,5 +1,6 @@
 """Small random checkpoints, built and written by diffusers."""
 
+import contextlib
 from pathlib import Path
 
 import diffusers
@@ -180,6 +181,28 @@ def control_net(version, path, dim=384):
         weight.copy_(published.random_values(name, weight.shape))
     untrained = {"control_noise_refiner.0.before_proj.weight": torch.zeros(dim, dim)} if version == "2.0" else {}
     return net, save(path, dict(net.state_dict()) | untrained)
+
+
+@contextlib.contextmanager
+def as_its_authors(net, transformer, scale):
+    """diffusers adds the refiners' hints only to the ControlNet's own copy of the picture. These hooks mend that."""
+    hints, in_main = [], []
+
+    def keep(block, inputs, output):
+        if not hints:
+            hints.extend(output[:-1])
+
+    def add(index):
+        return lambda block, inputs, output: output + scale * hints[index] if in_main and hints else None
+
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(net.register_forward_pre_hook(lambda *_: hints.clear() or in_main.clear()))
+        hooks.enter_context(net.register_forward_hook(lambda *_: in_main.append(True)))
+        if net.add_control_noise_refiner:
+            hooks.enter_context(getattr(net, net.add_control_noise_refiner)[-1].register_forward_hook(keep))
+        for index, block in enumerate(transformer.noise_refiner):
+            hooks.enter_context(block.register_forward_hook(add(index)))
+        yield
 
 
 def lacks_fp8(device):

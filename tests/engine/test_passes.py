@@ -1,0 +1,229 @@
+"""Each setting applies to the passes that it is for, alone and in pairs."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import serving
+import tiny
+import torch
+from PIL import Image
+from tiny import as_its_authors, box_mask, control_net, paint, photo, psnr
+
+from zimage import ZImageControlNetInpaintPipeline, ZImagePipeline, save_picture
+from zimage.engine import Engine
+from zimage.errors import InputError
+from zimage.model.control import ControlNet
+from zimage.model.dit import DiT
+from zimage.pictures.metadata import request_of
+from zimage.pictures.reading import from_python
+from zimage.request.model import ModelSpec
+from zimage.request.request import Request
+from zimage.sampling.samplers import SAMPLERS
+
+PHOTO = from_python("init_image", photo(56, 40))
+MASKED = {"init_image": PHOTO, "mask": from_python("mask", box_mask((56, 40), (3, 3, 21, 18)))}
+PARTNERS = 2
+# For each setting: some values, and what it needs beside it.
+SETTINGS = {
+    "width": ([40], {}),
+    "height": ([48], {}),
+    "steps": ([1, 2], {}),
+    "guidance": ([2], {}),
+    "negative_prompt": (["blurry"], {"guidance": 3}),
+    "cfg_truncation": ([0.05, 0.9], {"guidance": 3}),
+    "cfg_normalization": ([0.5], {"guidance": 3}),
+    "shift": ([1], {}),
+    "sigmas": ([(1, 0.5), (0.9, 0.6, 0.3)], {}),
+    "sampler": (list(SAMPLERS)[1:], {}),
+    "scheduler": (["beta", "simple", "sgm_uniform"], {}),
+    "progressive": ([True], {}),
+    "cache": ([True], {"steps": 12}),
+    "variation": ([0.3], {}),
+    "variation_seed": ([7], {"variation": 0.3}),
+    "variety": ([0.5], {}),
+    "strength": ([0, 0.3], {"init_image": PHOTO}),
+    "mask_fit": (["nearest"], MASKED),
+    "only_masked": ([True], MASKED | {"init_image": from_python("init_image", photo(224, 160))}),
+    "mask_padding": ([2], MASKED | {"only_masked": True}),
+    "outpaint": ([(16, 0, 0, 0)], {"init_image": PHOTO}),
+    "control_strength": ([0, 0.4], {"control_image": from_python("control_image", photo(32, 32, 1))}),
+    "hires": ([1.5], {}),
+    "hires_strength": ([0, 0.8], {"hires": 1.5}),
+    "hires_tile": ([64, 128], {"hires": 2.5}),
+}
+
+
+@pytest.fixture(scope="module")
+def controlled(deep, tmp_path_factory):
+    """A model with a ControlNet, whose own size is 48."""
+    path = tmp_path_factory.mktemp("controlled")
+    index = shutil.copytree(deep[1], path / "model") / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"_default_size": 48}))
+    net, file = control_net("2.1", path / "union")
+    return net, ModelSpec(model=path / "model", control_net=file, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def engine(controlled):
+    return Engine.open(controlled[1])
+
+
+def test_every_setting_takes_part_in_the_pairs():
+    plain = {name for name, each in Request.settings().items() if each.kind.is_plain}
+    assert plain - {"prompt", "seed"} == SETTINGS.keys()
+
+
+@pytest.mark.parametrize("first", SETTINGS)
+def test_in_pairs_each_setting_changes_the_picture_or_says_that_it_cannot_and_the_record_redraws_it(engine, first):
+    rng = random.Random(first)
+    for second in rng.sample(sorted(SETTINGS.keys() - {first}), PARTNERS):
+        pair = {name: rng.choice(SETTINGS[name][0]) for name in (first, second)}
+        base = {"prompt": "a cat", "seed": 1, "steps": 3, "width": 32, "height": 32}
+        base |= SETTINGS[second][1] | SETTINGS[first][1]
+        try:
+            both = engine.generate(Request(**base | pair))
+        except InputError as error:
+            assert any(f"`{name}`" in str(error) for name in base | pair), error
+            continue
+        pixels = both.to_tensor()
+        for name in pair.keys() - (base.keys() - {"steps", "width", "height"}):
+            try:
+                without = engine.generate(Request(**base | {other: pair[other] for other in pair.keys() - {name}}))
+            except InputError:
+                continue
+            if getattr(without.request, name) == pair[name]:  # That is its default here.
+                continue
+            is_same = torch.equal(without.to_tensor(), pixels)
+            says_so = any(notice.startswith(f"`{name}`") for notice in both.request.notices)
+            assert is_same == says_so or (is_same and not both.request.total_steps), (name, base, pair)
+        again = request_of(json.loads(json.dumps(both.record))).overridden(both.request.images)
+        assert torch.equal(engine.generate(again).to_tensor(), pixels), (base, pair)
+
+
+def test_only_the_enlargement_is_tiled():
+    pipe, settings = serving.demo(), {"prompt": "a red circle", "seed": 1, "steps": 2, "hires": 2, "hires_strength": 0}
+    assert np.array_equal(tiny.draw(pipe, **settings, hires_tile=64), tiny.draw(pipe, **settings))
+
+
+def test_a_photo_too_large_for_the_model_is_redrawn_in_tiles_too(engine):
+    def tiles(width):
+        request = Request(init_image=from_python("init_image", photo(width, 96)), strength=0.5, hires=2, hires_tile=64)
+        return [each.tile for each in engine.prepare(request).passes]
+
+    assert (tiles(96), tiles(112)) == ([0, 64], [64, 64])
+
+
+def test_every_picture_of_a_call_has_the_size_that_was_asked_for(pipe):
+    pictures = paint(pipe, ["a", "b"], width=100, height=70, num_inference_steps=1, output_type="pil")
+    assert [picture.size for picture in pictures] == [(100, 70)] * 2
+
+
+def test_the_variations_of_an_enlarged_photo_differ(engine):
+    request = Request(prompt="a cat", seed=1, init_image=PHOTO, hires=1.5, variation=0.5, steps=2)
+    assert len({each.to_pil().tobytes() for each in engine.generate_many(map(request.nth, range(3)))}) == 3
+
+
+def test_each_pass_is_cached_by_its_own_steps(engine):
+    def cached(**settings):
+        return [each.cached for each in engine.prepare(Request(cache=True, hires=2, **settings)).passes]
+
+    assert cached(steps=14) == [True, False]
+    assert cached(steps=50, init_image=PHOTO) == [False, True]
+    with pytest.raises(InputError, match="this one has 5"):
+        cached(steps=14, init_image=PHOTO)
+    with pytest.raises(InputError, match="adds noise"):
+        cached(steps=50, sampler="euler_ancestral")
+
+
+@pytest.mark.parametrize("output_type", ["np", "latent"])
+def test_an_interruption_before_the_hires_pass_gives_the_finished_first_picture(pipe, output_type):
+    def stop(pipe, step, timestep, tensors):
+        pipe._interrupt = step == 2
+
+    stopped = paint(pipe, hires=2, callback_on_step_end=stop, output_type=output_type)
+    assert np.array_equal(stopped, paint(pipe, output_type=output_type))
+
+
+def test_the_record_repeats_a_picture_that_was_drawn_again_after_an_overflow(folder, fused_fp16, zimage, monkeypatch):
+    forward, overflows = DiT.__call__, iter([False, True])
+    monkeypatch.setattr(DiT, "__call__", lambda *inputs: forward(*inputs) * (torch.inf if next(overflows, 0) else 1))
+    pipe = ZImagePipeline.from_pretrained(folder, dtype=torch.float16).to("cpu")
+    [picture] = paint(pipe, sampler="euler_ancestral", output_type="pil")
+    assert json.loads(picture.info["zimage"])["activations"] == "float32"
+    save_picture(picture, "first.png")
+    zimage("generate", "--from", "first.png", "--model", folder, "--device", "cpu", "-o", "again.png")
+    assert Path("again.png").read_bytes() == Path("first.png").read_bytes()
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_sigmas_that_round_to_one_number_are_one_step(pipe, sampler):
+    close, plain = (paint(pipe, sigmas=each, sampler=sampler) for each in ([1, 0.99999999, 0.5], [1, 0.5]))
+    assert np.array_equal(close, plain)
+    with pytest.raises(InputError, match="too small to make a step"):
+        paint(pipe, sigmas=[1e-60], sampler=sampler)
+
+
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [
+        (["--cfg-truncation", 0.5], "--cfg-truncation has no effect without --cfg-scale above 1."),
+        (["--sigmas", "1,0.5", "--sweep", "steps=1,2"], "--sigmas has no effect, since --sweep steps takes its place."),
+        (["--steps", 1, "--flow-shift", 5], "--flow-shift has no effect here"),
+    ],
+)
+def test_the_command_says_what_has_no_effect(zimage, flags, line):
+    run = zimage("generate", "--model", "demo", "-p", "a red circle", "-W", 16, "-H", 16, *flags)
+    assert (run.code, run.err.count("no effect"), line in run.err) == (0, 1, True)
+
+
+def test_the_server_says_what_has_no_effect_and_its_limits_read_the_passes():
+    with serving.in_process(serving.demo) as server:
+
+        def post(**fields):
+            return server.http.post("/v1/images/generations", json={"prompt": "a", "size": "16x16"} | fields).json()
+
+        [notice] = post(steps=1, cfg_truncation=0.5)["data"][0]["notices"]
+        assert notice == "cfg_truncation has no effect without guidance_scale above 0."
+        assert "limit of 100" in post(sigmas=np.linspace(1, 0.001, 1000).tolist())["error"]["message"]
+        assert "4096 a side" in post(size="1024x16", hires=8)["error"]["message"]
+
+
+def test_each_tile_follows_its_own_part_of_the_control_image(engine, monkeypatch):
+    seen, start = [], ControlNet.start
+    monkeypatch.setattr(ControlNet, "start", lambda *inputs: seen.append(inputs[2]) or start(*inputs))
+    edges = from_python("control_image", photo(112, 64, 1))
+    settings = {"init_image": from_python("init_image", photo(112, 64)), "control_image": edges, "hires": 1, "steps": 1}
+    for tile in (0, 64):
+        engine.generate(Request(**settings, hires_tile=tile))
+    whole, left, right = seen
+    assert torch.equal(left, whole.view(4, 7, -1)[:, :4].flatten(0, 1))
+    assert torch.equal(right, whole.view(4, 7, -1)[:, 3:].flatten(0, 1))
+
+
+def test_a_control_net_inpaints_with_no_control_image(controlled, deep, zimage):
+    """Its authors then give it zeros in the place of the control image's latent."""
+    net, spec = controlled
+    image, mask = photo(96, 64), box_mask((96, 64), (0, 0, 48, 32))
+    settings = {"width": 96, "height": 64, "image": image, "mask_image": mask}
+
+    def without_control_image(module, inputs):
+        inputs[3][:, :16] = 0
+
+    theirs = diffusers.ZImageControlNetInpaintPipeline(**deep[0].components, controlnet=net)
+    with as_its_authors(net, deep[0].transformer, 0.75), net.register_forward_pre_hook(without_control_image):
+        expected = paint(theirs, control_image=image, **settings)[0]
+    pipe = ZImageControlNetInpaintPipeline.from_pretrained(spec.model, controlnet=spec.control_net).to("cpu")
+    assert psnr(paint(pipe, **settings)[0][:32, :48], expected[:32, :48]) > 80
+
+    image.save("photo.png")
+    mask.save("mask.png")
+    files = ["--model", spec.model, "--control-net", spec.control_net, "-i", "photo.png", "--mask", "mask.png"]
+    zimage("generate", *files, "-p", "a lovely cat", "-W", 96, "--steps", 3, "-s", 0, "--device", "cpu", "-o", "a.png")
+    assert np.array_equal(Image.open("a.png"), paint(pipe, **settings, output_type="pil")[0])
+    zimage("generate", *files, "--from", "a.png", "--device", "cpu", "-o", "b.png")
+    assert Path("b.png").read_bytes() == Path("a.png").read_bytes()
