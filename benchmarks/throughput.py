@@ -12,6 +12,7 @@ from pathlib import Path
 
 CLIENTS, REQUESTS, BARE_PICTURES = 16, 24, 8
 API_PATH, PAGE_PATH = "/v1/images/generations", "/gallery/draw"
+TOKEN = "benchmark"
 
 
 def _ask(url: str, index: int) -> float:
@@ -21,7 +22,7 @@ def _ask(url: str, index: int) -> float:
     body, kind = (
         (form, "multipart/form-data; boundary=end") if is_page else (json.dumps({"prompt": prompt}), "application/json")
     )
-    request = urllib.request.Request(url, body.encode(), {"Content-Type": kind})
+    request = urllib.request.Request(url, body.encode(), {"Content-Type": kind, "X-Gallery-Token": TOKEN})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         assert (b"event: picture" if is_page else b"b64_json") in response.read()
     return time.perf_counter()
@@ -38,7 +39,7 @@ def _served(engine, path: str) -> float:
 
     state, listener = ServerState(backend=Worker(lambda: engine)), app.listen("127.0.0.1", 0)
     folder = tempfile.TemporaryDirectory()
-    routes = app.make_app(state, "random", None, Gallery(Path(folder.name)))
+    routes = app.make_app(state, "random", None, Gallery(Path(folder.name)), gallery_token=TOKEN)
     server = uvicorn.Server(uvicorn.Config(routes, log_level="warning", ws="none"))
     (thread := threading.Thread(target=server.run, args=[[listener]])).start()
     try:

@@ -11,7 +11,7 @@ import pytest
 import tiny
 from PIL import Image, PngImagePlugin
 from playwright.sync_api import expect, sync_playwright
-from serving import demo, in_process, until
+from serving import TOKEN, demo, in_process, until
 from tiny import placed, spelled
 
 from zimage import ZImagePipeline
@@ -34,6 +34,7 @@ def browser():
 @pytest.fixture
 def server(tmp_path):
     with in_process(demo, gallery=tmp_path / "gallery") as server:
+        server.http.headers["X-Gallery-Token"] = TOKEN
         yield server
 
 
@@ -49,7 +50,7 @@ def visit(browser):
             "request",
             lambda request: request.url.startswith((server.url, "blob:", "data:")) or page.faults.append(request.url),
         )
-        page.goto(server.url)
+        page.goto(f"{server.url}/#token={TOKEN}")
         expect(page.get_by_role("status")).to_have_text("ready")
         return page
 
@@ -190,6 +191,45 @@ def test_nothing_is_lost_and_the_gallery_can_be_worked_in(visit, tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == 3
 
 
+def test_the_gallery_opens_only_with_its_link_and_a_bookmark_survives_a_restart(browser, tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "holiday.png")
+    with browser.new_context() as profile:
+        page, addresses = profile.new_page(), []
+        page.on("request", lambda request: addresses.append(request.url + request.headers.get("referer", "")))
+        pictures = page.locator("figure")
+        with in_process(demo, gallery=tmp_path) as server:
+            page.goto(server.url)
+            expect(page.get_by_role("alert")).to_contain_text("open the link that zimage serve printed")
+            for absent in (pictures, page.get_by_label("API key"), page.get_by_text("no pictures")):
+                expect(absent).to_be_hidden()
+            page.goto(f"{server.url}/#token={TOKEN}")
+            expect(pictures).to_have_count(1)
+            expect(page.get_by_role("alert")).to_be_hidden()
+            assert (page.url, profile.cookies()) == (f"{server.url}/", [])
+            page.goto(f"{server.url}/#token=wrong")
+            expect(page.get_by_role("alert")).to_contain_text("This gallery is private")
+
+        with in_process(demo, gallery=tmp_path, port=server.http.base_url.port):
+            page.reload()
+            expect(pictures).to_have_count(1)
+            with in_process(demo, gallery=tmp_path) as on_another_port:
+                page.goto(on_another_port.url)
+                expect(page.get_by_role("alert")).to_contain_text("This gallery is private")
+        assert not any(TOKEN in address for address in addresses)
+
+
+def test_undo_keeps_both_pictures_of_one_name(visit, server, tmp_path):
+    holiday = tmp_path / "gallery/holiday.png"
+    Image.new("RGB", (8, 8)).save(holiday)
+    page = visit(server)
+    button(page, "Delete").click()
+    expect(page.locator("figure")).to_have_count(0)
+    Image.new("RGB", (16, 16)).save(holiday)
+    button(page, "Undo delete").click()
+    expect(page.locator("figure .prompt")).to_have_text("holiday-2.png")
+    assert (Image.open(finished(page, 1)).size, Image.open(holiday).size) == ((8, 8), (16, 16))
+
+
 def test_reuse_brings_back_the_photo_and_the_mask_or_their_absence(visit, server):
     page, photo = visit(server), tiny.photo(256, 192)
     plain = draw(page, "a red circle", 1).read_bytes()
@@ -318,7 +358,7 @@ def stored_jobs(page):
 def test_another_tab_leaves_the_queue_alone_until_the_first_is_closed(browser, server, steps):
     with browser.new_context() as profile:
         first, second = profile.new_page(), profile.new_page()
-        first.goto(server.url)
+        first.goto(f"{server.url}/#token={TOKEN}")
         field(first, "prompt").fill("one")
         button(first, "Draw").click()
         until(lambda: stored_jobs(first))

@@ -24,6 +24,8 @@ from zimage.serve.lora_folder import LoraFolder
 from zimage.serve.state import ServerState
 from zimage.service.worker import Worker
 
+TOKEN = "0123456789abcdef"
+
 
 def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
@@ -46,7 +48,7 @@ def in_process(
     worker = Worker(lambda: open_pipeline().engine)
     state = ServerState(backend=worker, loras=LoraFolder(lora_dir), capacity=capacity, metadata=metadata)
     listener = app.listen("127.0.0.1", port)
-    routes = app.make_app(state, "demo", api_key, gallery and Gallery(gallery), origins)
+    routes = app.make_app(state, "demo", api_key, gallery and Gallery(gallery), origins, TOKEN)
     server = uvicorn.Server(uvicorn.Config(routes, log_level="warning", ws="none", timeout_graceful_shutdown=1))
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()

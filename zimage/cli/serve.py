@@ -52,7 +52,7 @@ def serve(
         raise InputError("serving needs FastAPI and uvicorn; install zimage with the extra [serve]")
     from platformdirs import user_data_path
 
-    from zimage.serve import app
+    from zimage.serve import app, gallery_token
     from zimage.serve.gallery import Gallery
     from zimage.serve.guard import is_loopback
     from zimage.serve.lora_folder import LoraFolder
@@ -71,9 +71,9 @@ def serve(
     if lora_dir and not (lora_dir := home_expanded(lora_dir).absolute()).is_dir():
         raise InputError(f"--lora-dir {lora_dir} is not a folder")
     origins = list(map(_origin, allow_origin or []))
-    kept = Gallery(
-        home_expanded(gallery).absolute() if gallery else user_data_path("zimage", appauthor=False) / "gallery"
-    )
+    data_folder = user_data_path("zimage", appauthor=False)
+    token = None if api_key else gallery_token.load_or_create(data_folder / "gallery-token")
+    kept = Gallery(home_expanded(gallery).absolute() if gallery else data_folder / "gallery")
     listener = app.listen(host, port)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
@@ -86,9 +86,11 @@ def serve(
     )
     name = spec.diffusion_model.stem if spec.diffusion_model else Path(spec.model or DEFAULT_MODEL).resolve().name
     tell(f"listening on {url}, and loading the model")
+    if token:
+        tell(f"to draw in your browser, open this private link: {url}/#token={token}")
     tell(f"the page's pictures are kept in {kept.folder}")
     threading.Thread(target=kept.tidy, daemon=True).start()
-    app.run(app.make_app(state, name, api_key, kept, origins), state, listener, lambda: tell("ready"))
+    app.run(app.make_app(state, name, api_key, kept, origins, token), state, listener, lambda: tell("ready"))
 
 
 def _origin(typed: str) -> str:

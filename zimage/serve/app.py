@@ -32,12 +32,17 @@ POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'
 
 
 def make_app(
-    state: ServerState, model: str, api_key: str | None, gallery: Gallery | None = None, origins: Sequence[str] = ()
+    state: ServerState,
+    model: str,
+    api_key: str | None,
+    gallery: Gallery | None = None,
+    origins: Sequence[str] = (),
+    gallery_token: str | None = None,
 ) -> FastAPI:
-    """Without a gallery there are only the APIs."""
+    """Without a gallery there are only the APIs. A gallery needs the API key or, if there is none, its token."""
     app = FastAPI(title="zimage", version=__version__, docs_url=None, redoc_url=None)
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "zimage"}
-    app.add_middleware(Guard, api_key=api_key, origins=origins)
+    app.add_middleware(Guard, api_key=api_key, gallery_token=gallery_token, allowed_origins=origins)
     if origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     app.include_router(sdapi.router(state, model))

@@ -1,18 +1,38 @@
 // The server, as the page needs it. Every failure becomes an Error with words for the user.
 
 import { $ } from "./dom.js";
+import { loadText, saveText } from "./storage.js";
+
+// The gallery's token comes in the link's fragment, which a browser sends to no server, not even as a Referer.
+let tokenFromLink = null;
+
+// Moves the token out of the address bar, where a screenshot would show it. Returns whether there was one.
+export function takeTokenFromLink() {
+  const token = location.hash.match(/^#token=(\w+)$/)?.[1];
+  if (!token) return false;
+  tokenFromLink = token;
+  history.replaceState(null, "", location.pathname);
+  return true;
+}
 
 function unreachable(error) {
   throw error.name === "AbortError" ? error : new Error("the server cannot be reached; is it still running?");
 }
 
-const refusal = ({ message, type }, status) => Object.assign(new Error(message), { type, status });
+const refusal = ({ message, type, code }, status) => Object.assign(new Error(message), { type, code, status });
 
 export async function call(path, options = {}) {
   const key = $("key").value.trim();
   // A header holds bytes, so the key goes as its UTF-8.
   const headers = key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
+  const token = tokenFromLink ?? loadText("token");
+  if (token) headers["X-Gallery-Token"] = token;
   const response = await fetch(`gallery/${path}`, { ...options, headers }).catch(unreachable);
+  // A link's token is stored only once it has worked, so that a wrong link cannot replace the right token.
+  if (token && token === tokenFromLink) {
+    if (response.ok) saveText("token", token);
+    tokenFromLink = null;
+  }
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   throw refusal({ message: `the server answered ${response.status}`, ...body?.error }, response.status);

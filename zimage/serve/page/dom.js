@@ -20,7 +20,8 @@ export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1
 export function complain(error) {
   $("error").hidden = !error;
   $("error").textContent = error ? capitalised(error.message) : "";
-  if (error?.status === 401) $("key-field").hidden = false;
+  $("error").dataset.status = error?.status ?? "";
+  if (error?.code === "invalid_api_key") $("key-field").hidden = false;
 }
 
 // Returns a handler whose failure is shown.

@@ -85,6 +85,8 @@ export async function list(older = false) {
   if (!older) earlier.forEach(discard);
   entries.forEach(addPicture);
   $("older").hidden = !more;
+  // Only now is it known whether the gallery is empty. The style sheet hides this line while there are pictures.
+  $("empty").hidden = false;
 }
 
 async function view(card) {

@@ -1,6 +1,6 @@
 // Joins the form, the queue and the gallery.
 
-import { blob, json, pathOf, posting } from "./api.js";
+import { blob, json, pathOf, posting, takeTokenFromLink } from "./api.js";
 import { $, capitalised, complain, guarded } from "./dom.js";
 import { readFiles, setFiles, setPhoto } from "./editor.js";
 import { applicable, buildForm, field, model, readSettings, setSize, writeSettings } from "./form.js";
@@ -19,7 +19,7 @@ async function connect() {
   const form = await json("form");
   if (!connected) buildForm(form);
   connected = true;
-  if ($("error").textContent.includes("API key")) complain(null);
+  if ($("error").dataset.status === "401") complain(null);
   await list();
 }
 
@@ -121,5 +121,10 @@ document.ondrop = document.onpaste = (event) => {
   event.preventDefault();
   receive(data.files[0]);
 };
+// Pasting the link into an open tab changes only the fragment, which does not reload the page.
+window.onhashchange = () => {
+  if (takeTokenFromLink()) connect().catch(complain);
+};
+takeTokenFromLink();
 watchHealth();
 connect().catch(complain);
