@@ -8,6 +8,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from zimage import files
+from zimage.pictures.encoding import Encoding
 from zimage.pictures.reading import open_image
 from zimage.pictures.saving import save_picture
 
@@ -80,4 +82,10 @@ def save_grid(
     for path in paths:
         digest.update(path.read_bytes())
     sheet = grid(paths, SAVED_GRID_SIDE, lambda path: open_image(path, path), headings, row_labels)
-    return save_picture(sheet, output or paths[0].with_name(f"grid-{digest.hexdigest()[:6]}.png"))
+    if output:
+        return save_picture(sheet, output)
+    path, data = paths[0].with_name(f"grid-{digest.hexdigest()[:6]}.png"), Encoding().encode(sheet)
+    with files.writing(path):
+        # A sheet of that name with other content has other labels, or has been edited, and so it is kept.
+        is_saved = path.is_file() and path.read_bytes() == data
+        return path if is_saved else files.write_without_replacing(path, data)
