@@ -127,11 +127,20 @@ def _remove_if_abandoned(draft: Path) -> None:
         draft.unlink()
 
 
-def refuse_to_replace(output: Path, inputs: Iterable[Path]) -> None:
-    for path in inputs:
-        with contextlib.suppress(OSError):
-            if output.samefile(path):
-                raise InputError(f"the output {output} would replace an input; give it another name")
+def refuse_to_replace(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """An input is recognised under any of its names, such as a link to it."""
+    input_files = {_identity(path) for path in set(inputs)} - {None}
+    for output in outputs:
+        if _identity(output) in input_files:
+            raise InputError(f"the output {output} would replace an input; give the output another name")
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def home_expanded(path: str | Path) -> Path:

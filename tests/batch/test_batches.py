@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from tiny import ROOT, spelled
 
 from zimage import ZImagePipeline, save_picture
-from zimage.batch.folder import BatchFolder, holding
+from zimage.batch.folder import BatchFolder, Keys, holding
 from zimage.batch.prompt_files import read_prompts
 from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.sources import Hub
@@ -161,7 +161,7 @@ def test_names_are_safe_whatever_the_prompt_holds(tmp_path):
         ["../", "\\", "CON", ":", "\0", "\x1b[2J", "\u202e", "猫", "𠀀", " ", ".", "*", "\n", "℀"],
     )
     for prompt in ("".join(rng.choices(bits, k=rng.choice([1, 5, 300]))) for _ in range(300)):
-        path, _ = BatchFolder(tmp_path, ".png").place(1, RECORD | {"prompt": prompt}, None, RECORD)
+        path, _ = BatchFolder(tmp_path, ".png").place(1, RECORD | {"prompt": prompt}, None)
         assert path.parent == tmp_path
         assert len(path.name.encode()) < 200
         assert path.stem.replace("-", "").isalnum()
@@ -194,8 +194,7 @@ def test_version_1_of_a_record_and_of_a_folder(zimage):
     record = record_of("a.png")
     assert record == RECORD | {"version": 2, "weights": record["weights"]}
     Path("out").mkdir()
-    (old := Path("out/00003-a-red-circle-fb195c91beed.png")).write_bytes(b"picture")
-    assert BatchFolder(Path("out"), ".png").place(3, record, None, RECORD) == (old, True)
+    assert Keys().next_for(RECORD) == "fb195c91beed"
     Path("out/.zimage-batch.json").write_text('{"version": 1, "seed": 5}')
     assert BatchFolder(Path("out"), ".png").first_seed() == 5
     assert Image.open("a.png").info["parameters"] == (

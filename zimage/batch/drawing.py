@@ -8,12 +8,15 @@ from pathlib import Path
 
 from PIL import Image
 
-from zimage.batch.folder import BatchFolder
+from zimage import files
+from zimage.batch import version_1
+from zimage.batch.folder import BatchFolder, has_picture, set_aside
 from zimage.batch.prompt_files import Row, by_line
 from zimage.engine import Engine, Observer
 from zimage.pictures.encoding import Encoding
+from zimage.pictures.metadata import Record
 from zimage.pictures.saving import Destination
-from zimage.pictures.version_1 import as_version_1
+from zimage.pictures.tags_as_words import with_tags_as_words
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.service.background import Background
@@ -31,8 +34,12 @@ class Task:
     destination: Destination
     done: bool = False
     on_saved: Callable[[], None] | None = None
+    """Only a row that names its file has this."""
 
     def save(self, data: bytes) -> Path:
+        if self.on_saved and has_picture(self.destination.path):  # Someone has taken the name since the batch began.
+            with files.writing(self.destination.path):
+                set_aside(self.destination.path)
         path = self.destination.write(data, self.request.seed or 0)
         if self.on_saved:
             self.on_saved()
@@ -42,25 +49,36 @@ class Task:
 def plan_batch(
     engine: Engine,
     file: Path,
-    rows: Iterable[tuple[int, Row]],
+    rows: Sequence[tuple[int, Row]],
     folder: BatchFolder,
     encoding: Encoding,
     check_memory: bool = True,
 ) -> list[Task]:
     """Checks every row against the model, and finds the pictures that the folder already has."""
-    numbers = itertools.count(1)
 
-    def plan(row: Row) -> Task:
-        resolved = engine.prepare(row.request, check_memory=check_memory)
+    def check(row: Row) -> tuple[Record, list[Record]]:
+        # Whether its tags may really stay as words is known only once the folder has been searched.
+        resolved = engine.prepare(with_tags_as_words(row.request), check_memory=check_memory)
         record = engine.record(resolved)
         encoding.check(record, resolved.output_size)
+        return record, version_1.possible_records(record, row.request, resolved, engine.description.default_size)
+
+    checked = [records for _, records in by_line(file, rows, check)]
+    earlier = version_1.find_pictures(folder, rows, [old_records for _, old_records in checked])
+    numbers = itertools.count(1 + earlier.seed_offset)
+
+    def place(index: int) -> Task:
+        row, record = rows[index][1], checked[index][0]
+        request = earlier.continued(row.request)
+        request.check()
         if row.filename:
             path, done, on_saved = folder.place_named(row.filename, record, row.first_seed)
-            return Task(row.request, Destination(path), done, on_saved)
-        path, done = folder.place(next(numbers), record, row.first_seed, as_version_1(record, resolved))
-        return Task(row.request, Destination(path), done)
+            return Task(request, Destination(path), done, on_saved)
+        path, done = folder.place(next(numbers), record, row.first_seed, earlier.pictures[index])
+        return Task(request, Destination(path), done)
 
-    return [task for _, task in by_line(file, rows, plan)]
+    indices = ((line, index) for index, (line, _) in enumerate(rows))
+    return [task for _, task in by_line(file, indices, place)]
 
 
 def draw_here(engine: Engine, tasks: Iterable[Task], encoding: Encoding, observer: Observer) -> Iterator[Save]:

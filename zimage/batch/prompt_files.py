@@ -6,24 +6,25 @@ import functools
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from zimage.batch.manifest import safe_name
 from zimage.errors import InputError
 from zimage.files import home_expanded
 from zimage.pictures.encoding import SUFFIXES
 from zimage.request.dialects import FIELDS, Dialect
 from zimage.request.inputs import InputImage, parse_lora
-from zimage.request.kinds import Text
+from zimage.request.kinds import Text, shown
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.request.seeds import MAX_PICTURES
 
 MAX_BYTES = 64 << 20
 FAULTS_SHOWN = 10
+TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 JSON_SEPARATOR = re.compile(r"[\s,]*")
 # Columns that name files, which are found from the folder of the file of prompts.
@@ -31,9 +32,11 @@ FILE_COLUMNS = {"image": "init_image", "photo": "init_image", "init_image": "ini
 FILE_COLUMNS |= {"control_image": "control_image", "lora": "loras", "loras": "loras"}
 COLUMNS = (*FIELDS, *FILE_COLUMNS, "filename")
 ALIASES = {"file_name": "filename", "negative": "negative_prompt", "cfg": "cfg_scale"}
-# A column whose name is as like a setting's as this is taken for a misspelling.
+# A column whose name is at least this similar to a setting's counts as a misspelling.
 NEAR_MISS = 0.8
 REMARKS = ("note", "notes", "remark", "remarks", "comment", "comments", "id")
+MAX_NAME_BYTES = 200
+RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -60,9 +63,11 @@ class Row(NamedTuple):
     request: Request
     filename: str | None = None
     others: Mapping[str, str] = {}
-    """The cells that are no settings."""
+    """The cells of the columns that are not settings."""
     first_seed: int | None = None
     """The batch's first seed, once the row has been given a seed that follows from it."""
+    under_text_header: bool = False
+    """Whether the row is a line of a text file whose first line is just `prompt`."""
 
 
 def read_prompts(path: Path, base: Request) -> list[tuple[int, Row]]:
@@ -71,15 +76,26 @@ def read_prompts(path: Path, base: Request) -> list[tuple[int, Row]]:
     suffix = path.suffix.lower()
     base = replace(base, seed=None)
     read_row = _RowReader(path.parent, base)
-    lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    if suffix in (".csv", ".tsv") or _starts_with_header(text):
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+    def read_line(line: str) -> Row:
+        return Row(replace(base, prompt=line.strip()))
+
+    if suffix not in TABLE_SUFFIXES and lines and lines[0][1].strip(' "').lower() == "prompt":
+        try:
+            rows = by_line(path, _table(path, text), read_row)
+        except InputError:
+            # A spreadsheet quotes a prompt that has commas, but a person who types a list does not.
+            rows = by_line(path, lines[1:], read_line)
+        rows = [(line, row._replace(under_text_header=True)) for line, row in rows]
+    elif suffix in TABLE_SUFFIXES or _starts_with_header(text):
         rows = by_line(path, _table(path, text), read_row)
     elif suffix in JSON_SUFFIXES and text.lstrip().startswith("["):
         rows = by_line(path, _json_array(path, text), lambda row: read_row(_json_cells(row)))
     elif suffix in JSON_SUFFIXES:
         rows = by_line(path, lines, lambda line: read_row(_json_row(line)))
     else:
-        rows = by_line(path, lines, lambda line: Row(replace(base, prompt=line.strip())))
+        rows = by_line(path, lines, read_line)
     if not rows:
         raise InputError(f"{path} has no prompts; write one a line")
     return rows
@@ -100,7 +116,7 @@ def _text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: it is not UTF-8; {way_out}") from None
     if "\0" in text or text.startswith("{\\rtf"):
         raise InputError(f"{path} is not plain UTF-8 text; {way_out}")
-    return text.replace("\N{NO-BREAK SPACE}", " ")  # Pasted text has them, unseen.
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # Pasted text often has these, and they look like spaces.
 
 
 def _starts_with_header(text: str) -> bool:
@@ -124,7 +140,7 @@ def _column(name: str) -> str:
 
 
 def _table(path: Path, text: str) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
-    """Spreadsheets part cells with a comma, a semicolon or a tab, by region. The header shows which."""
+    """Spreadsheets separate cells with a comma, a semicolon or a tab, by region. The header shows which."""
     header_line = next((line for line in text.split("\n") if line.strip()), "")
     reader = csv.reader(
         io.StringIO(text), delimiter=max(",;\t", key=header_line.count), skipinitialspace=True, strict=True
@@ -204,17 +220,26 @@ class _RowReader:
         if name == "loras":
             return tuple(parse_lora(text, self.folder) for text in _texts(column, cell) if text != "none")
         text = Text().check(column, str(cell) if type(cell) is int else cell)
-        return safe_name(text) if name == "filename" else self.image(text)
+        return _safe_name(text) if name == "filename" else self.image(text)
+
+
+def _safe_name(typed: str) -> str:
+    """Returns a name that stays in its folder, and that every system allows."""
+    visible = "".join(c if c.isprintable() else "_" for c in unicodedata.normalize("NFC", typed))
+    name = re.sub(r'[<>:"/\\|?*]', "_", visible).strip(". ")
+    if not name or len(name.encode()) > MAX_NAME_BYTES:
+        raise InputError(f"the filename {shown(typed)} is empty, or longer than {MAX_NAME_BYTES} bytes")
+    return f"_{name}" if RESERVED_ON_WINDOWS.match(name) or name.startswith("-") else name
 
 
 def _texts(column: str, cell: Any) -> list[str]:
-    """A cell parts its LoRAs with semicolons, and JSON may list them."""
+    """In a cell, semicolons separate the LoRAs. In JSON they may also be a list."""
     parts = cell if isinstance(cell, list) else Text().check(column, cell).split(";")
     return [text for part in parts if (text := Text().check(column, part).strip())]
 
 
 def with_seeds(path: Path, rows: list[tuple[int, Row]], first_seed: int, count: int) -> list[tuple[int, Row]]:
-    """Returns `count` pictures for each row. The seeds run on from the first, but for a row that has its own."""
+    """Returns `count` pictures for each row. Seeds count up from the first, except in rows with their own."""
     if len(rows) * count > MAX_PICTURES:
         raise InputError(f"that is {len(rows) * count:,} pictures, and the limit is {MAX_PICTURES:,}; split {path}")
 

@@ -152,11 +152,14 @@ def generate(
         rows = by_line(file, rows, lambda row: row._replace(request=with_lora_files(row.request, loras)))
         spec = _model_for([row.request for _, row in rows], spec, use_defaults=not origin)
         encoding = Encoding(suffix or _usual_suffix(rows), not no_metadata)
-        file_run = FileRun(file, rows, request.seed, count, home_expanded(output), encoding, spec, ray)
+        inputs = [file, *_inputs([row.request for _, row in rows], spec, origin)]
+        file_run = FileRun(file, rows, inputs, request.seed, count, home_expanded(output), encoding, spec, ray)
         return Drawing(file_run, spec, warm_minutes(keep_warm), sheet, on_ray=bool(ray))
     requests = _requests(request, texts, count, axes, loras)
     spec = _model_for(requests, spec, use_defaults=not origin)
-    destination, encoding = _output(output, 1 if axes else len(requests) * count, suffix, not no_metadata, request)
+    destination, encoding = _output(output, 1 if axes else len(requests) * count, suffix, not no_metadata)
+    if destination.exact:
+        refuse_to_replace([destination.path], _inputs(requests, spec, origin))
     if axes and destination.exact:  # The name is the grid's, and the pictures add their seeds to it.
         sheet, destination = Sheet(axes, destination.path), replace(destination, exact=False)
     return Drawing(PromptRun(requests, count, destination, encoding, recorded), spec, warm_minutes(keep_warm), sheet)
@@ -184,12 +187,18 @@ def _usual_suffix(rows: list[tuple[int, Row]]) -> str:
     return next((suffix for suffix in suffixes if suffix in SUFFIXES), ".png")
 
 
-def _output(
-    output: str | None, count: int, suffix: str | None, metadata: bool, request: Request
-) -> tuple[Destination, Encoding]:
+def _inputs(requests: list[Request], spec: ModelSpec, origin: str | None) -> set[Path]:
+    """Returns the files that the pictures are made from."""
+    paths = {Path(image.name) for request in requests for image in request.images.values()}
+    weights = [*spec.given().values(), *(lora.source for request in requests for lora in request.loras or ())]
+    paths |= {each for each in weights if isinstance(each, Path)}
+    if origin:
+        paths.add(home_expanded(origin))
+    return paths
+
+
+def _output(output: str | None, count: int, suffix: str | None, metadata: bool) -> tuple[Destination, Encoding]:
     destination = choose_destination(output, count, f"zimage{suffix or '.png'}")
-    if destination.exact:
-        refuse_to_replace(destination.path, [Path(image.name) for image in request.images.values()])
     encoding = Encoding(destination.path.suffix, metadata)
     if suffix and encoding.container != Encoding(suffix).container:
         raise InputError(f"--format {suffix[1:]} is for a folder, and {output} has an ending of its own; leave it out")

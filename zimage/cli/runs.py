@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zimage.batch.folder import holding, shows_prompt
-from zimage.batch.manifest import check_manifest, write_manifest
+from zimage.batch.manifest import PICTURE, check_manifest, update_manifest
 from zimage.batch.prompt_files import Row, with_seeds
 from zimage.cli.announcing import announce, open_model
 from zimage.cli.from_picture import notice_other_weights
 from zimage.cli.sweeping import Axis
+from zimage.files import refuse_to_replace
 from zimage.notices import printable, tell
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record
@@ -95,6 +96,8 @@ class PromptRun:
 class FileRun:
     file: Path
     rows: list[tuple[int, Row]]
+    inputs: list[Path]
+    """Every file that the command reads. None may be replaced or renamed."""
     seed: int | None
     count: int
     output: Path
@@ -108,7 +111,7 @@ class FileRun:
             rows = with_seeds(self.file, self.rows, folder.first_seed() if self.seed is None else self.seed, self.count)
             has_manifest = any(row.filename or row.others for _, row in rows)
             if has_manifest:
-                check_manifest(self.output)
+                check_manifest(folder, self.file)
             engine = open_engine()
             from tqdm import tqdm
 
@@ -117,14 +120,15 @@ class FileRun:
 
             tasks = plan_batch(engine, self.file, rows, folder, encoding, check_memory=not ray)
             pending = [task for task in tasks if not task.done]
+            refuse_to_replace((task.destination.path for task in pending), self.inputs)
             announce(engine, engine.prepare(tasks[0].request, check_memory=False), ray)
             tell(f"{len(pending)} of {len(tasks)} pictures are still to be drawn")
             if not encoding.metadata and (showing := sum(map(shows_prompt, folder.found.values()))):
                 tell(f"earlier pictures keep the prompts in their names and metadata, and the folder has {showing}")
-            folder.remove_drafts()
-            folder.set_aside_outdated()
+            renamed = folder.set_aside_outdated()
             if has_manifest:
-                write_manifest(self.output, map(self._entry, (row for _, row in rows), tasks))
+                entries = [self._entry(row, task) for (_, row), task in zip(rows, tasks, strict=True)]
+                update_manifest(folder, self.file, entries, renamed)
             if ray:
                 saves = draw_on_workers(ray, self.spec, pending, encoding)
             else:
@@ -134,8 +138,8 @@ class FileRun:
 
     def _entry(self, row: Row, task: "Task") -> dict[str, str]:
         prompt = {"prompt": row.request.prompt or ""} if self.encoding.metadata else {}
-        others = {f"{name} (given)" if name == "picture" else name: cell for name, cell in row.others.items()}
-        return {"picture": task.destination.path.name} | prompt | others
+        others = {f"{name} (given)" if name == PICTURE else name: cell for name, cell in row.others.items()}
+        return {PICTURE: task.destination.path.name} | prompt | others
 
 
 def _save_and_print(saves: Iterable["Save"]) -> list[Path]:

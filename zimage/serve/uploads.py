@@ -24,9 +24,9 @@ MAX_JSON_BYTES = 1 << 20
 MAX_FORM_BYTES = 32 << 20
 MAX_ARRIVING_BYTES = 512 << 20
 MAX_UPLOADED_PIXELS = 50_000_000
-# Fewer clear pixels than this are left by an editor, and mark nothing.
+# A smaller share of clear pixels is an image editor's accident, and not a hole to repaint.
 MIN_HOLE_SHARE = 0.001
-# A form's files, by the setting that each is.
+# The setting that each of a form's files fills.
 FILE_FIELDS = {"image": "init_image", "image[]": "init_image", "mask": "mask", "control_image": "control_image"}
 
 
@@ -34,7 +34,7 @@ class Upload(NamedTuple):
     fields: Any
     files: dict[str, bytes] = {}
     holes_are_mask: bool = False
-    """Whether, with no mask, any hole in the photo is one, as OpenAI has it."""
+    """Whether a hole in the photo serves as the mask when none is sent, as in OpenAI's API."""
 
     def images(self) -> dict[str, Any]:
         """Returns the request's pictures, checked but not kept decoded."""
@@ -53,7 +53,7 @@ class Upload(NamedTuple):
 
 
 class Arriving(dict[object, int]):
-    """The bytes so far of each body that is on its way. A stalled one holds only those."""
+    """Counts the bytes received of each unfinished body, so that a stalled upload takes up only what it has sent."""
 
     @contextlib.asynccontextmanager
     async def body(self, request: Request, max_bytes: int) -> AsyncIterator[AsyncGenerator[bytes, None]]:
@@ -98,7 +98,7 @@ async def receive_form(request: Request, arriving: Arriving) -> Upload:
     except (MultiPartException, ValueError) as error:
         raise ApiError(f"the form cannot be read ({error})") from None
     try:
-        # A chat sends its recent pictures, and means the newest.
+        # A chat client sends all its recent pictures, and the last is the one to edit.
         last = {FILE_FIELDS[name]: value for name, value in form.multi_items() if name in FILE_FIELDS}
         files = {name: await file.read() for name, file in last.items() if isinstance(file, UploadFile)}
         if len(files) < len(last):
