@@ -87,7 +87,7 @@ def serve(
     name = spec.diffusion_model.stem if spec.diffusion_model else Path(spec.model or DEFAULT_MODEL).resolve().name
     tell(f"listening on {url}, and loading the model")
     if token:
-        tell(f"to draw in your browser, open this private link: {url}/#token={token}")
+        tell(f"to draw in your browser, open this link, and keep it secret: {url}/#token={token}")
     tell(f"the page's pictures are kept in {kept.folder}")
     threading.Thread(target=kept.tidy, daemon=True).start()
     app.run(app.make_app(state, name, api_key, kept, origins, token), state, listener, lambda: tell("ready"))
