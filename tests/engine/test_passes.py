@@ -2,8 +2,9 @@
 
 import json
 import random
-import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -59,18 +60,20 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="module")
-def controlled(deep, tmp_path_factory):
-    """A model with a ControlNet, whose own size is 48."""
+def controlled(tmp_path_factory):
+    """A narrow model with a ControlNet, whose own size is 48."""
     path = tmp_path_factory.mktemp("controlled")
-    index = shutil.copytree(deep[1], path / "model") / "model_index.json"
+    reference = tiny.make_reference(transformer={"dim": 96, "axes_dims": [8, 12, 12], "n_layers": 6})
+    reference.save_pretrained(path / "model")
+    index = path / "model/model_index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"_default_size": 48}))
-    net, file = control_net("2.1", path / "union")
-    return net, ModelSpec(model=path / "model", control_net=file, device="cpu")
+    net, file = control_net("2.1", path / "union", dim=96)
+    return SimpleNamespace(reference=reference, net=net, spec=ModelSpec(model=path / "model", control_net=file))
 
 
 @pytest.fixture(scope="module")
 def engine(controlled):
-    return Engine.open(controlled[1])
+    return Engine.open(replace(controlled.spec, device="cpu"))
 
 
 def test_every_setting_takes_part_in_the_pairs():
@@ -91,9 +94,9 @@ def test_in_pairs_each_setting_changes_the_picture_or_says_that_it_cannot_and_th
             assert any(f"`{name}`" in str(error) for name in base | pair), error
             continue
         pixels = both.to_tensor()
-        for name in pair.keys() - (base.keys() - {"steps", "width", "height"}):
+        for name in pair:
             try:
-                without = engine.generate(Request(**base | {other: pair[other] for other in pair.keys() - {name}}))
+                without = engine.generate(Request(**base | pair | {name: None}))
             except InputError:
                 continue
             if getattr(without.request, name) == pair[name]:  # That is its default here.
@@ -205,17 +208,17 @@ def test_each_tile_follows_its_own_part_of_the_control_image(engine, monkeypatch
     assert torch.equal(right, whole.view(4, 7, -1)[:, 3:].flatten(0, 1))
 
 
-def test_a_control_net_inpaints_with_no_control_image(controlled, deep, zimage):
+def test_a_control_net_inpaints_with_no_control_image(controlled, zimage):
     """Its authors then give it zeros in the place of the control image's latent."""
-    net, spec = controlled
+    reference, net, spec = controlled.reference, controlled.net, controlled.spec
     image, mask = photo(96, 64), box_mask((96, 64), (0, 0, 48, 32))
     settings = {"width": 96, "height": 64, "image": image, "mask_image": mask}
 
     def without_control_image(module, inputs):
         inputs[3][:, :16] = 0
 
-    theirs = diffusers.ZImageControlNetInpaintPipeline(**deep[0].components, controlnet=net)
-    with as_its_authors(net, deep[0].transformer, 0.75), net.register_forward_pre_hook(without_control_image):
+    theirs = diffusers.ZImageControlNetInpaintPipeline(**reference.components, controlnet=net)
+    with as_its_authors(net, reference.transformer, 0.75), net.register_forward_pre_hook(without_control_image):
         expected = paint(theirs, control_image=image, **settings)[0]
     pipe = ZImageControlNetInpaintPipeline.from_pretrained(spec.model, controlnet=spec.control_net).to("cpu")
     assert psnr(paint(pipe, **settings)[0][:32, :48], expected[:32, :48]) > 80

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from zimage.engine.pixels import Picture, to_pil
-from zimage.pictures.framing import cropped_like, extended, masked_box
+from zimage.pictures.framing import cropped_like, extended
 from zimage.request.resolved import Resolved
 
 
@@ -30,9 +30,9 @@ def frame_of(request: Resolved) -> Frame:
     if photo and request.outpaint:
         canvas, margins = extended(photo, mask, request.outpaint)
         return Frame(inputs._replace(photo=canvas, mask=margins))
-    if not (photo and mask and request.only_masked):
+    box = request.box
+    if not (photo and box):
         return Frame(inputs)
-    box = masked_box(mask, photo.size, request.mask_padding, request.passes[0].size)
 
     def paste_back(part: Picture) -> Picture:
         whole = photo.copy()

@@ -8,19 +8,19 @@ from typing import Any
 from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.engine.passes import enlarged_size, is_larger_than_trained, plan_passes, with_whole_steps
 from zimage.errors import InputError
-from zimage.pictures.fitting import working_size
+from zimage.pictures.fitting import Box, working_size
 from zimage.pictures.framing import extended_size, masked_box
 from zimage.pictures.reading import decode_images
 from zimage.request.inputs import InputLora, LoadedLora
 from zimage.request.kinds import MAX_SIZE
-from zimage.request.request import CONTROL_STRENGTH, MASK_PADDING, MASKED_STRENGTH, Request
+from zimage.request.request import CONTROL_STRENGTH, MASKED_STRENGTH, Request
 from zimage.request.resolved import Resolved, Size
 from zimage.request.seeds import random_seed
 from zimage.sampling.caching import MIN_CACHED_STEPS
 
 MIN_TILE = 64
-# These are not in the passes: they say what is drawn, and on which part of a photo.
-OUTSIDE_PASSES = ("prompt", "seed", "width", "height", "only_masked", "mask_padding", "outpaint")
+# These say what is drawn, and the passes do not show them.
+OUTSIDE_PASSES = ("prompt", "seed", "outpaint")
 # diffusers code gives these values to turn the settings off.
 OFF_IN_DIFFUSERS = {"cfg_normalization": 0, "cfg_truncation": 1}
 
@@ -31,9 +31,7 @@ def resolve(
     """Fills in every default, works out the passes, and refuses what this model cannot draw."""
     request.check()
     request = decode_images(request)
-    width, height = _size(request, checkpoint.default_size)
-    given = {"seed": random_seed()} | request.given()
-    given |= {"width": width, "height": height, "loras": _loaded_loras(request, read_lora)}
+    given = {"seed": random_seed()} | request.given() | {"loras": _loaded_loras(request, read_lora)}
     resolved = _with_passes(_with_defaults(given, checkpoint), checkpoint, whole_steps)
     _check(resolved, checkpoint)
     notices = tuple(_notice(name, resolved) for name in _without_effect(given, resolved, checkpoint, whole_steps))
@@ -43,7 +41,8 @@ def resolve(
 def _with_passes(settings: Resolved, checkpoint: Checkpoint, whole_steps: bool) -> Resolved:
     if whole_steps:
         settings = with_whole_steps(settings)
-    return replace(settings, passes=plan_passes(settings, checkpoint))
+    passes = plan_passes(settings, checkpoint)
+    return replace(settings, passes=passes, box=_box(settings, passes[0].size))
 
 
 def _with_defaults(given: dict[str, Any], checkpoint: Checkpoint) -> Resolved:
@@ -59,6 +58,8 @@ def _with_defaults(given: dict[str, Any], checkpoint: Checkpoint) -> Resolved:
     if "sigmas" in given:
         values["steps"] = len(given["sigmas"])
     settings = Resolved(**values)
+    width, height = _size(settings, checkpoint.default_size)
+    settings = replace(settings, width=width, height=height)
     enlarges_photo = settings.hires and settings.init_image
     if enlarges_photo and "hires_tile" not in given and is_larger_than_trained(enlarged_size(settings), checkpoint):
         return replace(settings, hires_tile=checkpoint.default_size)
@@ -76,21 +77,28 @@ def _loaded_loras(request: Request, read_lora: Callable[[Path], LoadedLora]) -> 
     )
 
 
-def _size(request: Request, default_side: int) -> Size:
-    width, height = request.width, request.height
-    if request.init_image and request.outpaint:
-        canvas = extended_size(request.init_image.image.size, request.outpaint)
-        return working_size(canvas, width, height, default_side**2)
-    if request.init_image and request.mask and request.only_masked:
-        padding = MASK_PADDING if request.mask_padding is None else request.mask_padding
-        left, top, right, bottom = masked_box(request.mask.image, request.init_image.image.size, padding)
+def _size(settings: Resolved, default_side: int) -> Size:
+    """Returns the size of the first picture. A side that was not given is None in the settings."""
+    width, height, photo = settings.width, settings.height, settings.init_image
+    if photo and settings.outpaint:
+        return working_size(extended_size(photo.image.size, settings.outpaint), width, height, default_side**2)
+    if photo and settings.mask and settings.only_masked:
+        left, top, right, bottom = masked_box(settings.mask, photo.image.size, settings.mask_padding)
         # Unlike a whole photo, the part is enlarged. The factor is whole, so that its shape stays exact.
         return working_size((MAX_SIZE * (right - left), MAX_SIZE * (bottom - top)), width, height, default_side**2)
-    if picture := request.init_image or request.control_image:
+    if picture := photo or settings.control_image:
         # Enlarging a photo starts from all its pixels.
-        max_pixels = MAX_SIZE**2 if request.init_image and request.hires else default_side**2
+        max_pixels = MAX_SIZE**2 if photo and settings.hires else default_side**2
         return working_size(picture.image.size, width, height, max_pixels)
     return width or default_side, height or default_side
+
+
+def _box(settings: Resolved, size: Size) -> Box | None:
+    if not (settings.init_image and settings.mask and settings.only_masked):
+        return None
+    photo_size = settings.init_image.image.size
+    box = masked_box(settings.mask, photo_size, settings.mask_padding, size)
+    return None if box == (0, 0, *photo_size) else box
 
 
 def _check(request: Resolved, checkpoint: Checkpoint) -> None:
@@ -125,13 +133,15 @@ def _without_effect(
 ) -> Iterator[str]:
     """Yields each setting that was given a value other than its default, and whose passes are the same without it."""
     if not resolved.total_steps:
-        yield from (name for name in ("prompt", "loras", "only_masked") if given.get(name))
+        yield from (name for name in ("prompt", "loras") if given.get(name))
     for name, value in given.items():
         if name in OUTSIDE_PASSES or not Request.settings()[name].kind.is_plain or OFF_IN_DIFFUSERS.get(name) == value:
             continue
         without = _with_defaults({other: each for other, each in given.items() if other != name}, checkpoint)
-        is_default = getattr(without, name) == value
-        if not is_default and _with_passes(without, checkpoint, whole_steps).passes == resolved.passes:
+        if getattr(without, name) == value:
+            continue
+        without = _with_passes(without, checkpoint, whole_steps)
+        if (without.passes, without.box) == (resolved.passes, resolved.box):
             yield name
 
 

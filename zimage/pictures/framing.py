@@ -5,6 +5,7 @@ import math
 from PIL import Image, ImageFilter, ImageOps
 
 from zimage.pictures.fitting import Box
+from zimage.request.inputs import InputImage
 
 Size = tuple[int, int]
 FILL_SHRINK = 16
@@ -28,10 +29,9 @@ def extended(photo: Image.Image, mask: Image.Image | None, margins: Box) -> tupl
     return canvas, ImageOps.expand(inner, margins, 255)
 
 
-def masked_box(mask: Image.Image, size: Size, padding: int, shape: Size | None = None) -> Box:
+def masked_box(mask: InputImage, size: Size, padding: int, shape: Size | None = None) -> Box:
     """Returns a box around the mask in a photo of this size, widened towards `shape` as far as the photo allows."""
-    edges = mask.point(lambda value: 255 * (value >= 128)).getbbox() or (0, 0, *mask.size)
-    scaled = [edge * size[index % 2] / mask.size[index % 2] for index, edge in enumerate(edges)]
+    scaled = [edge * size[index % 2] / mask.image.size[index % 2] for index, edge in enumerate(mask.white_box)]
     lengths = [scaled[axis + 2] - scaled[axis] + 2 * padding for axis in (0, 1)]
     if shape:
         zoom = max(lengths[0] / shape[0], lengths[1] / shape[1])

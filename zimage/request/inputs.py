@@ -63,6 +63,11 @@ class InputImage:
         """Hashing a large photo's pixels takes a while, so another thread may do it before the record needs it."""
         _ = self.sha256
 
+    @functools.cached_property
+    def white_box(self) -> tuple[int, int, int, int]:
+        """The box around what a mask marks."""
+        return self.image.point(lambda value: 255 * (value >= 128)).getbbox() or (0, 0, *self.image.size)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, InputImage) and self.sha256 == other.sha256
 

@@ -26,7 +26,6 @@ from zimage.request.settings import Declared, setting
 Unset = TypeVar("Unset")
 # diffusers repaints a masked part wholly by default.
 MASKED_STRENGTH = 1.0
-MASK_PADDING = 32
 CONTROL_STRENGTH = 0.75
 # The control strength of a picture that asks nothing of a ControlNet.
 NO_CONTROL = -1
@@ -183,7 +182,7 @@ class PictureSettings(Declared, Generic[Unset]):
     mask_padding: int | Unset = setting(
         Integer(0, MAX_SIZE),
         "The photo's pixels of context around the mask. [default: 32]",
-        default=MASK_PADDING,
+        default=32,
         needs="only_masked",
         argument="padding_mask_crop",
         group="Photos",

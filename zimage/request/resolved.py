@@ -58,6 +58,8 @@ class Resolved(PictureSettings[Never]):
     """Its pictures and LoRAs have been read. The settings are what gets recorded, and the passes are what is drawn."""
 
     passes: tuple[Pass, ...] = ()
+    box: tuple[int, int, int, int] | None = None
+    """The part of the photo that the passes work on, if it is not the whole."""
     notices: tuple[str, ...] = ()
     """A sentence for each setting that was given, but has no effect."""
 
