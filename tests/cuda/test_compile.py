@@ -28,19 +28,9 @@ SMALL = ops.relu.sources[Variant(torch.float32)][0]
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 
 
-def variants_in_turn():
-    """Yields (source, sm). A file's variants take turns, so that few compilations try each of them and each card."""
-    for file in dict.fromkeys(source.file for source in SOURCES):
-        sources = [source for source in SOURCES if source.file == file]
-        tried = set()
-        for turn, source in enumerate(sources):
-            sms = [sm for sm in ARCHITECTURES if source.runs_on(sm)]
-            tried.add(sms[turn % len(sms)])
-            yield source, sms[turn % len(sms)]
-        for turn, sm in enumerate(ARCHITECTURES):
-            able = [source for source in sources if source.runs_on(sm)]
-            if able and sm not in tried:
-                yield able[turn % len(able)], sm
+def may_spill(source, sm):
+    """SM90 and SM100 only emulate mma.sync in FP8, with registers that the loop does not have to spare."""
+    return source.file == "gemm/sm75.cu" and ("OPERAND", "e4m3") in source.macros and sm in (90, 100)
 
 
 def model_kernels_on_every_card():
@@ -49,13 +39,32 @@ def model_kernels_on_every_card():
         sources = [source for variant, each in op.sources.items() if variant.dtype == torch.bfloat16 for source in each]
         for source, sm in itertools.product(sources, ARCHITECTURES):
             # This is the slowest file to compile. SM86 gets the same machine code as SM89, and Hopper draws with
-            # gemm/sm90.cu instead, so for those two cards it is enough that `variants_in_turn` tries the file.
+            # gemm/sm90.cu instead, so for those two cards the file's other variants are enough.
             is_redundant = source.file == "gemm/sm75.cu" and sm in (86, 90)
             if source.runs_on(sm) and not is_redundant:
                 yield source, sm
 
 
-COMPILATIONS = list(dict.fromkeys([*variants_in_turn(), *model_kernels_on_every_card()]))
+def compilations():
+    """Returns few pairs of (source, sm) that hold the model's kernels, every variant, and every file on every card."""
+    pairs = list(dict.fromkeys(model_kernels_on_every_card()))
+    in_model = {source for source, _ in pairs}
+    for file in dict.fromkeys(source.file for source in SOURCES):
+        sources = [source for source in SOURCES if source.file == file]
+        uses = {sm: sum((source.file, each) == (file, sm) for source, each in pairs) for sm in ARCHITECTURES}
+        for source in sources:
+            if source not in in_model:
+                sm = min((sm for sm in ARCHITECTURES if source.runs_on(sm) and not may_spill(source, sm)), key=uses.get)
+                uses[sm] += 1
+                pairs.append((source, sm))
+        for sm in ARCHITECTURES:
+            able = [source for source in sources if source.runs_on(sm)]
+            if able and not uses[sm]:
+                pairs.append((able[sm % len(able)], sm))
+    return pairs
+
+
+COMPILATIONS = compilations()
 
 
 def test_every_variant_is_compiled_and_every_file_for_every_card():
@@ -70,9 +79,7 @@ def test_it_compiles_cleanly(source, sm, monkeypatch):
     monkeypatch.setattr(compiler, "OPTIONS", [*compiler.OPTIONS, "--no-cache"])  # NVRTC's own cache keeps no report.
     code, log = compiler.compile_source(source, Target(sm))
     assert code.startswith(b"\x7fELF")
-    # SM90 and SM100 only imitate mma.sync in FP8, with registers that the loop does not have to spare.
-    imitated = source.file == "gemm/sm75.cu" and ("OPERAND", "e4m3") in source.macros and sm in (90, 100)
-    assert imitated or set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    assert may_spill(source, sm) or set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
     assert not re.search("warning|Performance Loss", log), log
 
 
