@@ -35,4 +35,6 @@ with compiling_bytecode() if is_new else contextlib.nullcontext():
 os.environ["OMP_NUM_THREADS"] = "1"
 # With huge pages for its large tensors, torch spends half as long in page faults.
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
-run(*PYTEST, "-n", "auto", "--maxprocesses", 4, "--dist", "worksteal", *sys.argv[1:], cwd=ROOT)
+# The tests of servers and browsers spend much of their time waiting, which one more worker fills.
+workers = min(4, (os.cpu_count() or 1) + 1)
+run(*PYTEST, "-n", workers, "--dist", "worksteal", *sys.argv[1:], cwd=ROOT)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -49,14 +50,21 @@ def _install_torch() -> None:
             run(*install, "--index-url", f"{TORCH_INDEX}/{build}")
 
 
-def _install_with_uv(package: str) -> bool:
-    """Returns whether it worked. uv is several times faster than pip, but knows nothing of pip's settings."""
+def _install_uv() -> bool:
+    """Returns whether uv can be used. It is several times faster than pip, but knows nothing of pip's settings."""
     settings = _attempt(PYTHON, "-m", "pip", "config", "list").stdout
-    if b".index-url=" in settings or b".no-index=" in settings:  # The user wants nothing from PyPI itself.
-        return False
-    if not _succeeds(*PIP_INSTALL, "uv"):
-        return False
-    return _succeeds(PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "--editable", package)
+    avoids_pypi = b".index-url=" in settings or b".no-index=" in settings
+    return not avoids_pypi and _succeeds(*PIP_INSTALL, "uv")
+
+
+def _install(package: str) -> None:
+    with ThreadPoolExecutor(1) as background:
+        has_uv = background.submit(_install_uv)
+        if not _succeeds(PYTHON, "-c", "import importlib.metadata as m; m.version('torch')"):
+            _install_torch()
+    if has_uv.result() and _succeeds(PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "--editable", package):
+        return
+    run(*PIP_INSTALL, "--quiet", "--editable", package, cwd=ROOT)
 
 
 def set_up(extras: str = "") -> bool:
@@ -71,9 +79,6 @@ def set_up(extras: str = "") -> bool:
     print(f"Setting up {VENV}", file=sys.stderr)
     if not (PYTHON.exists() and _succeeds(PYTHON, "-m", "pip", "--version")):
         venv.create(VENV, with_pip=True)
-    if not _succeeds(PYTHON, "-c", "import importlib.metadata as m; m.version('torch')"):
-        _install_torch()
-    if not _install_with_uv(f".{extras}"):
-        run(*PIP_INSTALL, "--quiet", "--editable", f".{extras}", cwd=ROOT)
+    _install(f".{extras}")
     done.touch()
     return True

@@ -27,6 +27,8 @@ def imitated_card(request):
 
 
 def pytest_collection_modifyitems(items):
+    # The compilations are many and short, so as the last tests they let all the workers finish together.
+    items.sort(key=lambda item: item.path.name == "test_compile.py")
     if not (torch.cuda.is_available() and is_nvidia(torch.device("cuda"))):
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -28,7 +28,7 @@ def test_an_installed_copy(origin, tmp_path):
     else:
         pytest.skip("this is not a git checkout")
     site = tmp_path / "site"
-    run(*pip, "install", *offline, "--target", site, package)
+    run(*pip, "install", *offline, "--no-compile", "--target", site, package)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"zimage", "bin"}
 
     away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
