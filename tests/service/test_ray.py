@@ -20,6 +20,12 @@ def one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.fixture(autouse=True)
+def normal_priority(monkeypatch):
+    """Ray lowers its workers' priority, so the tests that run beside these would starve them."""
+    monkeypatch.setenv("RAY_worker_niceness", "0")
+
+
 def generate(*flags):
     return subprocess.Popen(
         [sys.executable, "-m", "zimage", "generate", *DEMO, *map(str, flags)],
