@@ -1,5 +1,6 @@
 """Each setting applies to the passes that it is for, alone and in pairs."""
 
+import base64
 import json
 import random
 from dataclasses import replace
@@ -24,7 +25,9 @@ from zimage.pictures.metadata import request_of
 from zimage.pictures.reading import from_python
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
+from zimage.sampling.noise import seeded
 from zimage.sampling.samplers import SAMPLERS
+from zimage.sampling.schedules import get_schedule, scheduler_levels
 
 PHOTO = from_python("init_image", photo(56, 40))
 MASKED = {"init_image": PHOTO, "mask": from_python("mask", box_mask((56, 40), (3, 3, 21, 18)))}
@@ -55,6 +58,9 @@ SETTINGS = {
     "control_strength": ([0, 0.4], {"control_image": from_python("control_image", photo(32, 32, 1))}),
     "hires": ([1.5], {}),
     "hires_strength": ([0, 0.8], {"hires": 1.5}),
+    "hires_steps": ([1, 3], {"hires": 1.5}),
+    "hires_sampler": (list(SAMPLERS), {"hires": 1.5}),
+    "hires_scheduler": (["beta", "even"], {"hires": 1.5}),
     "hires_tile": ([64, 128], {"hires": 2.5}),
 }
 
@@ -106,6 +112,40 @@ def test_in_pairs_each_setting_changes_the_picture_or_says_that_it_cannot_and_th
             assert is_same == says_so or (is_same and not both.request.total_steps), (name, base, pair)
         again = request_of(json.loads(json.dumps(both.record))).overridden(both.request.images)
         assert torch.equal(engine.generate(again).to_tensor(), pixels), (base, pair)
+
+
+def test_the_hires_pass_has_its_own_steps_sampler_and_scheduler_in_every_front_end(zimage):
+    own = {
+        "hires": 1.5,
+        "hires_strength": 0.4,
+        "hires_steps": 3,
+        "hires_sampler": "dpmpp_2m",
+        "hires_scheduler": "beta",
+    }
+    pipe = serving.demo()
+    first, second = pipe.engine.prepare(Request(**own)).passes
+    assert (first.sampler, first.steps, second.sampler) == ("euler", 8, "dpmpp_2m")
+    assert list(second.sigmas) == get_schedule(7, 3, scheduler_levels("beta", 7, 3))[-4:]
+
+    generate = ["generate", "--model", "demo", "--device", "cpu", "-W", 32, "-H", 32, "--seed", 1]
+    flags = [part for name, value in own.items() for part in (f"--{name.replace('_', '-')}", value)]
+    zimage(*generate, "-p", "a red circle", *flags, "-o", "flags.png")
+    expected = Path("flags.png").read_bytes()
+    assert (
+        "Hires steps: 3, Hires sampler: DPM++ 2M, Hires schedule type: Beta"
+        in Image.open("flags.png").text["parameters"]
+    )
+    assert Path(zimage("generate", "--from", "flags.png", "--device", "cpu").out.strip()).read_bytes() == expected
+    Path("a.jsonl").write_text(json.dumps(own | {"prompt": "a red circle"}))
+    assert Path(zimage(*generate, "--prompts", "a.jsonl", "-o", "out").out.strip()).read_bytes() == expected
+    assert np.array_equal(pipe("a red circle", 32, 32, generator=seeded(1), **own).images[0], Image.open("flags.png"))
+    with serving.in_process(serving.demo) as server:
+        body = {"prompt": "a red circle", "width": 32, "height": 32, "seed": 1}
+        openai = server.http.post("/v1/images/generations", json=body | own).json()["data"][0]["b64_json"]
+        body |= {"enable_hr": True, "hr_scale": 1.5, "denoising_strength": 0.4, "hr_second_pass_steps": 3}
+        body |= {"hr_sampler_name": "DPM++ 2M", "hr_scheduler": "Beta"}
+        [automatic1111] = server.http.post("/sdapi/v1/txt2img", json=body).json()["images"]
+    assert base64.b64decode(openai) == base64.b64decode(automatic1111) == expected
 
 
 def test_only_the_enlargement_is_tiled():

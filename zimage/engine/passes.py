@@ -16,6 +16,8 @@ from zimage.sampling.schedules import get_schedule, scheduler_levels, shifted
 
 # The model was trained on sides of up to so many times its default.
 KNOWN_ZOOM = 2
+# A strength near 0 would otherwise ask for a schedule without end.
+MAX_SCHEDULE = 10_000
 
 
 def plan_passes(settings: Resolved, checkpoint: Checkpoint) -> tuple[Pass, ...]:
@@ -43,11 +45,10 @@ def is_larger_than_trained(size: Size, checkpoint: Checkpoint) -> bool:
 
 def with_whole_steps(settings: Resolved) -> Resolved:
     """Rounds the strengths up to whole steps, as diffusers does."""
-    return replace(
-        settings,
-        strength=in_whole_steps(settings.strength, settings.steps),
-        hires_strength=in_whole_steps(settings.hires_strength, settings.steps),
-    )
+    settings = replace(settings, strength=in_whole_steps(settings.strength, settings.steps))
+    if settings.hires_steps:  # Those are whole already.
+        return settings
+    return replace(settings, hires_strength=in_whole_steps(settings.hires_strength, settings.steps))
 
 
 def _first_pass(settings: Resolved, checkpoint: Checkpoint) -> Pass:
@@ -74,10 +75,20 @@ def _first_pass(settings: Resolved, checkpoint: Checkpoint) -> Pass:
 def _hires_pass(settings: Resolved) -> Pass:
     size = enlarged_size(settings)
     hires = Pass(size=size, crop=size, from_picture=True)
-    sigmas = _sigmas(settings.steps, settings.shift, settings.scheduler, settings.sigmas, settings.hires_strength)
+    sigmas = _hires_sigmas(settings)
     if len(sigmas) == 1:
         return hires
-    return _with_steps(hires, settings, sigmas, settings.sampler, settings.hires_tile)
+    return _with_steps(hires, settings, sigmas, settings.hires_sampler or settings.sampler, settings.hires_tile)
+
+
+def _hires_sigmas(settings: Resolved) -> tuple[float, ...]:
+    scheduler, strength = settings.hires_scheduler or settings.scheduler, settings.hires_strength
+    if settings.hires_steps and strength:
+        # As in ComfyUI and AUTOMATIC1111, all of these steps run, as the end of a longer schedule.
+        whole = int(min(settings.hires_steps / strength, MAX_SCHEDULE))
+        return _sigmas(whole, settings.shift, scheduler, (), 1)[-settings.hires_steps - 1 :]
+    levels = () if settings.hires_scheduler else settings.sigmas
+    return _sigmas(settings.steps, settings.shift, scheduler, levels, strength)
 
 
 def _with_steps(base: Pass, settings: Resolved, sigmas: tuple[float, ...], sampler: str, tile: int) -> Pass:

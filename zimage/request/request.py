@@ -211,6 +211,33 @@ class PictureSettings(Declared, Generic[Unset]):
     hires_strength: float | Unset = setting(
         Number(0, 1), "How much the refining changes. [default: 0.35]", default=0.35, needs="hires", group="Photos"
     )
+    hires_steps: int | Unset = setting(
+        Integer(0, MAX_STEPS, "0 is the default"),
+        "The steps that the refining takes. [default: its strength's share of the steps]",
+        default=0,
+        off=True,
+        needs="hires",
+        label="Hires steps",
+        group="Photos",
+    )
+    hires_sampler: str | Unset = setting(
+        SAMPLER,
+        "[default: the first pass's]",
+        default="",
+        off=True,
+        needs="hires",
+        label="Hires sampler",
+        group="Photos",
+    )
+    hires_scheduler: str | Unset = setting(
+        SCHEDULER,
+        "[default: the first pass's]",
+        default="",
+        off=True,
+        needs="hires",
+        label="Hires schedule type",
+        group="Photos",
+    )
     hires_tile: int | Unset = setting(
         Integer(0, MAX_SIZE, "0 is off"),
         "Refine in tiles of this side. [default: 1024 for a photo enlarged past 2048x2048, and otherwise 0]",

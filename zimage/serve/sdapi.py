@@ -25,7 +25,13 @@ from zimage.service.jobs import EncodedPicture, Job, Progress
 # Clients send Stable Diffusion's settings whatever the model. Turbo is never wanted with more CFG than this.
 MAX_TURBO_CFG = 3
 SAME_FIELDS = ("prompt", "negative_prompt", "seed", "width", "height", "steps", "cfg_scale", "scheduler")
-SAMPLING_FIELDS = ("negative_prompt", "steps", "cfg_scale", "sampler", "scheduler")
+HIRES_FIELDS = {
+    "hr_second_pass_steps": "hires_steps",
+    "hr_sampler_name": "hires_sampler",
+    "hr_scheduler": "hires_scheduler",
+}
+SAME_AS_FIRST_PASS = ("Use same sampler", "Use same scheduler")
+SAMPLING_FIELDS = ("negative_prompt", "steps", "cfg_scale", "sampler", "scheduler", *HIRES_FIELDS.values())
 # With any value but an empty one, these would change the picture. Every other unknown field is ignored.
 LACKING = (
     "restore_faces",
@@ -78,6 +84,8 @@ class Txt2Img(DrawingResponse):
             }
         if not upload.files and Switch().parse("enable_hr", given.get("enable_hr", False)):
             fields |= {"hires": given.get("hr_scale", 2), "hires_strength": given.get("denoising_strength")}
+            own = {ours: given.get(theirs) for theirs, ours in HIRES_FIELDS.items()}
+            fields |= {name: value for name, value in own.items() if value not in SAME_AS_FIRST_PASS}
         return fields
 
     async def _draw(self, job: Job) -> list[EncodedPicture]:
