@@ -18,6 +18,8 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gguf
+import numpy as np
 import torch
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, ZImageTransformer2DModel
 from tokenizers.pre_tokenizers import ByteLevel
@@ -26,7 +28,7 @@ from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3Model
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from zimage.checkpoint.containers import gguf_file
+
 from zimage.checkpoint.containers.stored import FLOAT_TYPES
 from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.quant import dequantize_tensor, from_blocks
@@ -147,33 +149,50 @@ def write_file(path: Path, joined: dict[str, list[str]], shapes: dict[str, torch
 
 
 def write_gguf(path: Path, joined: dict[str, list[str]], shapes: dict[str, torch.Size], kinds: dict[str, str]) -> None:
-    """For timing. A matrix of the main layers has the type that `kinds` gives its ending, in repeated blocks."""
-    entries, device = {}, "cuda" if torch.cuda.is_available() else "cpu"
+    """Writes a file for timing. A main layer's matrix has the type that `kinds` gives its ending, and repeats rows."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    writer = gguf.GGUFWriter(path, "lumina2")
+    entries = {}
     for name, parts in joined.items():
-        shape = tuple(single_file_shape(name, [shapes[part] for part in parts]))
-        kind = next((kinds[ending] for ending in kinds if name.startswith("layers.") and name.endswith(ending)), None)
-        entries[name] = kind or ("F32" if len(shape) == 1 else "BF16"), shape
-    with path.open("wb") as file:
-        file.write(gguf_file.header_bytes(entries, {"general.architecture": "lumina2"}))
-        for name, (kind, shape) in entries.items():
-            if kind in FLOAT_TYPES:
-                values = torch.cat([random_values(part, shapes[part], device) for part in joined[name]])
-                file.write(values.to(FLOAT_TYPES[kind]).flatten().view(torch.uint8).cpu().numpy())
-            else:
-                file.writelines([_random_blocks(kind.lower(), shape[1])] * (shape[0] // 256))
+        shape = single_file_shape(name, [shapes[part] for part in parts])
+        kind = "F32" if len(shape) == 1 else "BF16"
+        for ending in kinds:
+            if name.startswith("layers.") and name.endswith(ending):
+                kind = kinds[ending]
+        entries[name] = kind, shape
+        ggml_type = gguf.GGMLQuantizationType[kind]
+        byte_shape = gguf.quant_shape_to_byte_shape(shape, ggml_type)
+        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), ggml_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for name, (kind, shape) in entries.items():
+        if kind in FLOAT_TYPES:
+            values = torch.cat([random_values(part, shapes[part], device) for part in joined[name]])
+            writer.write_tensor_data(values.to(FLOAT_TYPES[kind]).flatten().view(torch.uint8).cpu().numpy())
+        else:
+            writer.write_tensor_data(np.tile(_random_blocks(kind.lower(), shape[1]), shape[0] // 256))
+    writer.close()
 
 
 @functools.cache
-def _random_blocks(mode: str, depth: int) -> bytes:
-    """256 rows of any codes, with each block's FP16 scales set to give the usual size of weights."""
-    layout, generator = BLOCK_FORMATS[mode], torch.Generator().manual_seed(depth)
+def _random_blocks(mode: str, depth: int) -> np.ndarray:
+    """Returns the bytes of 256 rows of random codes, with FP16 scales that give weights of the usual size."""
+    layout = BLOCK_FORMATS[mode]
+    generator = torch.Generator().manual_seed(depth)
     data = torch.randint(256, (256 * depth // layout.values, layout.bytes), dtype=torch.uint8, generator=generator)
-    halves, size = [field.view(torch.float16) for field in data.split(layout.fields, 1) if field.shape[1] == 2], 1.0
-    for _ in range(2):
-        for half, factor in zip(halves, (1, 15.5 if mode == "q5_k" else 7.5), strict=False):
-            half.fill_(size * factor)
-        size /= dequantize_tensor(from_blocks(data, mode, (256, depth))).std().item() * depth**0.5
-    return data.numpy().tobytes()
+    # The fields of two bytes are a block's scale and, in some formats, the offset that centres its codes.
+    fp16_fields = [field.view(torch.float16) for field in data.split(layout.fields, 1) if field.shape[1] == 2]
+    middle_code = 15.5 if mode == "q5_k" else 7.5
+
+    def set_scale(scale: float) -> None:
+        for field, factor in zip(fp16_fields, (1, middle_code), strict=False):
+            field.fill_(scale * factor)
+
+    set_scale(1)
+    deviation = dequantize_tensor(from_blocks(data, mode, (256, depth))).std().item()
+    set_scale(1 / (deviation * depth**0.5))
+    return data.flatten().numpy()
 
 
 def write_checkpoint(folder: Path) -> None:

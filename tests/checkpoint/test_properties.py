@@ -4,6 +4,8 @@ import contextlib
 import csv
 import json
 
+import gguf
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -13,7 +15,6 @@ from PIL import Image, PngImagePlugin
 
 from zimage import ZImageError
 from zimage.batch.prompt_files import read_prompts
-from zimage.checkpoint.containers import gguf_file
 from zimage.checkpoint.containers.headers import read_header
 from zimage.checkpoint.lora.reading import from_tensors
 from zimage.cli.from_picture import from_picture
@@ -47,13 +48,28 @@ def edited(data, edits):
     return data
 
 
+def write_gguf(path, tensors, metadata):
+    """`tensors` has arrays of FP32 or, as bytes, of Q8_0 blocks."""
+    writer = gguf.GGUFWriter(path, "")
+    for key, value in metadata.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, data in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType.Q8_0 if data.dtype == np.uint8 else None)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
 @pytest.mark.parametrize("container", ["gguf", "safetensors"])
 @seeded
 @given(EDITS)
 def test_any_header(tmp_path, container, edits):
     path = tmp_path / "file"
     if container == "gguf":
-        data = gguf_file.header_bytes({"a": ("Q8_0", (2, 32)), "b": ("F32", (8,))}, {"k": "v", "n": 2}) + bytes(128)
+        tensors = {"a": np.zeros((2, 34), np.uint8), "b": np.zeros(8, np.float32)}
+        data = write_gguf(path, tensors, {"k": "v", "n": 2}).read_bytes()
     else:
         data = tiny.save(path, {"a": torch.ones(2, 3), "b": torch.ones(4).half()}).read_bytes()
     path.write_bytes(data := edited(data, edits))
@@ -69,9 +85,8 @@ def test_any_header(tmp_path, container, edits):
     st.text(),
 )
 def test_a_gguf_header_reads_back(tmp_path, shapes, text):
-    header = gguf_file.header_bytes({name: ("F32", shape) for name, shape in shapes.items()}, {"key": text})
-    (path := tmp_path / "file").write_bytes(header + bytes(1024))
-    read = read_header(path)
+    tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    read = read_header(write_gguf(tmp_path / "file", tensors, {"key": text}))
     assert ({name: each.shape for name, each in read.tensors.items()}, read.metadata["key"]) == (shapes, text)
 
 

@@ -1,4 +1,4 @@
-"""GGUF's header, read and written. The gguf package takes seconds over a tokenizer's 300,000 strings."""
+"""Reads a GGUF file's header. The gguf package's reader takes seconds over a tokenizer's 300,000 strings."""
 
 import math
 import struct
@@ -79,23 +79,3 @@ def read(file: File, stream: BinaryIO) -> tuple[dict[str, Stored], dict[str, Any
             file, dtype, shape, data + offset, end, packing if packing.mode in BLOCK_FORMATS else None
         )
     return tensors, metadata
-
-
-def header_bytes(entries: dict[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str | int]) -> bytes:
-    """Returns the header for these tensors, whose data must follow in this order, each padded to ALIGNMENT."""
-
-    def string(text: str) -> bytes:
-        return struct.pack("<Q", len(text.encode())) + text.encode()
-
-    parts = [MAGIC, struct.pack("<IQQ", 3, len(entries), len(metadata))]
-    offset = 0
-    for key, value in metadata.items():
-        typed = struct.pack("<I", STRING) + string(value) if isinstance(value, str) else struct.pack("<II", 4, value)
-        parts += string(key), typed
-    numbers = {name: kind for kind, name in TYPES.items()}
-    for name, (dtype, shape) in entries.items():
-        parts += string(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], numbers[dtype], offset)
-        offset += byte_count(dtype, math.prod(shape))
-        offset += -offset % ALIGNMENT
-    header = b"".join(parts)
-    return header + bytes(-len(header) % ALIGNMENT)
