@@ -8,7 +8,7 @@ from older_cards import DEVICE, in_turns
 
 from zimage import ops
 from zimage.ops.attention_int8 import outlier_heads
-from zimage.ops.core.cases import Draw
+from zimage.ops.core.cases import OperandMaker
 from zimage.ops.core.variants import Variant
 
 
@@ -25,14 +25,14 @@ def _errors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kitchen: KitchenF
 
 
 def measure(_: object) -> dict:
-    draw, kitchen = Draw(DEVICE, Variant(torch.bfloat16)), KitchenFloor(32)
-    q, k, v = draw.normal(3, 4128, 8, 128).bfloat16()
+    make, kitchen = OperandMaker(DEVICE, Variant(torch.bfloat16)), KitchenFloor(32)
+    q, k, v = make.normal(3, 4128, 8, 128).bfloat16()
     spiky = v.clone()
     spiky[::97] *= 50
     inputs = {
         "normal": (q, k, v),
         "queries three times larger": (3 * q, k, v),
-        "outlier channels and a large mean in k, large v": outlier_heads(draw, 4128, 8),
+        "outlier channels and a large mean in k, large v": outlier_heads(make, 4128, 8),
         "outlier tokens in v": (q, k, spiky),
     }
     with ops.policy(demand=True):

@@ -12,7 +12,7 @@ from zimage.bench import timing
 from zimage.conformance.timing import graphed, race
 from zimage.cuda.card import imitating
 from zimage.formats.tensor import QuantizedTensor
-from zimage.model.matrices import EightBit
+from zimage.model.projections import EightBit
 
 DEVICE = torch.device("cuda", 0)
 ROTATION_GROUP = 256

@@ -414,7 +414,7 @@ def test_convert_loses_nothing(wide, zimage):
     for output, message in [
         ("b.safetensors", "out.weight has NaN"),
         ("./a.safetensors", "would be lost"),
-        ("c.gguf", "end it so"),
+        ("c.gguf", "give it that ending"),
         ("no/c.sft", "does not exist"),
     ]:
         run = zimage("convert", "--diffusion-model", source, "--quant", "int8", "-o", output, "--device", "cpu")

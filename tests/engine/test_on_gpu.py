@@ -17,7 +17,7 @@ from zimage.engine import Observer, denoiser
 from zimage.errors import NotEnoughMemoryError
 from zimage.model import PICTURE_OPS
 from zimage.ops.core import autotune
-from zimage.ops.core.cases import Draw
+from zimage.ops.core.cases import OperandMaker
 from zimage.ops.core.variants import Variant
 from zimage.request.request import Request
 
@@ -204,7 +204,7 @@ def test_running_out_of_memory_leaves_the_pipeline_usable(gpu):
 @pytest.mark.parametrize(("times", "runs_kernel"), [([1.0, 2.0], True), ([1.0, 1.0], False)])
 def test_other_cards_keep_the_verdict_of_one_timing(times, runs_kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    draw, race, measured = Draw(torch.device("cuda", 0), Variant(torch.float16)), autotune._time_in_turn, []
+    draw, race, measured = OperandMaker(torch.device("cuda", 0), Variant(torch.float16)), autotune._time_in_turn, []
     monkeypatch.setattr(autotune, "_time_in_turn", lambda *rivals: measured.append(race(*rivals)) or times)
     for _ in range(2):
         monkeypatch.setattr(autotune, "_verdicts", {})  # As in a new process.

@@ -14,7 +14,7 @@ from zimage.ops.attention import DURATIONS
 from zimage.ops.attention_int8 import SM90_DURATIONS
 from zimage.ops.attention_schedule import assign
 from zimage.ops.attention_work import choose_work
-from zimage.ops.core.cases import Draw
+from zimage.ops.core.cases import OperandMaker
 from zimage.ops.core.variants import Variant
 
 GPU = torch.device("cuda", 0)
@@ -76,7 +76,7 @@ def test_the_busiest_worker_gets_little_more_as_a_prompt_grows(unit, cluster, du
 @pytest.mark.parametrize("multiprocessors", [78, 114, 132])
 def test_a_small_case_has_handovers_on_every_hopper_card(unit, cluster, durations, multiprocessors):
     [case] = (case for case in ops.attention.cases if "share" in case.name)
-    q, _, _ = case.arguments(Draw(torch.device("cpu"), Variant(torch.bfloat16)))
+    q, _, _ = case.arguments(OperandMaker(torch.device("cpu"), Variant(torch.bfloat16)))
     assert assign(*q.shape[:2], unit, multiprocessors // cluster, durations).has_handovers
 
 

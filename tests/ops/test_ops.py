@@ -15,7 +15,7 @@ from zimage.cuda.graphs import capturing
 from zimage.errors import InputError
 from zimage.formats.tensor import WRITTEN_BLOCKS
 from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
-from zimage.ops.core.cases import Draw
+from zimage.ops.core.cases import OperandMaker
 from zimage.ops.core.operands import tensors_in
 from zimage.ops.core.variants import Variant
 from zimage.ops.matmul import main_loops
@@ -243,8 +243,8 @@ def test_indexed_ops_can_be_captured():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("mode", [*WRITTEN_BLOCKS, "nvfp4"])
 def test_blocks_of_every_size_and_sign_are_encoded_as_by_the_reference(mode, dtype):
-    draw = Draw(GPU, Variant(dtype))
-    x = draw.normal(6, 4096, 32)
+    make = OperandMaker(GPU, Variant(dtype))
+    x = make.normal(6, 4096, 32)
     x[1], x[2], x[3], x[4] = x[1].abs(), -x[2].abs(), (2 * x[3]).round() / 2, 1 + x[4] / 64
     x = (x * torch.logspace(-44 if dtype != torch.float16 else -8, 3.5, 4096, device=GPU)[:, None]).to(dtype)
     with ops.policy(demand=True):

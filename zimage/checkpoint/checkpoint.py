@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from zimage.checkpoint.fingerprint import fingerprint
-from zimage.checkpoint.kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
-from zimage.checkpoint.part import Part, checked, list_folder, list_named
+from zimage.checkpoint.part import Part, checked_part, list_folder, list_named
+from zimage.checkpoint.part_kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
 from zimage.checkpoint.sources import Folder, open_repository, read_json
 from zimage.checkpoint.tokenizer.gguf_vocabulary import has_tokenizer
 from zimage.checkpoint.tokenizer.tokenizer import Tokenizer, WordTokenizer, find_tokenizer
@@ -73,7 +73,7 @@ class Checkpoint:
         if self.vae.stored is None:
             return Part(VAE_ENCODER, self.vae.config, "")
         try:
-            return checked(VAE_ENCODER, self.vae.tensors, self.vae.config, self.vae.origin)
+            return checked_part(VAE_ENCODER, self.vae.tensors, self.vae.config, self.vae.origin)
         except CheckpointError as error:
             raise CheckpointError(f"{self.vae.origin} cannot encode a picture: {error}") from None
 

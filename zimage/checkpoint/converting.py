@@ -45,7 +45,7 @@ class _Weight:
     encoding: _Encoding
 
 
-def converted(
+def converted_bytes(
     part: Part, variant: str | None, mode: str, device: torch.device, on_tensor: Callable[[int], None]
 ) -> Iterator[bytes]:
     """Yields the file's bytes. Block formats go into GGUF, and the others into ComfyUI's safetensors.

@@ -8,7 +8,7 @@ from zimage.model.dit import DiTConfig
 from zimage.model.qwen import QwenConfig
 from zimage.model.vae import VaeConfig
 
-Table = dict[str, list[str]]
+NameTable = dict[str, list[str]]
 
 QWEN_LAYER = {
     "attention_norm": ["input_layernorm"],
@@ -34,11 +34,11 @@ SINGLE_BLOCK = HUB_BLOCK | {
 BLOCK_NORMS = ["attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2"]
 
 
-def _weights(scope: str, stored_scope: str, modules: Table) -> Table:
+def _weights(scope: str, stored_scope: str, modules: NameTable) -> NameTable:
     return {f"{scope}.{own}": [f"{stored_scope}.{name}.weight" for name in names] for own, names in modules.items()}
 
 
-def _weights_and_biases(modules: Table) -> Table:
+def _weights_and_biases(modules: NameTable) -> NameTable:
     return {
         f"{own}.{kind}": [f"{name}.{kind}" for name in names]
         for own, names in modules.items()
@@ -46,14 +46,14 @@ def _weights_and_biases(modules: Table) -> Table:
     }
 
 
-def qwen_names(config: QwenConfig) -> Table:
+def qwen_names(config: QwenConfig) -> NameTable:
     table = {"embedding": ["embed_tokens.weight"]}
     for index in range(config.layers):
         table |= _weights(f"layers.{index}", f"layers.{index}", QWEN_LAYER)
     return table
 
 
-def dit_names(config: DiTConfig, hub: bool) -> Table:
+def dit_names(config: DiTConfig, hub: bool) -> NameTable:
     noise, context = ([f"{kind}_refiner.{i}" for i in range(config.refiner_layers)] for kind in ("noise", "context"))
     modulated = noise + [f"layers.{index}" for index in range(config.layers)]
     embedder, final = ("all_x_embedder.2-1", "all_final_layer.2-1") if hub else ("x_embedder", "final_layer")
@@ -80,7 +80,7 @@ def vae_level(level: int, levels: int, hub: bool) -> str:
     return f"decoder.up_blocks.{level}" if hub else f"decoder.up.{levels - 1 - level}"
 
 
-def control_names(config: ControlConfig) -> Table:
+def control_names(config: ControlConfig) -> NameTable:
     refiner = [f"control_noise_refiner.{index}" for index in range(config.refiners)]
     layers = [f"control_layers.{index}" for index in range(len(config.places))]
     modules = {"image_in": ["control_all_x_embedder.2-1"]}
@@ -92,7 +92,7 @@ def control_names(config: ControlConfig) -> Table:
     return table | _weights_and_biases(modules)
 
 
-def vae_names(config: VaeConfig, hub: bool, half: str = "decoder") -> Table:
+def vae_names(config: VaeConfig, hub: bool, half: str = "decoder") -> NameTable:
     def spelled(in_hub: str, in_single_file: str) -> str:
         return in_hub if hub else in_single_file
 

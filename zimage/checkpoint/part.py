@@ -13,7 +13,7 @@ import torch
 from zimage.checkpoint.containers import comfy, llama_cpp
 from zimage.checkpoint.containers.headers import Header, read_header
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, Stored
-from zimage.checkpoint.kinds import KINDS, TEXT_ENCODER, Kind, Settings, Tensors
+from zimage.checkpoint.part_kinds import PART_KINDS, TEXT_ENCODER, ConfigJson, PartKind, Tensors
 from zimage.checkpoint.sources import Folder, Repository, read_json
 from zimage.errors import CheckpointError
 from zimage.model.precision import Precision
@@ -39,7 +39,7 @@ OTHER_ENGINES = {
 
 @dataclass(frozen=True)
 class Part:
-    kind: Kind
+    kind: PartKind
     config: Any
     origin: str
     stored: dict[str, list[Stored]] | None = None
@@ -76,10 +76,10 @@ class _Shapes(dict[str, tuple[int, ...]]):
 class Listing:
     """Which files of a source hold a part. Listing comes first, so that one download can state the whole size."""
 
-    kind: Kind
+    kind: PartKind
     source: Repository
     files: list[str]
-    settings: Settings
+    settings: ConfigJson
 
     def open(self) -> Part:
         paths = [path.absolute() for path in self.source.all(self.files)]
@@ -87,42 +87,44 @@ class Listing:
         headers = [read_header(path) for path in paths]
         header = replace(headers[0], tensors={name: each for one in headers for name, each in one.tensors.items()})
         try:
-            stored, settings = contents(header)
+            stored, settings = tensors_and_config(header)
             _refuse_other_engines(stored)
             prefix, mine = _select(self.kind, stored)
-            tensors = Tensors(comfy.resolved(header, mine, prefix) if header.container == "safetensors" else mine)
+            tensors = Tensors(
+                comfy.with_scales_attached(header, mine, prefix) if header.container == "safetensors" else mine
+            )
             config = self.kind.config(tensors, settings | self.settings)
-            return replace(checked(self.kind, tensors, config, origin), metadata=header.metadata)
+            return replace(checked_part(self.kind, tensors, config, origin), metadata=header.metadata)
         except CheckpointError as error:
             raise CheckpointError(f"{origin}: {error}") from None
         except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise CheckpointError(f"{origin}: its settings have a bad value ({error}); download it again") from error
 
 
-def contents(header: Header) -> tuple[dict[str, Stored], Settings]:
+def tensors_and_config(header: Header) -> tuple[dict[str, Stored], ConfigJson]:
     """The tensors under names that the tables know, and what the file itself says of the network."""
     if llama_cpp.is_llama_cpp(header):
-        return llama_cpp.translated(header)
+        return llama_cpp.in_transformers_terms(header)
     return header.tensors, json.loads(header.metadata.get(SETTINGS_KEY, "{}"))
 
 
 def open_all(path: Path, header: Header) -> list[Part]:
     """Returns every part that one file holds."""
     names = [TEXT_ENCODER.markers[0]] if llama_cpp.is_llama_cpp(header) else header.tensors
-    if not (kinds := [kind for kind in KINDS if kind.prefix_in(names) is not None]):
+    if not (kinds := [kind for kind in PART_KINDS if kind.prefix_in(names) is not None]):
         some = f", such as {next(iter(names))}" if names else ""
         raise CheckpointError(f"{path} is {header.container} with {len(names)} tensors{some}, but no part of Z-Image")
     return [list_named(kind, path).open() for kind in kinds]
 
 
-def list_named(kind: Kind, path: Path) -> Listing:
+def list_named(kind: PartKind, path: Path) -> Listing:
     """Lists a single file, or the part's own folder."""
     if path.is_dir():
         return list_folder(kind, Folder(path), kind.folder if (path / kind.folder).is_dir() else "")
     return Listing(kind, Folder(path.parent), [path.name], {})
 
 
-def list_folder(kind: Kind, source: Repository, folder: str) -> Listing:
+def list_folder(kind: PartKind, source: Repository, folder: str) -> Listing:
     def inside(name: str) -> str:
         return str(PurePosixPath(folder, name))
 
@@ -158,8 +160,8 @@ def _refuse_other_engines(stored: dict[str, Stored]) -> None:
             )
 
 
-def _select(kind: Kind, stored: dict[str, Stored]) -> tuple[str, dict[str, Stored]]:
-    prefixes = {other: prefix for other in KINDS if (prefix := other.prefix_in(stored)) is not None}
+def _select(kind: PartKind, stored: dict[str, Stored]) -> tuple[str, dict[str, Stored]]:
+    prefixes = {other: prefix for other in PART_KINDS if (prefix := other.prefix_in(stored)) is not None}
     if kind not in prefixes:
         for other in prefixes:
             raise CheckpointError(
@@ -177,7 +179,7 @@ def _select(kind: Kind, stored: dict[str, Stored]) -> tuple[str, dict[str, Store
     return own, {name.removeprefix(own): stored[name] for name in mine}
 
 
-def checked(kind: Kind, tensors: Tensors, config: Any, origin: str) -> Part:
+def checked_part(kind: PartKind, tensors: Tensors, config: Any, origin: str) -> Part:
     for name, tensor in tensors.items():
         if tensor.dtype not in FLOAT_TYPES and not tensor.packing and not kind.is_unused(name):
             raise CheckpointError(
@@ -188,12 +190,16 @@ def checked(kind: Kind, tensors: Tensors, config: Any, origin: str) -> Part:
     wanted = Part(kind, config, origin).shapes
     needed = [name for own in wanted for name in table[own]]
     if missing := [name for name in needed if name not in tensors]:
-        raise CheckpointError(f"it lacks {listed(missing)}; the weights are incomplete, so download them again")
+        raise CheckpointError(
+            f"it lacks {describe_tensors(missing)}; the weights are incomplete, so download them again"
+        )
     for own, shape in wanted.items():
         _check_shapes({name: tensors[name].shape for name in table[own]}, shape)
     layers = getattr(config, "layers", -1)
     if extra := [name for name in sorted(tensors.keys() - set(needed)) if not kind.is_unused(name, layers)]:
-        raise CheckpointError(f"Z-Image's {kind.title} has no place for {listed(extra)}; use a plain checkpoint of it")
+        raise CheckpointError(
+            f"Z-Image's {kind.title} has no place for {describe_tensors(extra)}; use a plain checkpoint of it"
+        )
     return Part(kind, config, origin, {own: [tensors[name] for name in table[own]] for own in wanted}, tensors)
 
 
@@ -208,7 +214,7 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], wanted: tuple[int, ...]) -
     if (count := sum(map(math.prod, shapes.values()))) != math.prod(wanted):
         sizes = list(shapes.values())
         odd = sorted(shapes, key=lambda name: sizes.count(shapes[name]))
-        described = listed([f"{name} {list(shapes[name])}" for name in odd])
+        described = describe_tensors([f"{name} {list(shapes[name])}" for name in odd])
         raise CheckpointError(
             f"{math.prod(wanted):,} values are needed, not {count:,}, in {described}; it is from another model"
         )
@@ -218,6 +224,6 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def listed(names: list[str]) -> str:
+def describe_tensors(names: list[str]) -> str:
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""
     return f"the tensor{'s' if len(names) > 1 else ''} {', '.join(names[:4])}{more}"

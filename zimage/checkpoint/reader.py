@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, OpenFile, Stored, dense_rows
-from zimage.model.matrices import PackedRows
+from zimage.model.projections import PackedRows
 
 THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20

@@ -40,7 +40,7 @@ def convert(
 
     from zimage import devices
     from zimage.checkpoint.checkpoint import open_transformer, variant_of
-    from zimage.checkpoint.converting import converted
+    from zimage.checkpoint.converting import converted_bytes
 
     spec = with_defaults(spec).located()
     where = devices.choose_device(spec.device)
@@ -55,21 +55,21 @@ def convert(
         bar.update()
 
     with tqdm(unit=" tensors") as bar, devices.working(where, "converting", "try --device cpu"), files.writing(output):
-        files.write_atomically(output.resolve(), converted(part, variant_of(spec, part), quant, where, count))
+        files.write_atomically(output.resolve(), converted_bytes(part, variant_of(spec, part), quant, where, count))
     print(printable(str(output)))
 
 
 def _other_weights(path: Path) -> str | None:
     """Only a transformer by itself, such as the result of an earlier conversion, may be replaced."""
     from zimage.checkpoint.containers.headers import read_header
-    from zimage.checkpoint.kinds import KINDS, TRANSFORMER
-    from zimage.checkpoint.part import contents
+    from zimage.checkpoint.part import tensors_and_config
+    from zimage.checkpoint.part_kinds import PART_KINDS, TRANSFORMER
 
     try:
-        tensors, _ = contents(read_header(path))
+        tensors, _ = tensors_and_config(read_header(path))
     except (CheckpointError, ValueError):
         return None
-    kinds = [kind for kind in KINDS if kind.prefix_in(tensors) is not None]
+    kinds = [kind for kind in PART_KINDS if kind.prefix_in(tensors) is not None]
     if kinds == [TRANSFORMER] and not path.with_name("config.json").exists():
         return None
     return f"a model's {kinds[0].title}" if kinds else "other weights"

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zimage.ops.core.cases import Draw
+from zimage.ops.core.cases import OperandMaker
 from zimage.ops.core.op import Op
 from zimage.ops.core.policy import trace
 from zimage.ops.core.variants import Variant
@@ -16,6 +16,6 @@ def survey(ops: Iterable[Op[..., Any]], device: torch.device, dtype: torch.dtype
     reasons = {}
     for op in ops:
         with trace() as calls:
-            op(*op.cases[0].arguments(Draw(device, Variant(dtype))))
+            op(*op.cases[0].arguments(OperandMaker(device, Variant(dtype))))
         reasons[op.name] = next(reason for called, reason in reversed(calls) if called == op.name)
     return reasons

@@ -8,10 +8,10 @@ import torch
 
 from zimage.cuda.card import card, why_no_kernels
 from zimage.cuda.compiler import Source
-from zimage.cuda.launch import preparing
+from zimage.cuda.launch import compiling_in_background
 from zimage.errors import InputError
 from zimage.ops import OPS
-from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.op import Op
 from zimage.ops.core.variants import Variant
 
@@ -32,7 +32,7 @@ class Trial:
         return self.op.sources[self.variant]
 
     def arguments(self, device: torch.device, **options: int) -> tuple[Any, ...]:
-        return self.case.arguments(Draw(device, self.variant, **options))
+        return self.case.arguments(OperandMaker(device, self.variant, **options))
 
     def why_unsupported(self, device: torch.device) -> str | None:
         """On a GPU it is the kernel that is tried, so there must be one."""
@@ -60,5 +60,7 @@ def trials(op: Op[..., Any], device: torch.device) -> Iterator[Trial]:
 
 
 def compile_ahead(ops: Iterable[Op[..., Any]], device: torch.device) -> None:
-    with preparing(device, (source for op in ops for sources in op.sources.values() for source in sources)):
+    with compiling_in_background(
+        device, (source for op in ops for sources in op.sources.values() for source in sources)
+    ):
         pass  # The block ends when all have compiled.

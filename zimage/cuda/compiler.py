@@ -46,7 +46,8 @@ class Source:
 
 
 def _layout_checks(struct: type[ctypes.Structure]) -> Iterator[str]:
-    name = struct.__name__
+    """Yields assertions on the kernel's struct that has this class's name, or its `cuda_name`."""
+    name = getattr(struct, "cuda_name", struct.__name__)
     # An empty C++ struct has one byte.
     yield f'static_assert(sizeof({name}) == {max(1, ctypes.sizeof(struct))}, "{name} differs from Python\'s");\n'
     for field, kind, *_ in struct._fields_:

@@ -92,7 +92,7 @@ def _library(source: Source, target: Target, index: int) -> Any:
 
 
 @contextlib.contextmanager
-def preparing(device: torch.device, sources: Iterable[Source]) -> Iterator[None]:
+def compiling_in_background(device: torch.device, sources: Iterable[Source]) -> Iterator[None]:
     """Compiles side by side, until the block ends. A failure is left for the call that needs the kernel to report."""
     compilers = ThreadPoolExecutor(os.cpu_count(), "zimage-compiler")
     try:

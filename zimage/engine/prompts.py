@@ -79,7 +79,7 @@ class PromptEncoder:
                 if self._has_streamed:
                     self.networks.keep_text_encoder_in_host()
                 self._has_streamed = True
-                outputs = encoder.each(inputs)
+                outputs = encoder.encode_all(inputs)
             else:
                 outputs = [self.graphs.run(encoder, x) for x in inputs]
         return [output[: len(ids)] for output, ids in zip(outputs, prompts, strict=True)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zimage.errors import InputError
-from zimage.formats.numbers import from_e2m1, has_values, look_up, midpoints, over, pack, to_e2m1, unpack
+from zimage.formats.numbers import exact_quotient, from_e2m1, has_values, look_up, midpoints, pack, to_e2m1, unpack
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -54,7 +54,7 @@ def _peak(x: Tensor) -> Tensor:
 
 
 def _encode_q8_0(x: Tensor) -> list[Tensor]:
-    scale = over(x.abs().amax(1, keepdim=True), 127)
+    scale = exact_quotient(x.abs().amax(1, keepdim=True), 127)
     units = x * _inverse(scale)
     rounded = units.trunc() + (2 * units.frac()).trunc()  # Ties go away from zero.
     return [_write_half(scale), rounded.to(torch.int8).view(torch.uint8)]
@@ -74,7 +74,7 @@ def _read_codes(*fields: Tensor) -> Tensor:
 
 def _encode_centred(bits: int, x: Tensor) -> list[Tensor]:
     middle = 1 << bits - 1
-    scale = over(_peak(x), -middle)
+    scale = exact_quotient(_peak(x), -middle)
     return [_write_half(scale), *_write_codes(x * _inverse(scale) + (middle + 0.5), bits)]
 
 
@@ -85,7 +85,7 @@ def _decode_centred(bits: int, scale: Tensor, *codes: Tensor) -> Tensor:
 def _encode_ranged(bits: int, x: Tensor) -> list[Tensor]:
     least, most = x.aminmax(dim=1, keepdim=True)
     least = torch.where(x.signbit().any(1, keepdim=True), -least.abs(), least)  # Every device puts -0 below 0.
-    scale = over(most - least, (1 << bits) - 1)
+    scale = exact_quotient(most - least, (1 << bits) - 1)
     return [_write_half(scale), _write_half(least), *_write_codes((x - least) * _inverse(scale) + 0.5, bits)]
 
 
@@ -94,7 +94,7 @@ def _decode_ranged(scale: Tensor, least: Tensor, *codes: Tensor) -> Tensor:
 
 
 def _encode_iq4_nl(x: Tensor) -> list[Tensor]:
-    scale = _write_half(over(_peak(x), IQ4_LEVELS[0]))
+    scale = _write_half(exact_quotient(_peak(x), IQ4_LEVELS[0]))
     codes = torch.bucketize(x * _inverse(_read_half(scale)), midpoints(IQ4_LEVELS, x.device), out_int32=True)
     return [scale, pack(codes.to(torch.uint8), 4, 16)]
 

@@ -7,7 +7,18 @@ from torch import Tensor
 
 from zimage.errors import InputError
 from zimage.formats.blocks import BLOCK_FORMATS
-from zimage.formats.numbers import E2M1, E4M3_MAX, from_e2m1, has_values, in_units, over, pack, to_e2m1, to_e4m3, unpack
+from zimage.formats.numbers import (
+    E2M1,
+    E4M3_MAX,
+    exact_quotient,
+    from_e2m1,
+    has_values,
+    in_units,
+    pack,
+    to_e2m1,
+    to_e4m3,
+    unpack,
+)
 from zimage.formats.tensor import LARGEST_CODES, MODES, NVFP4_BLOCK, QuantizedTensor, bytes_shape, count_blocks
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -60,7 +71,7 @@ def encode(
 
 def encode_scaled(x: Tensor, mode: str, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """x is FP32, and its `axes` share a scale."""
-    scale = over(_largest(x, axes), LARGEST_CODES[mode])
+    scale = exact_quotient(_largest(x, axes), LARGEST_CODES[mode])
     units = in_units(x, scale)
     return units.round().clamp(-127, 127).to(torch.int8) if mode == "int8" else to_e4m3(units), scale
 
@@ -99,8 +110,8 @@ def _largest(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _nvfp4(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     blocks = in_blocks(x, NVFP4_BLOCK)
-    tensor_scale = over(_largest(x, range(x.ndim)), E4M3_MAX * E2M1[-1]).reshape(())
-    scale = to_e4m3(in_units(over(_largest(blocks, [-1]), E2M1[-1]), tensor_scale))
+    tensor_scale = exact_quotient(_largest(x, range(x.ndim)), E4M3_MAX * E2M1[-1]).reshape(())
+    scale = to_e4m3(in_units(exact_quotient(_largest(blocks, [-1]), E2M1[-1]), tensor_scale))
     codes = to_e2m1(in_units(blocks, scale.float() * tensor_scale)).flatten(-2)
     return _swap_nibbles(pack(codes, 4, 1)), scale.squeeze(-1), tensor_scale
 

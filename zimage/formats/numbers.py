@@ -25,7 +25,7 @@ def pack(fields: Tensor, bits: int, run: int) -> Tensor:
     return ((runs & (1 << bits) - 1) << shifts).sum(-2, dtype=torch.uint8).flatten(-2)
 
 
-def over(x: Tensor, divisor: float) -> Tensor:
+def exact_quotient(x: Tensor, divisor: float) -> Tensor:
     """`x / divisor`. Given a plain number, CUDA would multiply by its inverse, which rounds otherwise."""
     return x / x.new_full((), divisor)
 

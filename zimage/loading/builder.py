@@ -23,9 +23,9 @@ from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.memory import Memory
 from zimage.loading.merging import Merger, Refills
-from zimage.model.matrices import Compressed, Dense, EightBit, LowBit, Matrix, PackedRows
 from zimage.model.precision import Precision
-from zimage.model.weights import Provider, Table, Weights
+from zimage.model.projections import Compressed, Dense, EightBit, LowBit, PackedRows, Projection
+from zimage.model.weights import Provider, RowLookup, Weights
 from zimage.quant import quantize_tensor
 
 RANDOM_TABLE_ROWS = 1009
@@ -57,7 +57,7 @@ class Builder:
         self._keep_filled(name, Builder._fill, tensor)
         return tensor
 
-    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table:
+    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> RowLookup:
         if not self.reader:
             return torch.tensor
         if self.part.stored is not None:
@@ -65,7 +65,7 @@ class Builder:
         few = _random(name, (RANDOM_TABLE_ROWS, *shape[1:]), torch.device("cpu")).to(dtype)
         return lambda ids: few[[index % len(few) for index in ids]]
 
-    def projection(self, name: str, shape: tuple[int, ...], precision: Precision) -> Matrix:
+    def projection(self, name: str, shape: tuple[int, ...], precision: Precision) -> Projection:
         dtype = precision.weights
         parts = [] if self.part.stored is None else self.part.stored[name]
         depth = shape[1]

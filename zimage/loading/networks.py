@@ -10,7 +10,7 @@ from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.checkpoint.part import Part
 from zimage.checkpoint.reader import Reader
 from zimage.cuda.compiler import Source
-from zimage.cuda.launch import preparing
+from zimage.cuda.launch import compiling_in_background
 from zimage.formats.tensor import CODE_TYPES
 from zimage.loading.builder import Build, Builder
 from zimage.loading.memory import Memory, PinningRefused, memory_for
@@ -153,7 +153,7 @@ def load_networks(
 ) -> Networks:
     """The kernels compile while the weights are read. If `while_reading` raises, the reading stops."""
     with Reader(device) as reader:
-        with preparing(device, _sources(checkpoint, precision, quant, device)):
+        with compiling_in_background(device, _sources(checkpoint, precision, quant, device)):
             networks = Networks(checkpoint, plan, precision, quant, loras, reader)
         while_reading(networks)
     return networks

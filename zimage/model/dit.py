@@ -12,8 +12,8 @@ from torch import Tensor
 
 from zimage import ops
 from zimage.errors import CheckpointError
-from zimage.model.matrices import Matrix
 from zimage.model.positions import PATCH, TOKEN_MULTIPLE, Rope, padded
+from zimage.model.projections import Projection
 from zimage.model.weights import Weights
 from zimage.ops.core.operands import Operand
 
@@ -70,7 +70,7 @@ class Stream(NamedTuple):
     def plus(self, hint: Tensor | None, eps: float) -> "Stream":
         return self if hint is None else Stream(self.total(eps), hint)
 
-    def norm_for(self, reader: Matrix, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
+    def norm_for(self, reader: Projection, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
         return reader.norm(self.x, scale, eps, self.branch, self.gate, dtype)
 
 
@@ -80,7 +80,7 @@ class Joined(NamedTuple):
     image: Stream
     caption: Stream
 
-    def norm_for(self, reader: Matrix, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
+    def norm_for(self, reader: Projection, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
         split, dim = self.image.x.shape
         x = self.image.x.new_empty((split + len(self.caption.x), dim))
         y = torch.empty_like(x, dtype=dtype)

@@ -78,9 +78,9 @@ class Qwen:
 
     def __call__(self, x: Tensor) -> Tensor:
         """x: [tokens, dim], from `embed`. Returns the same shape."""
-        return self.each([x])[0]
+        return self.encode_all([x])[0]
 
-    def each(self, embedded: list[Tensor]) -> list[Tensor]:
+    def encode_all(self, embedded: list[Tensor]) -> list[Tensor]:
         prompts = [Prompt(x, None, self._rope(len(x))) for x in embedded]
         for layer in self.layers:
             prompts = layer(prompts)

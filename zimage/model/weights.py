@@ -7,10 +7,10 @@ from typing import ParamSpec, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from zimage.model.matrices import Matrix
 from zimage.model.precision import Precision
+from zimage.model.projections import Projection
 
-Table = Callable[[list[int]], Tensor]
+RowLookup = Callable[[list[int]], Tensor]
 Inputs = ParamSpec("Inputs")
 Output = TypeVar("Output")
 
@@ -18,9 +18,9 @@ Output = TypeVar("Output")
 class Provider(Protocol):
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
-    def projection(self, name: str, shape: tuple[int, ...], precision: Precision) -> Matrix: ...
+    def projection(self, name: str, shape: tuple[int, ...], precision: Precision) -> Projection: ...
 
-    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Table: ...
+    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> RowLookup: ...
 
     def layer(self, name: str, build: Callable[["Provider"], Callable[Inputs, Output]]) -> Callable[Inputs, Output]: ...
 
@@ -41,7 +41,7 @@ class Weights:
         """Returns a tensor in the type of the model's weights."""
         return self.provider.tensor(self.prefix + name, shape, self.precision.weights)
 
-    def projection(self, name: str, features: int, depth: int) -> Matrix:
+    def projection(self, name: str, features: int, depth: int) -> Projection:
         """Returns a matrix in the type of the model's weights, or a quantised one."""
         return self.provider.projection(self.prefix + name, (features, depth), self.precision)
 
@@ -54,7 +54,7 @@ class Weights:
     def fp32(self, name: str, *shape: int) -> Tensor:
         return self.provider.tensor(self.prefix + name, shape, torch.float32)
 
-    def table(self, name: str, *shape: int) -> Table:
+    def table(self, name: str, *shape: int) -> RowLookup:
         """Gives rows in main memory, for a matrix of which only a few are ever read."""
         return self.provider.table(self.prefix + name, shape, self.precision.weights)
 

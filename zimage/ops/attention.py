@@ -7,9 +7,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.launch import kernel, tensor_map
-from zimage.ops.attention_schedule import SCHEDULE_MACROS, Cut, Durations, Schedule, assign
+from zimage.ops.attention_schedule import SCHEDULE_MACROS, AttentionSchedule, Cut, Durations, assign
 from zimage.ops.attention_work import UNIT_QUERIES, Work
-from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.launching import CLUSTER, half_sources, on_hopper, require_rows, whole_clusters
 from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.variants import Variant
@@ -28,7 +28,7 @@ MAX_SCORES = 1 << 28
 
 SOURCES = half_sources(
     "attention/sm90.cu",
-    *(Work, Cut, Schedule),
+    *(Work, Cut, AttentionSchedule),
     QUERIES=QUERIES,
     KEYS=KEYS,
     THREADS=THREADS,
@@ -95,8 +95,8 @@ def exact_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def attention_case(name: str, tokens: int, heads: int, size: float = 1) -> Case:
-    def arguments(draw: Draw) -> tuple[object, ...]:
-        return tuple((size * draw.normal(tokens, 3 * heads, 128)).to(draw.dtype).chunk(3, dim=1))
+    def arguments(make: OperandMaker) -> tuple[object, ...]:
+        return tuple((size * make.normal(tokens, 3 * heads, 128)).to(make.dtype).chunk(3, dim=1))
 
     return Case(name, arguments, large=tokens > 1000, sensitivity=size)
 

@@ -15,9 +15,9 @@ from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.formats.codec import encode_scaled
 from zimage.ops.attention import attention, attention_case, exact_attention, require_heads
-from zimage.ops.attention_schedule import SCHEDULE_MACROS, Cut, Durations, Schedule, assign
+from zimage.ops.attention_schedule import SCHEDULE_MACROS, AttentionSchedule, Cut, Durations, assign
 from zimage.ops.attention_work import UNIT_QUERIES, Work, choose_work
-from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.launching import HALF_TYPES, SM75_SHARED_BYTES, TENSOR_CORE_SM, ceil_div, hopper_source, on_hopper
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
@@ -101,7 +101,7 @@ def _sources(dtype: torch.dtype) -> tuple[Source, Source, Source]:
             "attention/int8_tiles.cu", Quantized, oldest_sm=oldest, STATISTICS_BYTES=STATISTICS_BYTES, **of_tiles
         ),
         Source.of("attention/int8_sm75.cu", Work, oldest_sm=oldest, **of_mma_sync),
-        hopper_source("attention/int8_sm90.cu", Work, Cut, Schedule, **of_wgmma),
+        hopper_source("attention/int8_sm90.cu", Work, Cut, AttentionSchedule, **of_wgmma),
     )
 
 
@@ -156,16 +156,16 @@ def _mma_sync(source: Source, q: Tensor, quantized: Quantized, out: Tensor) -> N
     )
 
 
-def outlier_heads(draw: Draw, tokens: int, heads: int) -> tuple[Tensor, ...]:
+def outlier_heads(make: OperandMaker, tokens: int, heads: int) -> tuple[Tensor, ...]:
     """Returns q, k and v with a large mean and outlier channels in k, and with large and uneven v."""
-    q, k, v = draw.normal(3, tokens, heads, 128)
+    q, k, v = make.normal(3, tokens, heads, 128)
     k[..., 5::37] *= 8
-    v *= 300 * draw.factors(heads, 128) ** 2
-    return tuple(x.to(draw.dtype) for x in (q, k + 10 * draw.normal(heads, 128), v))
+    v *= 300 * make.factors(heads, 128) ** 2
+    return tuple(x.to(make.dtype) for x in (q, k + 10 * make.normal(heads, 128), v))
 
 
-def _all_alike(draw: Draw) -> tuple[Tensor, ...]:
-    q, k, v = draw.noise(3, 130, 2, 128)
+def _all_alike(make: OperandMaker) -> tuple[Tensor, ...]:
+    q, k, v = make.noise(3, 130, 2, 128)
     return 0 * q, 0 * k + 1, v + 1
 
 
@@ -179,7 +179,7 @@ attention_int8 = Op(
         *(case for case in attention.cases if case.name != "peaked"),
         # An error in a score grows with the sizes of both q and k. Far past these, the largest score is lost.
         replace(attention_case("peaked", 500, 2, size=3), sensitivity=3 * 3),
-        Case("outliers", lambda draw: outlier_heads(draw, 300, 2), sensitivity=4),
+        Case("outliers", lambda make: outlier_heads(make, 300, 2), sensitivity=4),
         Case("equal scores", _all_alike),
     ),
     plain=exact_attention,

@@ -25,7 +25,8 @@ class Cut(ctypes.Structure):
     _fields_ = [("item", ctypes.c_int), ("key", ctypes.c_int)]
 
 
-class Schedule(ctypes.Structure):
+class AttentionSchedule(ctypes.Structure):
+    cuda_name = "Schedule"
     _fields_ = [("handovers", ctypes.c_void_p), ("whole_waves", ctypes.c_int), ("cuts", Cut * (MAX_WORKERS + 1))]
 
 
@@ -42,15 +43,15 @@ class Durations(NamedTuple):
 
 class Assignment(NamedTuple):
     work: Work
-    schedule: Schedule
+    schedule: AttentionSchedule
     has_handovers: bool
 
-    def for_launch(self, like: Tensor, blocks: int) -> tuple[Schedule, Tensor | None]:
+    def for_launch(self, like: Tensor, blocks: int) -> tuple[AttentionSchedule, Tensor | None]:
         """Returns the schedule, and the memory that it points to."""
         if not self.has_handovers:
             return self.schedule, None
         handovers = like.new_empty((blocks, HANDOVER_BYTES), dtype=torch.uint8)
-        return Schedule(handovers.data_ptr(), self.schedule.whole_waves, self.schedule.cuts), handovers
+        return AttentionSchedule(handovers.data_ptr(), self.schedule.whole_waves, self.schedule.cuts), handovers
 
 
 def _cut_within(
@@ -85,7 +86,7 @@ def _assign_within(limit: float, work: Work, workers: int, durations: Durations)
     wave_time = runs + durations.piece
     for waves in range(min(tall // workers, int(limit / wave_time)), -1, -1)[:MAX_SHARED_WAVES]:
         if cuts := _cut_within(limit - waves * wave_time, waves * workers, work, workers, durations):
-            return Assignment(work, Schedule(None, waves, tuple(cuts)), any(key for _, key in cuts))
+            return Assignment(work, AttentionSchedule(None, waves, tuple(cuts)), any(key for _, key in cuts))
     return None
 
 

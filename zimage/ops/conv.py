@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.cuda.launch import kernel, tensor_map
-from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.launching import (
     address,
     ceil_div,
@@ -91,11 +91,11 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = No
 def _case(
     name: str, shape: tuple[int, int, int], features: int, taps: int = 3, residual: bool = False, enlarge: bool = False
 ) -> Case:
-    def arguments(draw: Draw) -> tuple[object, ...]:
-        added = draw.rows(*shape[:2], features) if residual else None
-        x, weight = draw.rows(*shape), draw.weight(features, taps, taps, shape[2])
+    def arguments(make: OperandMaker) -> tuple[object, ...]:
+        added = make.rows(*shape[:2], features) if residual else None
+        x, weight = make.rows(*shape), make.weight(features, taps, taps, shape[2])
         # A pixel of only three values could cancel to nearly zero, and then has no relative error to speak of.
-        return x, weight, draw.normal(features) + (4 if features < 8 else 0), added, enlarge
+        return x, weight, make.normal(features) + (4 if features < 8 else 0), added, enlarge
 
     return Case(name, arguments, large=shape[0] > 250)
 

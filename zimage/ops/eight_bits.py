@@ -13,7 +13,7 @@ from zimage.errors import InputError
 from zimage.formats.codec import encode_scaled
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES
-from zimage.ops.core.cases import Case, Draw, beyond_fp16
+from zimage.ops.core.cases import Case, OperandMaker, beyond_fp16
 from zimage.ops.core.launching import HALF_TYPES, TENSOR_CORE_SM, ceil_div, require_rows
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
@@ -120,12 +120,12 @@ def _plain_rotate_quantize(x: Tensor, mode: str, group: int) -> Tensor:
     return rotate(x, group)
 
 
-def _cases(arguments: Callable[[Draw, Tensor, int], tuple[object, ...]], widest: int) -> tuple[Case, ...]:
+def _cases(arguments: Callable[[OperandMaker, Tensor, int], tuple[object, ...]], widest: int) -> tuple[Case, ...]:
     def case(name: str, tokens: int, dim: int, group: int | None, size: float = 1, strided: bool = False) -> Case:
         return Case(
             name,
-            lambda draw: arguments(
-                draw, draw.rows(tokens, dim, size=size, strided=strided), group or group_for(draw.other, dim)
+            lambda make: arguments(
+                make, make.rows(tokens, dim, size=size, strided=strided), group or group_for(make.other, dim)
             ),
             large=tokens > 1000,
             only=lambda variant: size < 1e3 or beyond_fp16(variant),
@@ -139,11 +139,11 @@ def _cases(arguments: Callable[[Draw, Tensor, int], tuple[object, ...]], widest:
     )
 
 
-def _norm_arguments(draw: Draw, x: Tensor, group: int) -> tuple[object, ...]:
+def _norm_arguments(make: OperandMaker, x: Tensor, group: int) -> tuple[object, ...]:
     """The variant's type is the norm's. Beside FP16, the residual stream is BF16."""
-    stream = torch.bfloat16 if draw.dtype == torch.float16 else draw.dtype
-    scale, gate = draw.factors(2, x.shape[1])
-    return x.to(stream), scale, 1e-5, draw.rows(*x.shape).to(stream), gate, draw.other, group, draw.dtype
+    stream = torch.bfloat16 if make.dtype == torch.float16 else make.dtype
+    scale, gate = make.factors(2, x.shape[1])
+    return x.to(stream), scale, 1e-5, make.rows(*x.shape).to(stream), gate, make.other, group, make.dtype
 
 
 rotate_quantize = Op(
@@ -152,7 +152,7 @@ rotate_quantize = Op(
     _rotate_quantize,
     _launch_rotate_quantize,
     _sources(normed=False),
-    _cases(lambda draw, x, group: (x, draw.other, group), 10_240),
+    _cases(lambda make, x, group: (x, make.other, group), 10_240),
     _plain_rotate_quantize,
     judged_by="codes",
 )

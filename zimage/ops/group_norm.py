@@ -6,7 +6,7 @@ from torch import Tensor
 
 from zimage.cuda.card import card
 from zimage.cuda.launch import kernel
-from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.launching import ceil_div, float_sources, require_rows
 from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.variants import Variant
@@ -45,8 +45,8 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, act
 
 
 def _case(name: str, shape: tuple[int, int, int], groups: int, activate: bool = True, mean: float = 0) -> Case:
-    def arguments(draw: Draw) -> tuple[object, ...]:
-        return draw.rows(*shape) + mean, draw.factors(shape[2]), draw.normal(shape[2]), groups, 1e-6, activate
+    def arguments(make: OperandMaker) -> tuple[object, ...]:
+        return make.rows(*shape) + mean, make.factors(shape[2]), make.normal(shape[2]), groups, 1e-6, activate
 
     return Case(name, arguments, large=shape[0] > 500)
 

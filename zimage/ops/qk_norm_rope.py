@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.cuda.launch import kernel
-from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.launching import ceil_div, float_sources, require_rows
 from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.variants import Variant
@@ -89,9 +89,9 @@ def _cost(_: Tensor, qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) 
 
 
 def _case(name: str, tokens: int, heads: Heads, strided: bool = False) -> Case:
-    def arguments(draw: Draw) -> tuple[object, ...]:
-        qkv = draw.rows(tokens, heads.width, strided=strided)
-        return qkv, draw.factors(2 * heads.dim), draw.rope(tokens, heads.dim), heads
+    def arguments(make: OperandMaker) -> tuple[object, ...]:
+        qkv = make.rows(tokens, heads.width, strided=strided)
+        return qkv, make.factors(2 * heads.dim), make.rope(tokens, heads.dim), heads
 
     return Case(name, arguments, large=tokens > 1000)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
-from zimage.ops.core.cases import Case, Draw, beyond_fp16, only_bf16
+from zimage.ops.core.cases import Case, OperandMaker, beyond_fp16, only_bf16
 from zimage.ops.core.launching import ceil_div, require_rows
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
@@ -117,9 +117,9 @@ def plain(
 
 
 def _gated(name: str, tokens: int, dim: int, size: float = 1, strided: bool = False) -> Case:
-    def arguments(draw: Draw) -> tuple[object, ...]:
-        x, branch = (draw.rows(tokens, dim, size=size, strided=strided) for _ in range(2))
-        return x, draw.factors(dim), 1e-5, branch, draw.factors(dim)
+    def arguments(make: OperandMaker) -> tuple[object, ...]:
+        x, branch = (make.rows(tokens, dim, size=size, strided=strided) for _ in range(2))
+        return x, make.factors(dim), 1e-5, branch, make.factors(dim)
 
     return Case(name, arguments, large=tokens > 1000, only=lambda variant: size < 1e3 or beyond_fp16(variant))
 
@@ -138,13 +138,13 @@ rms_affine = Op(
         _gated("strided", 7, 3840, strided=True),
         _gated("beyond FP16", 4, 256, size=1e5),
         _gated("as small as eps", 4, 256, size=3e-3),
-        Case("no branch", lambda draw: (draw.rows(9, 2560), draw.factors(2560), 1e-6)),
-        Case("no gate", lambda draw: (draw.rows(9, 2560), draw.factors(2560), 1e-6, draw.rows(9, 2560))),
+        Case("no branch", lambda make: (make.rows(9, 2560), make.factors(2560), 1e-6)),
+        Case("no gate", lambda make: (make.rows(9, 2560), make.factors(2560), 1e-6, make.rows(9, 2560))),
         Case(
             "to FP16",
-            lambda draw: (
-                draw.rows(9, 3840, size=1e5),
-                draw.factors(3840),
+            lambda make: (
+                make.rows(9, 3840, size=1e5),
+                make.factors(3840),
                 1e-5,
                 None,
                 None,
@@ -154,7 +154,7 @@ rms_affine = Op(
             ),
             only=only_bf16(),
         ),
-        Case("centred", lambda draw: (draw.rows(9, 192) + 3, draw.factors(192), 1e-5, None, None, 0.5)),
+        Case("centred", lambda make: (make.rows(9, 192) + 3, make.factors(192), 1e-5, None, None, 0.5)),
     ),
     plain=plain,
     roundings=2,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from zimage.checkpoint.kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, Kind
 from zimage.checkpoint.part import list_folder
+from zimage.checkpoint.part_kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, PartKind
 from zimage.checkpoint.sources import open_repository
 from zimage.checkpoint.variants import OTHER_SCHEDULES
 from zimage.errors import InputError
@@ -31,7 +31,7 @@ class GGUFQuantizationConfig:
 
 
 class Component:
-    kind: ClassVar[Kind]
+    kind: ClassVar[PartKind]
 
     def __init__(self, path: Path | None = None, engine: Any = None) -> None:
         self.path = path

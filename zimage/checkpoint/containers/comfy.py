@@ -41,7 +41,7 @@ ACTIVATION_SCALES = ("input_scale", "scale_input")
 MAX_SETTINGS_BYTES = 1 << 16
 
 
-def resolved(header: Header, tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
+def with_scales_attached(header: Header, tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
     """Returns one part's `tensors`, from whose names `prefix` has been taken, with the scales inside their weights."""
     tensors = {name: each for name, each in tensors.items() if name.rpartition(".")[2] != "scaled_fp8"}
     listed = _json(header.metadata.get("_quantization_metadata", "{}"), "_quantization_metadata").get("layers", {})

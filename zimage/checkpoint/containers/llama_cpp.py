@@ -29,7 +29,7 @@ def is_llama_cpp(header: Header) -> bool:
     return header.container == "GGUF" and "token_embd.weight" in header.tensors
 
 
-def translated(header: Header) -> tuple[dict[str, Stored], dict[str, Any]]:
+def in_transformers_terms(header: Header) -> tuple[dict[str, Stored], dict[str, Any]]:
     """Returns the tensors under transformers' names, and the settings of a config.json."""
     if (architecture := header.metadata.get("general.architecture", "qwen3")) != "qwen3":
         raise CheckpointError(f"this is a {architecture} model, but Z-Image's text encoder is Qwen3-4B; use that")

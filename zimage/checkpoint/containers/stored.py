@@ -16,7 +16,7 @@ from zimage.files import reading
 from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.low_bits import LowBits
 from zimage.formats.tensor import NVFP4_BLOCK, QuantizedTensor, from_blocks
-from zimage.model.matrices import PackedRows
+from zimage.model.projections import PackedRows
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 BYTE_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I8": torch.int8, "U8": torch.uint8}

@@ -18,7 +18,7 @@ ROLES = {
 KEY = re.compile(rf"{PREFIX}(?P<module>.+?)\.(?:{'|'.join(f'(?P<{role}>{ending})' for role, ending in ROLES.items())})")
 
 
-class Target(NamedTuple):
+class TargetRows(NamedTuple):
     """Some rows of one of the network's joined tensors."""
 
     tensor: str
@@ -27,7 +27,7 @@ class Target(NamedTuple):
     width: int
 
 
-def targets(part: Part) -> dict[str, Target]:
+def targets(part: Part) -> dict[str, TargetRows]:
     """By each stored tensor's name in either naming, with underscores for dots."""
     found = {}
     shapes = part.shapes
@@ -36,7 +36,7 @@ def targets(part: Part) -> dict[str, Target]:
             height, *width = shapes[own]
             for index, name in enumerate(stored):
                 rows = height // len(stored)
-                found[name.replace(".", "_")] = Target(own, index * rows, rows, *width or [1])
+                found[name.replace(".", "_")] = TargetRows(own, index * rows, rows, *width or [1])
     return found
 
 

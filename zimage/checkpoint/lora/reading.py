@@ -14,9 +14,9 @@ from zimage.checkpoint.containers.headers import read_header
 from zimage.checkpoint.containers.stored import BYTE_TYPES, FLOAT_TYPES, OpenFile
 from zimage.checkpoint.lora import keys
 from zimage.checkpoint.lora.deltas import Delta
-from zimage.checkpoint.lora.keys import Target
+from zimage.checkpoint.lora.keys import TargetRows
 from zimage.checkpoint.lora.scaling import Scaling
-from zimage.checkpoint.part import Part, listed
+from zimage.checkpoint.part import Part, describe_tensors
 from zimage.errors import CheckpointError
 from zimage.files import file_hash
 
@@ -35,7 +35,7 @@ class Lora:
 def read_lora(path: Path, transformer: Part) -> Lora:
     header = read_header(path)
     if not any(keys.parse(key) for key in header.tensors):
-        some = f": it has {listed(list(header.tensors))}" if header.tensors else ""
+        some = f": it has {describe_tensors(list(header.tensors))}" if header.tensors else ""
         raise CheckpointError(f"{path} is not a LoRA{some}; give a whole model to `diffusion_model`")
     tensors = {}
     file = OpenFile(next(iter(header.tensors.values())).file)
@@ -83,8 +83,8 @@ def _deltas(tensors: dict[str, Tensor], scaling: Scaling, transformer: Part) -> 
             modules[name][role] = tensor
     if unplaced or not modules:
         raise CheckpointError(
-            f"Z-Image's transformer has no place for {listed(unplaced or list(tensors))}; it is a LoRA for the text "
-            "encoder, or one for another model"
+            f"Z-Image's transformer has no place for {describe_tensors(unplaced or list(tensors))}; "
+            "it is a LoRA for the text encoder, or one for another model"
         )
     scaling.check_patterns(modules)
     deltas = defaultdict(list)
@@ -101,7 +101,7 @@ def _repeats_split_keys(name: str, modules: Mapping[str, object]) -> bool:
     return ending in twins and all(f"{block}_attention_{twin}" in modules for twin in twins[ending])
 
 
-def _delta(name: str, roles: dict[str, Tensor], target: Target, scaling: Scaling) -> Delta:
+def _delta(name: str, roles: dict[str, Tensor], target: TargetRows, scaling: Scaling) -> Delta:
     shape = target.rows, target.width
     described = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in roles.items())
     factors = dict(roles)

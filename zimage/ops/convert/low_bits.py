@@ -8,7 +8,7 @@ from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.formats.low_bits import PLANES
 from zimage.formats.numbers import unpack
-from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.launching import ceil_div
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import Variant
@@ -63,10 +63,10 @@ def launch(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> T
 
 
 def _case(name: str, rows: int, width: int, bits: int, group: int, scales: torch.dtype = torch.float8_e4m3fn) -> Case:
-    def arguments(draw: Draw) -> tuple[object, ...]:
-        group_scales = (40 * draw.factors(rows, width // group)).to(scales)
-        out = torch.zeros(rows, width, dtype=torch.int8, device=draw.device)
-        return draw.integers(rows, width * bits // 8), 2 * draw.normal(1 << bits), group_scales, out
+    def arguments(make: OperandMaker) -> tuple[object, ...]:
+        group_scales = (40 * make.factors(rows, width // group)).to(scales)
+        out = torch.zeros(rows, width, dtype=torch.int8, device=make.device)
+        return make.integers(rows, width * bits // 8), 2 * make.normal(1 << bits), group_scales, out
 
     return Case(name, arguments, large=rows > 1000)
 

@@ -12,7 +12,7 @@ from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.tensor import LARGEST_CODES, MODES, WRITTEN_BLOCKS, QuantizedTensor, bytes_shape
 from zimage.ops.convert import scaled, transfer
 from zimage.ops.convert.rows import launch_cpy
-from zimage.ops.core.cases import HUGE, Case, Draw, beyond_fp16, only_bf16
+from zimage.ops.core.cases import HUGE, Case, OperandMaker, beyond_fp16, only_bf16
 from zimage.ops.core.launching import dense_and_aligned, new_alarm
 from zimage.ops.core.op import Cost, Op, each_once
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
@@ -52,31 +52,31 @@ def _quantize_cost(result: tuple[Tensor, ...], x: Tensor, mode: str, *_: object)
     return Cost(each_once(result, x).bytes + (0 if once else x.nbytes))
 
 
-def _ties(draw: Draw) -> Tensor:
+def _ties(make: OperandMaker) -> Tensor:
     """Peaks that make the scale 1 or a power of two, and between them quarters, among which are all the ties."""
     peaks = {"int8": 127, "fp8": 448, "q8_0": 127, "iq4_nl": 127, "q4_0": 8, "q5_0": 16, "q4_1": 15, "q5_1": 31}
-    peak = peaks.get(draw.other, 6)
-    x = (draw.normal(32, 64) * peak).round().clamp(-4 * peak, 4 * peak) / 4
+    peak = peaks.get(make.other, 6)
+    x = (make.normal(32, 64) * peak).round().clamp(-4 * peak, 4 * peak) / 4
     x[:, ::16] = peak
     x[16:, 1::16] = 0
     x[16:] = x[16:].abs()
-    x[0, 0] *= 448 if draw.other == "nvfp4" else 1
-    return x.to(draw.dtype)
+    x[0, 0] *= 448 if make.other == "nvfp4" else 1
+    return x.to(make.dtype)
 
 
-def _sizes(draw: Draw) -> Tensor:
+def _sizes(make: OperandMaker) -> Tensor:
     """Rows of noise at many sizes, zeros of both signs, a constant, and equal peaks of both signs."""
-    x = draw.normal(65, 96) * torch.logspace(-6, 3, 65, device=draw.device)[:, None]
+    x = make.normal(65, 96) * torch.logspace(-6, 3, 65, device=make.device)[:, None]
     x[0] = 0
     x[1] = -3
     x[2, 0] = 1
     x[2, 1] = -1
     x[3] = -0.0
-    return x.to(draw.dtype)
+    return x.to(make.dtype)
 
 
-def _largest(draw: Draw) -> Tensor:
-    return draw.these(*[1, -1, 0.3, 1e-3] * 8) * torch.finfo(draw.dtype).max
+def _largest(make: OperandMaker) -> Tensor:
+    return make.these(*[1, -1, 0.3, 1e-3] * 8) * torch.finfo(make.dtype).max
 
 
 def _is_scaled(variant: Variant) -> bool:
@@ -88,15 +88,15 @@ def _holds_largest(variant: Variant) -> bool:
     return variant.dtype == torch.float16 or variant.other in (*LARGEST_CODES, "nvfp4", "mxfp4")
 
 
-def _case(name: str, x: Callable[[Draw], Tensor], **options: Any) -> Case:
+def _case(name: str, x: Callable[[OperandMaker], Tensor], **options: Any) -> Case:
     scaling = [options.pop(key, None) for key in ("by", "axis", "group_size")]
     if scaling != [None] * 3:
         options.setdefault("only", _is_scaled)
-    return Case(name, lambda draw: (x(draw), draw.other, *scaling), **options)
+    return Case(name, lambda make: (x(make), make.other, *scaling), **options)
 
 
-def _bulk(draw: Draw) -> Tensor:
-    return draw.noise(*draw.bulk)
+def _bulk(make: OperandMaker) -> Tensor:
+    return make.noise(*make.bulk)
 
 
 def _apart(variant: Variant) -> bool:
@@ -106,20 +106,20 @@ def _apart(variant: Variant) -> bool:
 GOOD_INPUTS = (
     _case("ties", _ties),
     _case("many sizes", _sizes),
-    _case("strided", lambda draw: draw.noise(160, 7, 3).permute(2, 1, 0)),
-    _case("unaligned", lambda draw: draw.noise(4129)[1:]),
-    _case("zeros", lambda draw: draw.noise(2, 32).abs() * 0),
-    _case("tiny", lambda draw: draw.noise(3, 64, size=1e-30), only=beyond_fp16),
-    _case("subnormal", lambda draw: draw.noise(3, 64, size=1e-39), only=lambda v: beyond_fp16(v) and _apart(v)),
+    _case("strided", lambda make: make.noise(160, 7, 3).permute(2, 1, 0)),
+    _case("unaligned", lambda make: make.noise(4129)[1:]),
+    _case("zeros", lambda make: make.noise(2, 32).abs() * 0),
+    _case("tiny", lambda make: make.noise(3, 64, size=1e-30), only=beyond_fp16),
+    _case("subnormal", lambda make: make.noise(3, 64, size=1e-39), only=lambda v: beyond_fp16(v) and _apart(v)),
     _case("largest", _largest, only=_holds_largest),
-    _case("empty", lambda draw: draw.noise(0, 32)),
-    _case("odd rows", lambda draw: draw.rows(7, 333), only=_is_scaled),
-    _case("long rows", lambda draw: draw.rows(2, 40_000), only=_is_scaled),
-    _case("by tensor", lambda draw: draw.rows(9, 1000), by="tensor"),
-    _case("by tensor, odd", lambda draw: draw.rows(9, 1001), by="tensor"),
-    _case("by column", lambda draw: draw.rows(300, 72).T.contiguous().T, axis=-1),
-    _case("by the middle axis", lambda draw: draw.rows(3, 5, 24), axis=1),
-    _case("by an odd axis", lambda draw: draw.rows(3, 5, 7), axis=2),
+    _case("empty", lambda make: make.noise(0, 32)),
+    _case("odd rows", lambda make: make.rows(7, 333), only=_is_scaled),
+    _case("long rows", lambda make: make.rows(2, 40_000), only=_is_scaled),
+    _case("by tensor", lambda make: make.rows(9, 1000), by="tensor"),
+    _case("by tensor, odd", lambda make: make.rows(9, 1001), by="tensor"),
+    _case("by column", lambda make: make.rows(300, 72).T.contiguous().T, axis=-1),
+    _case("by the middle axis", lambda make: make.rows(3, 5, 24), axis=1),
+    _case("by an odd axis", lambda make: make.rows(3, 5, 7), axis=2),
     _case("groups of 32", _sizes, group_size=32),
     _case("groups of 24", _sizes, group_size=24),
     _case("groups of 3", _sizes, group_size=3),
@@ -127,8 +127,8 @@ GOOD_INPUTS = (
     _case("bulk, by tensor", _bulk, by="tensor", large=True),
     _case("bulk, by column", _bulk, axis=1, large=True),
     _case("bulk, groups of 64", _bulk, group_size=64, large=True),
-    _case("past 2^31", lambda draw: draw.noise(*HUGE), huge=True, only=only_bf16("int8", "nvfp4")),
-    _case("past 2^31, by column", lambda draw: draw.noise(*HUGE), axis=1, huge=True, only=only_bf16("fp8")),
+    _case("past 2^31", lambda make: make.noise(*HUGE), huge=True, only=only_bf16("int8", "nvfp4")),
+    _case("past 2^31, by column", lambda make: make.noise(*HUGE), axis=1, huge=True, only=only_bf16("fp8")),
 )
 
 quantize = Op(
@@ -145,11 +145,11 @@ quantize = Op(
     },
     (
         *GOOD_INPUTS,
-        _case("NaN", lambda draw: draw.these(*[1] * 63, math.nan), raises="1 of .* NaN or infinite"),
-        _case("infinity", lambda draw: draw.these(-math.inf, *[1] * 63), raises="NaN or infinite"),
-        _case("NaN, by tensor", lambda draw: draw.these(1, math.nan, 1), by="tensor", raises="NaN or infinite"),
+        _case("NaN", lambda make: make.these(*[1] * 63, math.nan), raises="1 of .* NaN or infinite"),
+        _case("infinity", lambda make: make.these(-math.inf, *[1] * 63), raises="NaN or infinite"),
+        _case("NaN, by tensor", lambda make: make.these(1, math.nan, 1), by="tensor", raises="NaN or infinite"),
         _case("too large", _largest, only=lambda variant: not _holds_largest(variant), raises="65504"),
-        _case("no whole blocks", lambda draw: draw.noise(2, 40), only=lambda v: not _is_scaled(v), raises="blocks of"),
+        _case("no whole blocks", lambda make: make.noise(2, 40), only=lambda v: not _is_scaled(v), raises="blocks of"),
     ),
     judged_by="bits",
     cost=_quantize_cost,
@@ -157,15 +157,17 @@ quantize = Op(
 
 
 def _and_back(case: Case) -> Case:
-    def arguments(draw: Draw) -> tuple[QuantizedTensor]:
-        x, *options = case.arguments(draw)
-        return (QuantizedTensor(draw.other, x.shape, x.dtype, *quantize(x, *options)),)
+    def arguments(make: OperandMaker) -> tuple[QuantizedTensor]:
+        x, *options = case.arguments(make)
+        return (QuantizedTensor(make.other, x.shape, x.dtype, *quantize(x, *options)),)
 
     return Case(case.name, arguments, case.large, case.huge, lambda variant: _apart(variant) and case.only(variant))
 
 
-def _any_bytes(name: str, shape: Callable[[Draw], tuple[int, ...]], margin: int = 0, large: bool = False) -> Case:
-    return Case(name, lambda draw: (draw.stored(*shape(draw), margin=margin),), large, only=lambda v: not _apart(v))
+def _any_bytes(
+    name: str, shape: Callable[[OperandMaker], tuple[int, ...]], margin: int = 0, large: bool = False
+) -> Case:
+    return Case(name, lambda make: (make.stored(*shape(make), margin=margin),), large, only=lambda v: not _apart(v))
 
 
 dequantize = Op(
@@ -185,7 +187,7 @@ dequantize = Op(
         _any_bytes("any bytes", lambda _: (51, 768)),
         _any_bytes("any bytes, strided", lambda _: (3, 2, 256), margin=1),
         _any_bytes("no bytes", lambda _: (0, 256)),
-        _any_bytes("bulk", lambda draw: draw.bulk, large=True),
+        _any_bytes("bulk", lambda make: make.bulk, large=True),
     ),
     judged_by="bits",
 )

@@ -16,7 +16,7 @@ from zimage.formats.numbers import has_values
 from zimage.formats.tensor import WRITTEN_BLOCKS, QuantizedTensor
 from zimage.ops.convert import scaled
 from zimage.ops.convert.transfer import INDEX_CHECK, Side, check_range, data_of, kind_of, source, transfer
-from zimage.ops.core.cases import HUGE, Case, Draw, only_bf16
+from zimage.ops.core.cases import HUGE, Case, OperandMaker, only_bf16
 from zimage.ops.core.launching import has_aligned_rows
 from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.operands import Operand
@@ -173,25 +173,28 @@ def _blocks(variant: Variant) -> bool:
     return variant.other in WRITTEN_BLOCKS
 
 
-def _block(draw: Draw) -> int:
-    return BLOCK_FORMATS[draw.other].values if draw.other in BLOCK_FORMATS else 8
+def _block(make: OperandMaker) -> int:
+    return BLOCK_FORMATS[make.other].values if make.other in BLOCK_FORMATS else 8
 
 
-def _ids(draw: Draw, *indices: int, dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.tensor(indices, dtype=dtype, device=draw.device)
+def _ids(make: OperandMaker, *indices: int, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.tensor(indices, dtype=dtype, device=make.device)
 
 
-def _get(name: str, operands: Callable[[Draw], tuple[Operand, Tensor]], **options: Any) -> Case:
-    return Case(name, lambda draw: (*operands(draw), draw.dtype), **options)
+def _get(name: str, operands: Callable[[OperandMaker], tuple[Operand, Tensor]], **options: Any) -> Case:
+    return Case(name, lambda make: (*operands(make), make.dtype), **options)
 
 
 def _set(
-    name: str, shape: Callable[[Draw], tuple[int, ...]], indices: Callable[[Draw], Tensor], **options: Any
+    name: str,
+    shape: Callable[[OperandMaker], tuple[int, ...]],
+    indices: Callable[[OperandMaker], Tensor],
+    **options: Any,
 ) -> Case:
-    def arguments(draw: Draw) -> tuple[object, ...]:
-        places = indices(draw)
-        margin = 0 if options.get("large") or options.get("huge") or len(shape(draw)) > 2 else 1
-        return draw.stored(*shape(draw), margin=margin), places, draw.noise(*places.shape, *shape(draw)[1:])
+    def arguments(make: OperandMaker) -> tuple[object, ...]:
+        places = indices(make)
+        margin = 0 if options.get("large") or options.get("huge") or len(shape(make)) > 2 else 1
+        return make.stored(*shape(make), margin=margin), places, make.noise(*places.shape, *shape(make)[1:])
 
     return Case(name, arguments, **options)
 
@@ -219,16 +222,31 @@ get_rows = Op(
         for dtype in FLOATS
     },
     (
-        _get("repeats, I32", lambda d: (d.stored(9, 37 * _block(d)), _ids(d, 8, 0, 3, 3, dtype=torch.int32))),
-        _get("strided, more axes", lambda d: (d.stored(9, 2, _block(d), margin=1), d.order(9).view(3, 3).T)),
-        _get("rows with margins", lambda d: (d.stored(70, 3 * _block(d), margin=1), d.order(70))),
-        _get("odd rows", lambda d: (d.stored(9, 1001), d.order(9)), only=_floats),
-        _get("no indices", lambda d: (d.stored(9, _block(d)), _ids(d))),
-        _get("past the end", lambda d: (d.stored(9, _block(d)), _ids(d, 1, 9)), raises="index 9 is out of range"),
-        _get("far before", lambda d: (d.stored(9, _block(d)), _ids(d, -(1 << 40))), raises="out of range for 9"),
-        _get("bulk", lambda d: (d.stored(*d.bulk), d.order(d.bulk[0])), large=True),
         _get(
-            "past 2^31", lambda d: (d.stored(*HUGE), d.order(HUGE[0]).int()), huge=True, only=only_bf16("f16", "q8_0")
+            "repeats, I32", lambda make: (make.stored(9, 37 * _block(make)), _ids(make, 8, 0, 3, 3, dtype=torch.int32))
+        ),
+        _get(
+            "strided, more axes", lambda make: (make.stored(9, 2, _block(make), margin=1), make.order(9).view(3, 3).T)
+        ),
+        _get("rows with margins", lambda make: (make.stored(70, 3 * _block(make), margin=1), make.order(70))),
+        _get("odd rows", lambda make: (make.stored(9, 1001), make.order(9)), only=_floats),
+        _get("no indices", lambda make: (make.stored(9, _block(make)), _ids(make))),
+        _get(
+            "past the end",
+            lambda make: (make.stored(9, _block(make)), _ids(make, 1, 9)),
+            raises="index 9 is out of range",
+        ),
+        _get(
+            "far before",
+            lambda make: (make.stored(9, _block(make)), _ids(make, -(1 << 40))),
+            raises="out of range for 9",
+        ),
+        _get("bulk", lambda make: (make.stored(*make.bulk), make.order(make.bulk[0])), large=True),
+        _get(
+            "past 2^31",
+            lambda make: (make.stored(*HUGE), make.order(HUGE[0]).int()),
+            huge=True,
+            only=only_bf16("f16", "q8_0"),
         ),
     ),
     _plain_get_rows,
@@ -247,15 +265,29 @@ set_rows = Op(
         for dtype in FLOATS
     },
     (
-        _set("long rows, I32", lambda d: (9, 37 * _block(d)), lambda d: _ids(d, 8, 0, 3, dtype=torch.int32)),
-        _set("short rows", lambda d: (90, _block(d)), lambda d: d.order(90)[:70].view(7, 10)),
-        _set("aligned, more axes", lambda d: (5, 2, 512), lambda d: _ids(d, 4, 1)),
-        _set("odd rows", lambda d: (9, 1001), lambda d: _ids(d, 4, 1), only=_floats),
-        _set("no indices", lambda d: (9, _block(d)), _ids),
-        _set("past the end", lambda d: (9, _block(d)), lambda d: _ids(d, 1, 9), raises="index 9 is out of range"),
-        _set("before", lambda d: (9, _block(d)), lambda d: _ids(d, 1, -1, dtype=torch.int32), raises="index -1"),
-        _set("bulk", lambda d: d.bulk, lambda d: d.order(d.bulk[0]), large=True),
-        _set("past 2^31", lambda d: HUGE, lambda d: d.order(HUGE[0]), huge=True, only=only_bf16("f16", "q4_0")),
+        _set(
+            "long rows, I32", lambda make: (9, 37 * _block(make)), lambda make: _ids(make, 8, 0, 3, dtype=torch.int32)
+        ),
+        _set("short rows", lambda make: (90, _block(make)), lambda make: make.order(90)[:70].view(7, 10)),
+        _set("aligned, more axes", lambda make: (5, 2, 512), lambda make: _ids(make, 4, 1)),
+        _set("odd rows", lambda make: (9, 1001), lambda make: _ids(make, 4, 1), only=_floats),
+        _set("no indices", lambda make: (9, _block(make)), _ids),
+        _set(
+            "past the end",
+            lambda make: (9, _block(make)),
+            lambda make: _ids(make, 1, 9),
+            raises="index 9 is out of range",
+        ),
+        _set(
+            "before",
+            lambda make: (9, _block(make)),
+            lambda make: _ids(make, 1, -1, dtype=torch.int32),
+            raises="index -1",
+        ),
+        _set("bulk", lambda make: make.bulk, lambda make: make.order(make.bulk[0]), large=True),
+        _set(
+            "past 2^31", lambda make: HUGE, lambda make: make.order(HUGE[0]), huge=True, only=only_bf16("f16", "q4_0")
+        ),
     ),
     _plain_set_rows,
     judged_by="bits",
@@ -271,18 +303,18 @@ def _cpy_sources(dtype: torch.dtype, other: str) -> tuple[pointwise.Source, ...]
     return (reading, source(TYPE_NAMES[dtype], other)) if other in WRITTEN_BLOCKS else (reading,)
 
 
-def _overlapping(draw: Draw) -> tuple[Tensor, Tensor]:
-    x = draw.noise(100_000)
+def _overlapping(make: OperandMaker) -> tuple[Tensor, Tensor]:
+    x = make.noise(100_000)
     return x[:-8], x[8:]
 
 
-def _from_mode(mode: str, draw: Draw) -> tuple[Operand, Operand]:
-    x = draw.noise(3, 64)
-    return QuantizedTensor(mode, x.shape, x.dtype, *codec.encode(x, mode)), draw.stored(3, 64, margin=1)
+def _from_mode(mode: str, make: OperandMaker) -> tuple[Operand, Operand]:
+    x = make.noise(3, 64)
+    return QuantizedTensor(mode, x.shape, x.dtype, *codec.encode(x, mode)), make.stored(3, 64, margin=1)
 
 
-def _not_finite(draw: Draw) -> tuple[Operand, Operand]:
-    return draw.these(*[1] * 63, math.nan), draw.stored(64)
+def _not_finite(make: OperandMaker) -> tuple[Operand, Operand]:
+    return make.these(*[1] * 63, math.nan), make.stored(64)
 
 
 cpy = Op(
@@ -292,21 +324,30 @@ cpy = Op(
     launch_cpy,
     {Variant(dtype, other): _cpy_sources(dtype, other) for other in (*FLOAT_NAMES, *BLOCK_FORMATS) for dtype in FLOATS},
     (
-        Case("to", lambda d: (d.rows(5, 37 * _block(d)), d.stored(5, 37 * _block(d))), only=_writable),
+        Case("to", lambda make: (make.rows(5, 37 * _block(make)), make.stored(5, 37 * _block(make))), only=_writable),
         Case(
-            "to, strided", lambda d: (d.noise(96, 5, 3).permute(2, 1, 0), d.stored(3, 5, 96, margin=1)), only=_writable
+            "to, strided",
+            lambda make: (make.noise(96, 5, 3).permute(2, 1, 0), make.stored(3, 5, 96, margin=1)),
+            only=_writable,
         ),
-        Case("from", lambda d: (d.stored(5, 37 * _block(d)), d.noise(5, 37 * _block(d)))),
-        Case("from, strided", lambda d: (d.stored(5, 256, margin=1), d.rows(5, 256, strided=True))),
-        Case("from, transposed", lambda d: (d.stored(5, 256), d.noise(256, 5).T)),
-        Case("with a tail", lambda d: (d.noise(1003, size=3e4), d.stored(1003)), only=_floats),
+        Case("from", lambda make: (make.stored(5, 37 * _block(make)), make.noise(5, 37 * _block(make)))),
+        Case("from, strided", lambda make: (make.stored(5, 256, margin=1), make.rows(5, 256, strided=True))),
+        Case("from, transposed", lambda make: (make.stored(5, 256), make.noise(256, 5).T)),
+        Case("with a tail", lambda make: (make.noise(1003, size=3e4), make.stored(1003)), only=_floats),
         Case("overlapping", _overlapping, only=lambda variant: variant.other == TYPE_NAMES[variant.dtype]),
         *(Case(f"from {mode}", functools.partial(_from_mode, mode), only=_writable) for mode in ("q8_0", "nvfp4")),
-        Case("empty", lambda d: (d.stored(0, 256), d.noise(0, 256))),
+        Case("empty", lambda make: (make.stored(0, 256), make.noise(0, 256))),
         Case("NaN", _not_finite, only=_blocks, raises="NaN or infinite"),
-        Case("bulk, to", lambda d: (d.noise(*d.bulk), d.stored(*d.bulk)), large=True, only=_writable),
-        Case("bulk, from", lambda d: (d.stored(*d.bulk), d.noise(*d.bulk)), large=True, only=lambda v: not _floats(v)),
-        Case("past 2^31", lambda d: (d.noise(*HUGE), d.stored(*HUGE)), huge=True, only=only_bf16("f16", "q4_0")),
+        Case("bulk, to", lambda make: (make.noise(*make.bulk), make.stored(*make.bulk)), large=True, only=_writable),
+        Case(
+            "bulk, from",
+            lambda make: (make.stored(*make.bulk), make.noise(*make.bulk)),
+            large=True,
+            only=lambda v: not _floats(v),
+        ),
+        Case(
+            "past 2^31", lambda make: (make.noise(*HUGE), make.stored(*HUGE)), huge=True, only=only_bf16("f16", "q4_0")
+        ),
     ),
     lambda source, destination: destination.copy_(source),
     judged_by="bits",

@@ -12,7 +12,7 @@ from zimage.cuda.card import card
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
 from zimage.formats.codec import as_scaled
-from zimage.formats.numbers import E2M1, E4M3_MAX, over
+from zimage.formats.numbers import E2M1, E4M3_MAX, exact_quotient
 from zimage.formats.tensor import CODE_TYPES, LARGEST_CODES, NVFP4_BLOCK, QuantizedTensor, count_blocks
 from zimage.ops.core.launching import Divisor, ceil_div, dense_and_aligned, divisor
 from zimage.ops.core.op import require
@@ -85,7 +85,7 @@ def quantize(x: Tensor, mode: str, scale_shape: Sequence[int], alarm: Tensor | N
     size = channels.inner.divisor
     codes = x.new_empty(x.shape, dtype=CODE_TYPES[mode])
     if not in_one_pass(channels):
-        scales = over(_peaks(x, mode, channels, alarm), LARGEST_CODES[mode])
+        scales = exact_quotient(_peaks(x, mode, channels, alarm), LARGEST_CODES[mode])
         count = channels.count.divisor
         blocks = channels.blocks(8)
         if channels.spread == "COLUMNS":
@@ -125,7 +125,7 @@ def _dequantize_bytes(q: QuantizedTensor, x: Tensor, scale: Tensor) -> None:
 def quantize_nvfp4(x: Tensor, alarm: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     blocks = count_blocks(x.shape, NVFP4_BLOCK)
     whole = channels_of(x.shape, ())
-    tensor_scale = over(_peaks(x, "fp8", whole, alarm), E4M3_MAX * E2M1[-1]).view(())
+    tensor_scale = exact_quotient(_peaks(x, "fp8", whole, alarm), E4M3_MAX * E2M1[-1]).view(())
     codes = x.new_empty((*x.shape[:-1], 8 * blocks), dtype=torch.uint8)
     scales = x.new_empty((*x.shape[:-1], blocks), dtype=torch.float8_e4m3fn)
     kernel(source(x.dtype, "nvfp4"), "quantize", x.device)(

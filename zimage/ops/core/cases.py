@@ -15,7 +15,7 @@ BULK_WIDTH = 8192
 HUGE = (1 << 18) + 3, BULK_WIDTH
 
 
-class Draw:
+class OperandMaker:
     """Seeded random operands, harsher than plain noise. No weight is neutral, since that hides a skipped step."""
 
     def __init__(self, device: torch.device, variant: Variant, bulk_rows: int = 4096) -> None:
@@ -74,7 +74,7 @@ class Draw:
 @dataclass(frozen=True)
 class Case:
     name: str
-    arguments: Callable[[Draw], tuple[Any, ...]]
+    arguments: Callable[[OperandMaker], tuple[Any, ...]]
     large: bool = False
     """A large case is too slow for a CPU or a sanitizer. These are the ones that are timed."""
     huge: bool = False

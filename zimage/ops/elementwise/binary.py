@@ -14,23 +14,23 @@ from zimage.ops.elementwise import pointwise
 from zimage.ops.elementwise.unary import EDGES, Function, gelu_by_sigmoid, gelu_tanh, sources, widened
 
 PAIRS = (
-    Case("with a tail", lambda draw: (draw.noise(5003, size=50), draw.noise(5003))),
-    Case("edges", lambda draw: (draw.these(*EDGES)[:, None], draw.these(*EDGES))),
-    Case("a row", lambda draw: (draw.noise(3, 5, 136), draw.noise(136))),
-    Case("a column", lambda draw: (draw.noise(7, 136), draw.noise(7, 1))),
-    Case("both broadcast", lambda draw: (draw.noise(2, 1, 3, 1, 2, 9), draw.noise(4, 1, 5, 1, 9))),
-    Case("strided and transposed", lambda draw: (draw.noise(33, 80)[:, 8:48], draw.noise(40, 33).T)),
-    Case("mixed types", lambda draw: (draw.noise(4, 24), draw.normal(24))),
-    Case("a scalar", lambda draw: (draw.noise(4, 24), draw.normal())),
-    Case("empty", lambda draw: (draw.noise(0, 8), draw.noise(1, 8))),
-    Case("bulk", lambda draw: (draw.noise(*draw.bulk), draw.noise(*draw.bulk)), large=True),
+    Case("with a tail", lambda make: (make.noise(5003, size=50), make.noise(5003))),
+    Case("edges", lambda make: (make.these(*EDGES)[:, None], make.these(*EDGES))),
+    Case("a row", lambda make: (make.noise(3, 5, 136), make.noise(136))),
+    Case("a column", lambda make: (make.noise(7, 136), make.noise(7, 1))),
+    Case("both broadcast", lambda make: (make.noise(2, 1, 3, 1, 2, 9), make.noise(4, 1, 5, 1, 9))),
+    Case("strided and transposed", lambda make: (make.noise(33, 80)[:, 8:48], make.noise(40, 33).T)),
+    Case("mixed types", lambda make: (make.noise(4, 24), make.normal(24))),
+    Case("a scalar", lambda make: (make.noise(4, 24), make.normal())),
+    Case("empty", lambda make: (make.noise(0, 8), make.noise(1, 8))),
+    Case("bulk", lambda make: (make.noise(*make.bulk), make.noise(*make.bulk)), large=True),
 )
-BULK_ROW = Case("bulk, a row", lambda draw: (draw.noise(*draw.bulk), draw.noise(draw.bulk[1])), large=True)
+BULK_ROW = Case("bulk, a row", lambda make: (make.noise(*make.bulk), make.noise(make.bulk[1])), large=True)
 HALVES = (
-    Case("halves, saturated", lambda draw: (draw.rows(5, 512, size=50),)),
-    Case("halves, strided", lambda draw: (draw.rows(2, 5, 4112, strided=True),)),
-    Case("odd halves", lambda draw: (draw.rows(5, 14),)),
-    Case("halves at 1024x1024", lambda draw: (draw.rows(4128, 20480),), large=True),
+    Case("halves, saturated", lambda make: (make.rows(5, 512, size=50),)),
+    Case("halves, strided", lambda make: (make.rows(2, 5, 4112, strided=True),)),
+    Case("odd halves", lambda make: (make.rows(5, 14),)),
+    Case("halves at 1024x1024", lambda make: (make.rows(4128, 20480),), large=True),
 )
 
 
@@ -94,8 +94,8 @@ add = _binary(
     "add",
     "x + y",
     torch.add,
-    Case("past 2^31", lambda draw: (draw.noise(*HUGE), draw.noise(HUGE[1])), huge=True, only=only_bf16()),
-    Case("past 2^31, odd", lambda draw: (draw.noise(HUGE[0], 1), draw.noise(8193)), huge=True, only=only_bf16()),
+    Case("past 2^31", lambda make: (make.noise(*HUGE), make.noise(HUGE[1])), huge=True, only=only_bf16()),
+    Case("past 2^31, odd", lambda make: (make.noise(HUGE[0], 1), make.noise(8193)), huge=True, only=only_bf16()),
 )
 sub = _binary("sub", "x - y", torch.sub)
 mul = _binary("mul", "x * y", torch.mul)

@@ -8,23 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zimage.errors import InputError
-from zimage.ops.core.cases import HUGE, Case, Draw, only_bf16
+from zimage.ops.core.cases import HUGE, Case, OperandMaker, only_bf16
 from zimage.ops.core.op import Op
 from zimage.ops.core.variants import FLOATS, Variant, wide
 from zimage.ops.elementwise import pointwise
 
 Function = Callable[[Tensor], Tensor]
 EDGES = (0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 3, -3, 1e-6, -1e-6, 20, 65504, -65504, math.inf, math.nan)
-INPUTS: dict[str, Callable[[Draw], Tensor]] = {
-    "[10, 5, 4, 3]": lambda draw: draw.noise(3, 4, 5, 10),
-    "[512, 16, 1, 1]": lambda draw: draw.noise(1, 1, 16, 512, size=3),
-    "to 150, with a tail": lambda draw: draw.noise(5003, size=50),
-    "edges": lambda draw: draw.these(*EDGES),
-    "strided, with tails": lambda draw: draw.noise(3, 7, 144)[:, 1:6, 8:139],
-    "unaligned": lambda draw: draw.noise(9, 300)[:, 1::2],
-    "transposed": lambda draw: draw.noise(5, 6, 40).permute(2, 0, 1),
-    "a scalar": lambda draw: draw.noise(),
-    "empty": lambda draw: draw.noise(3, 0, 8),
+INPUTS: dict[str, Callable[[OperandMaker], Tensor]] = {
+    "[10, 5, 4, 3]": lambda make: make.noise(3, 4, 5, 10),
+    "[512, 16, 1, 1]": lambda make: make.noise(1, 1, 16, 512, size=3),
+    "to 150, with a tail": lambda make: make.noise(5003, size=50),
+    "edges": lambda make: make.these(*EDGES),
+    "strided, with tails": lambda make: make.noise(3, 7, 144)[:, 1:6, 8:139],
+    "unaligned": lambda make: make.noise(9, 300)[:, 1::2],
+    "transposed": lambda make: make.noise(5, 6, 40).permute(2, 0, 1),
+    "a scalar": lambda make: make.noise(),
+    "empty": lambda make: make.noise(3, 0, 8),
 }
 
 
@@ -40,10 +40,10 @@ def sources(formula: str, operands: int) -> dict[Variant, tuple[pointwise.Source
 
 
 def _cases(*numbers: float) -> tuple[Case, ...]:
-    def case(name: str, x: Callable[[Draw], Tensor], large: bool = False) -> Case:
-        return Case(name, lambda draw: (x(draw), *numbers), large)
+    def case(name: str, x: Callable[[OperandMaker], Tensor], large: bool = False) -> Case:
+        return Case(name, lambda make: (x(make), *numbers), large)
 
-    return *(case(*named) for named in INPUTS.items()), case("bulk", lambda draw: draw.noise(*draw.bulk), large=True)
+    return *(case(*named) for named in INPUTS.items()), case("bulk", lambda make: make.noise(*make.bulk), large=True)
 
 
 def _unary(
@@ -73,7 +73,7 @@ def _gelu_by_erfc(x: Tensor) -> Tensor:
     return x / 2 * (x * -math.sqrt(0.5)).erfc()
 
 
-_huge = Case("past 2^31", lambda draw: (draw.noise(HUGE[0] * HUGE[1] + 5),), huge=True, only=only_bf16())
+_huge = Case("past 2^31", lambda make: (make.noise(HUGE[0] * HUGE[1] + 5),), huge=True, only=only_bf16())
 
 silu = _unary("silu", "x * sigmoid(x)", "silu(x)", F.silu)
 gelu = _unary("gelu", "GELU, by tanh", "gelu(x)", gelu_tanh, closer=gelu_by_sigmoid)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from zimage.cuda.card import card, is_nvidia
 from zimage.errors import InputError
-from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.launching import TENSOR_CORE_SM, has_aligned_rows
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.operands import needs_gradient
@@ -85,21 +85,23 @@ def _plain(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch._int_mm(x, weight.T) if x.dtype == torch.int8 else torch.mm(x, weight.T, out_dtype=dtype)
 
 
-def _operand(draw: Draw, *shape: int) -> Tensor:
-    return draw.noise(*shape) if draw.dtype.is_floating_point else draw.integers(*shape, dtype=draw.dtype)
+def _operand(make: OperandMaker, *shape: int) -> Tensor:
+    return make.noise(*shape) if make.dtype.is_floating_point else make.integers(*shape, dtype=make.dtype)
 
 
 def _case(name: str, shape: tuple[int, ...], features: int, large: bool = False) -> Case:
-    return Case(name, lambda d: (_operand(d, *shape), _operand(d, features, shape[-1]), TYPES[d.other]), large)
+    return Case(
+        name, lambda make: (_operand(make, *shape), _operand(make, features, shape[-1]), TYPES[make.other]), large
+    )
 
 
-def _extremes(draw: Draw) -> tuple[object, ...]:
-    x = torch.full((8, DEEPEST[draw.dtype]), 255 if draw.dtype == torch.uint8 else -128, device=draw.device)
-    return x.to(draw.dtype), x.to(draw.dtype), torch.int32
+def _extremes(make: OperandMaker) -> tuple[object, ...]:
+    x = torch.full((8, DEEPEST[make.dtype]), 255 if make.dtype == torch.uint8 else -128, device=make.device)
+    return x.to(make.dtype), x.to(make.dtype), torch.int32
 
 
-def _past_2_to_the_31(draw: Draw) -> tuple[object, ...]:
-    return _operand(draw, 65_600, 16), _operand(draw, 32_776, 16), torch.int32
+def _past_2_to_the_31(make: OperandMaker) -> tuple[object, ...]:
+    return _operand(make, 65_600, 16), _operand(make, 32_776, 16), torch.int32
 
 
 gemm = Op(
@@ -119,7 +121,7 @@ gemm = Op(
         _case("several waves of shallow tiles", (2100, 32), 2304),
         _case("no rows", (0, 16), 8),
         _case("no depth", (3, 0), 8),
-        Case("views", lambda d: (_operand(d, 130, 480)[:, 16:-16], _operand(d, 448, 40).T, TYPES[d.other])),
+        Case("views", lambda make: (_operand(make, 130, 480)[:, 16:-16], _operand(make, 448, 40).T, TYPES[make.other])),
         Case("the largest sums", _extremes, only=lambda variant: variant.dtype in DEEPEST),
         _case("4096 cubed", (4096, 4096), 4096, large=True),
         _case("qkv at 1024x1024", (4128, 3840), 11_520, large=True),

@@ -9,7 +9,7 @@ from torch import Tensor
 from zimage.errors import InputError
 from zimage.formats.codec import encode
 from zimage.formats.tensor import QuantizedTensor
-from zimage.ops.core.cases import Case, Draw, beyond_fp16
+from zimage.ops.core.cases import Case, OperandMaker, beyond_fp16
 from zimage.ops.core.launching import HALF_TYPES
 from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.operands import Operand
@@ -76,18 +76,18 @@ def product_cost(_: object, x: Operand, weight: Operand, *__: object) -> Cost:
 
 
 def product_operands(
-    draw: Draw, tokens: int, depth: int, rows: int, size: float = 1, strided: bool = False
+    make: OperandMaker, tokens: int, depth: int, rows: int, size: float = 1, strided: bool = False
 ) -> tuple[Operand, ...]:
-    if not draw.other:
-        return draw.rows(tokens, depth, size=size, strided=strided), draw.weight(rows, depth)
+    if not make.other:
+        return make.rows(tokens, depth, size=size, strided=strided), make.weight(rows, depth)
     depth += -depth % 16
-    dense = draw.rows(tokens, depth, size=size), draw.weight(rows, depth) * draw.factors(rows, 1)
-    return tuple(QuantizedTensor(draw.other, x.shape, draw.dtype, *encode(x, draw.other)) for x in dense)
+    dense = make.rows(tokens, depth, size=size), make.weight(rows, depth) * make.factors(rows, 1)
+    return tuple(QuantizedTensor(make.other, x.shape, make.dtype, *encode(x, make.other)) for x in dense)
 
 
 def product_case(name: str, tokens: int, depth: int, rows: int, size: float = 1, strided: bool = False) -> Case:
-    def arguments(draw: Draw) -> tuple[object, ...]:
-        return product_operands(draw, tokens, depth, rows, size, strided)
+    def arguments(make: OperandMaker) -> tuple[object, ...]:
+        return product_operands(make, tokens, depth, rows, size, strided)
 
     return Case(name, arguments, large=tokens * depth * rows > 1 << 32, only=lambda v: size < 1e3 or beyond_fp16(v))
 
@@ -101,7 +101,7 @@ AWKWARD_PRODUCTS = (
 )
 
 
-def fp16_case(name: str, arguments: Callable[[Draw], tuple[object, ...]]) -> Case:
+def fp16_case(name: str, arguments: Callable[[OperandMaker], tuple[object, ...]]) -> Case:
     """Returns a case whose products pass FP16's range, and need their scale."""
     return Case(name, arguments, only=lambda variant: variant.dtype == torch.float16)
 
@@ -121,7 +121,7 @@ linear = Op(
         product_case("down at 1024x1024", 4128, 10240, 3840),
         *AWKWARD_PRODUCTS,
         fp16_case(
-            "from FP16 to BF16", lambda draw: (*product_operands(draw, 40, 128, 144, 500), 256.0, torch.bfloat16)
+            "from FP16 to BF16", lambda make: (*product_operands(make, 40, 128, 144, 500), 256.0, torch.bfloat16)
         ),
     ),
     plain=_plain,

@@ -64,7 +64,8 @@ class Matrix(ctypes.Structure):
     _fields_ = [("data", ctypes.c_void_p), ("row_bytes", ctypes.c_uint32)]
 
 
-class Schedule(ctypes.Structure):
+class GemmSchedule(ctypes.Structure):
+    cuda_name = "Schedule"
     _fields_ = [
         *((name, ctypes.c_void_p) for name in ("partials", "arrivals")),
         *((name, ctypes.c_int) for name in ("height", "full_rows", "whole_tiles", "splits", "wave", "whole_waves")),
@@ -87,7 +88,7 @@ def _source(epilogue: type[Epilogue], operand: torch.dtype, result: torch.dtype,
         macros |= {"STRIP": STRIP, "STRIPS": STRIPS, "STEP_BYTES": STEP_BYTES, "THREADS": SM75_THREADS}
         macros |= {"SHARED_BYTES": SM80_SHARED_BYTES, "SM75_SHARED_BYTES": SM75_SHARED_BYTES}
         return Source.of(
-            "gemm/sm75.cu", Matrix, Problem, Schedule, epilogue, oldest_sm=TENSOR_CORE_SM[operand], **macros
+            "gemm/sm75.cu", Matrix, Problem, GemmSchedule, epilogue, oldest_sm=TENSOR_CORE_SM[operand], **macros
         )
     macros |= {"TOKENS": tile.tokens, "STAGES": tile.stages, "MAX_TOKENS": max(TILES).tokens}
     macros |= {"THREADS": SM90_THREADS, "SHARED_BYTES": SM90_SHARED_BYTES}
@@ -193,7 +194,7 @@ def _mma_sync(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, d
         partials = x.new_empty((split_tiles, tiling.splits, STRIPS * STRIP, WEIGHT_ROWS), dtype=torch.float32)
         arrivals = x.new_zeros(split_tiles, dtype=torch.int32)
     counts = tiling.height, full_rows, tiling.whole_tiles, tiling.splits, tiling.wave, tiling.whole_waves
-    schedule = Schedule(address(partials), address(arrivals), *counts)
+    schedule = GemmSchedule(address(partials), address(arrivals), *counts)
     shared_bytes = SM80_SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES
     kernel(_source(type(epilogue), x.dtype, dtype, None), epilogue.op, x.device, shared_bytes)(
         tiling.blocks, SM75_THREADS, _matrix(x), _matrix(weight), problem, schedule, epilogue

@@ -4,7 +4,7 @@ import ctypes
 
 from torch import Tensor
 
-from zimage.ops.core.cases import Case, Draw
+from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.operands import Operand, tensors_in
 from zimage.ops.matmul import main_loops
@@ -57,12 +57,12 @@ def _plain(x: Tensor, weight: Tensor, norm_weights: Tensor, rope: Tensor, heads:
 
 
 def _case(name: str, tokens: int, depth: int, queries: int, keys: int, eps: float = 1e-5) -> Case:
-    def arguments(draw: Draw) -> tuple[object, ...]:
+    def arguments(make: OperandMaker) -> tuple[object, ...]:
         heads = Heads(queries, keys, 128, eps)
         return (
-            *product_operands(draw, tokens, depth, heads.width),
-            draw.factors(256),
-            draw.rope(tokens, 128),
+            *product_operands(make, tokens, depth, heads.width),
+            make.factors(256),
+            make.rope(tokens, 128),
             heads,
         )
 
@@ -81,7 +81,7 @@ qkv_gemm = Op(
         _case("one token", 1, 64, 1, 1),
         _case("past every edge, large eps", 353, 712, 3, 1, eps=0.5),
         _case("several waves of shallow tiles", 2500, 72, 11, 11),
-        fp16_case("scaled", lambda draw: (*_case("", 40, 128, 2, 2, eps=0.5).arguments(draw), 1 / 256)),
+        fp16_case("scaled", lambda make: (*_case("", 40, 128, 2, 2, eps=0.5).arguments(make), 1 / 256)),
     ),
     plain=_plain,
     roundings=2,

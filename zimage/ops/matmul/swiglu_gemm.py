@@ -43,7 +43,7 @@ swiglu_gemm = Op(
         product_case("512x512", 1056, 3840, 20480),
         product_case("1024x1024", 4128, 3840, 20480),
         *AWKWARD_PRODUCTS,
-        fp16_case("scaled", lambda draw: (*product_operands(draw, 40, 128, 144, 100), 1 / 256)),
+        fp16_case("scaled", lambda make: (*product_operands(make, 40, 128, 144, 100), 1 / 256)),
     ),
     plain=_plain,
     roundings=5,

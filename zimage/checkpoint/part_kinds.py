@@ -15,7 +15,7 @@ from zimage.model.qwen import Qwen, QwenConfig
 from zimage.model.vae import Decoder, Encoder, VaeConfig
 from zimage.model.weights import Weights
 
-Settings = dict[str, Any]
+ConfigJson = dict[str, Any]
 # ComfyUI saves these with any model.
 STRAYS = r"(.*\.)?(model_sampling\.\w+|logit_scale)"
 
@@ -38,7 +38,7 @@ class Tensors(dict[str, Stored]):
         return 1 + max((int(match[1]) for match in map(pattern.match, self) if match), default=-1)
 
 
-def _chosen(settings: Settings, **keys: tuple[str, Callable[[Any], Any]]) -> Settings:
+def _chosen(settings: ConfigJson, **keys: tuple[str, Callable[[Any], Any]]) -> ConfigJson:
     """Returns the fields that config.json sets, converted. The rest keep the published values."""
     return {field: convert(settings[key]) for field, (key, convert) in keys.items() if settings.get(key) is not None}
 
@@ -47,7 +47,7 @@ def _integers(values: Iterable[int]) -> tuple[int, ...]:
     return tuple(map(int, values))
 
 
-def qwen_config(tensors: Tensors, settings: Settings) -> QwenConfig:
+def qwen_config(tensors: Tensors, settings: ConfigJson) -> QwenConfig:
     rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type", "default")) != "default" or settings.get("use_sliding_window"):
         raise CheckpointError(
@@ -70,7 +70,7 @@ def _hub_dit(tensors: Tensors) -> bool:
     return any(".attention.to_" in name for name in tensors)
 
 
-def dit_config(tensors: Tensors, settings: Settings) -> DiTConfig:
+def dit_config(tensors: Tensors, settings: ConfigJson) -> DiTConfig:
     table = names.dit_names(DiTConfig(), _hub_dit(tensors))
 
     def size(own: str, axis: int = 0) -> int:
@@ -97,7 +97,7 @@ def dit_config(tensors: Tensors, settings: Settings) -> DiTConfig:
     )
 
 
-def control_config(tensors: Tensors, settings: Settings) -> ControlConfig:
+def control_config(tensors: Tensors, settings: ConfigJson) -> ControlConfig:
     """`settings` has the transformer's config, if there is a transformer."""
     dit = settings.get("transformer") or DiTConfig()
     count = max(1, tensors.count("control_layers"))
@@ -118,7 +118,7 @@ def _hub_vae(tensors: Tensors) -> bool:
     return tensors.count("decoder.up_blocks") > 0
 
 
-def vae_config(tensors: Tensors, settings: Settings) -> VaeConfig:
+def vae_config(tensors: Tensors, settings: ConfigJson) -> VaeConfig:
     hub = _hub_vae(tensors)
     levels = max(1, tensors.count("decoder.up_blocks" if hub else "decoder.up"))
     stacks = [f"{names.vae_level(level, levels, hub)}.{'resnets' if hub else 'block'}" for level in range(levels)]
@@ -136,7 +136,7 @@ def vae_config(tensors: Tensors, settings: Settings) -> VaeConfig:
 
 
 @dataclass(frozen=True)
-class Kind:
+class PartKind:
     title: str
     setting: str
     """The setting that names its file."""
@@ -149,8 +149,8 @@ class Kind:
     """Tensors of no other kind; there are several, so that a file that lacks one is still recognised."""
     unused: str
     """A pattern for stored tensors that Z-Image does not need, where {layers} is the number of layers that run."""
-    config: Callable[[Tensors, Settings], Any]
-    names: Callable[[Tensors, Any], names.Table]
+    config: Callable[[Tensors, ConfigJson], Any]
+    names: Callable[[Tensors, Any], names.NameTable]
     network: Callable[[Any, Weights], Any]
 
     def prefix_in(self, stored: Collection[str]) -> str | None:
@@ -160,7 +160,7 @@ class Kind:
         return bool(re.fullmatch(f"{STRAYS}|{self.unused.format(layers=layers)}", name))
 
 
-TEXT_ENCODER = Kind(
+TEXT_ENCODER = PartKind(
     "text encoder",
     "llm",
     "text_encoder",
@@ -172,7 +172,7 @@ TEXT_ENCODER = Kind(
     lambda _, config: names.qwen_names(config),
     Qwen,
 )
-TRANSFORMER = Kind(
+TRANSFORMER = PartKind(
     "diffusion transformer",
     "diffusion_model",
     "transformer",
@@ -184,7 +184,7 @@ TRANSFORMER = Kind(
     lambda tensors, config: names.dit_names(config, _hub_dit(tensors)),
     DiT,
 )
-VAE = Kind(
+VAE = PartKind(
     "VAE",
     "vae",
     "vae",
@@ -202,7 +202,7 @@ VAE_ENCODER = replace(
     names=lambda tensors, config: names.vae_names(config, _hub_vae(tensors), "encoder"),
     network=Encoder,
 )
-CONTROL_NET = Kind(
+CONTROL_NET = PartKind(
     "ControlNet",
     "control_net",
     "controlnet",
@@ -214,4 +214,4 @@ CONTROL_NET = Kind(
     lambda _, config: names.control_names(config),
     ControlNet,
 )
-KINDS = (TEXT_ENCODER, TRANSFORMER, VAE, CONTROL_NET)
+PART_KINDS = (TEXT_ENCODER, TRANSFORMER, VAE, CONTROL_NET)

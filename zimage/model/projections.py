@@ -14,7 +14,7 @@ from zimage.model.precision import Precision
 from zimage.ops.core.operands import Operand
 
 
-class Matrix:
+class Projection:
     def operands(self, x: Operand) -> tuple[Operand, Operand]:
         raise NotImplementedError
 
@@ -26,7 +26,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Dense(Matrix):
+class Dense(Projection):
     weight: Tensor
 
     def operands(self, x: Operand) -> tuple[Operand, Operand]:
@@ -48,7 +48,7 @@ def _eight_bit_norm(
 
 
 @dataclass(frozen=True)
-class EightBit(Matrix):
+class EightBit(Projection):
     """Its input takes eight bits too. The weight's rows have been rotated, so the input's are: the two cancel."""
 
     weight: QuantizedTensor
@@ -88,7 +88,7 @@ class PackedRows:
 
 
 @dataclass(frozen=True)
-class Compressed(Matrix):
+class Compressed(Projection):
     """Expanded for each product, so the picture is that of the dequantised weights. The pieces' formats may differ."""
 
     pieces: tuple[PackedRows | Tensor, ...]
@@ -107,7 +107,7 @@ class Compressed(Matrix):
 
 
 @dataclass(frozen=True)
-class LowBit(Matrix):
+class LowBit(Projection):
     """Rotated values of three to six bits, unpacked to INT8 for each product. With a LoRA it expands to floats."""
 
     pieces: tuple[LowBits, ...]
