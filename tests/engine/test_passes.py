@@ -27,7 +27,7 @@ from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.sampling.noise import seeded
 from zimage.sampling.samplers import SAMPLERS
-from zimage.sampling.schedules import get_schedule, scheduler_levels
+from zimage.sampling.schedules import SCHEDULERS, scheduled_sigmas
 
 PHOTO = from_python("init_image", photo(56, 40))
 MASKED = {"init_image": PHOTO, "mask": from_python("mask", box_mask((56, 40), (3, 3, 21, 18)))}
@@ -44,7 +44,7 @@ SETTINGS = {
     "shift": ([1], {}),
     "sigmas": ([(1, 0.5), (0.9, 0.6, 0.3)], {}),
     "sampler": (list(SAMPLERS)[1:], {}),
-    "scheduler": (["beta", "simple", "sgm_uniform"], {}),
+    "scheduler": (list(SCHEDULERS)[1:], {}),
     "progressive": ([True], {}),
     "cache": ([True], {"steps": 12}),
     "variation": ([0.3], {}),
@@ -60,7 +60,7 @@ SETTINGS = {
     "hires_strength": ([0, 0.8], {"hires": 1.5}),
     "hires_steps": ([1, 3], {"hires": 1.5}),
     "hires_sampler": (list(SAMPLERS), {"hires": 1.5}),
-    "hires_scheduler": (["beta", "even"], {"hires": 1.5}),
+    "hires_scheduler": (list(SCHEDULERS), {"hires": 1.5}),
     "hires_tile": ([64, 128], {"hires": 2.5}),
 }
 
@@ -125,7 +125,7 @@ def test_the_hires_pass_has_its_own_steps_sampler_and_scheduler_in_every_front_e
     pipe = serving.demo()
     first, second = pipe.engine.prepare(Request(**own)).passes
     assert (first.sampler, first.steps, second.sampler) == ("euler", 8, "dpmpp_2m")
-    assert list(second.sigmas) == get_schedule(7, 3, scheduler_levels("beta", 7, 3))[-4:]
+    assert list(second.sigmas) == scheduled_sigmas("beta", 7, 3)[-4:]
 
     generate = ["generate", "--model", "demo", "--device", "cpu", "-W", 32, "-H", 32, "--seed", 1]
     flags = [part for name, value in own.items() for part in (f"--{name.replace('_', '-')}", value)]

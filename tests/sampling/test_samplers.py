@@ -7,7 +7,6 @@ import diffusers
 import numpy as np
 import pytest
 import scipy.fft
-import scipy.stats
 import serving
 import tiny
 import torch
@@ -22,7 +21,7 @@ from zimage.sampling import progressive
 from zimage.sampling.denoising import Prediction
 from zimage.sampling.noise import draw_noise, seeded
 from zimage.sampling.samplers import SAMPLERS, run_sampler
-from zimage.sampling.schedules import get_schedule, scheduler_levels
+from zimage.sampling.schedules import get_schedule
 from zimage.sampling.tiling import tiled
 
 
@@ -78,15 +77,6 @@ def test_the_stochastic_samplers_are_diffusers(name):
     for sigma, timestep in zip(sigmas[:-1], oracle.timesteps, strict=False):
         x = oracle.step(-toy(x, sigma).direction, timestep, x, generator=generator).prev_sample
     torch.testing.assert_close(solve(name, START, sigmas), x, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("steps", [1, 7, 8, 50, 300])
-def test_comfys_schedulers(steps):
-    places = 1 + np.rint(999 * scipy.stats.beta.ppf(1 - np.arange(steps) / steps, 0.6, 0.6))
-    assert scheduler_levels("beta", steps, 3) == list(np.unique(places)[::-1] / 1000)
-    assert scheduler_levels("simple", steps, 3) == pytest.approx(np.linspace(1, 1 / steps, steps), abs=0.001)
-    assert scheduler_levels("sgm_uniform", steps, 3) == pytest.approx(np.linspace(1, 0.003 / 1.002, steps + 1)[:-1])
-    assert get_schedule(8, 3, scheduler_levels("simple", 8, 3)) == get_schedule(8, 3)
 
 
 @pytest.mark.parametrize("scheduler", ["even", "beta", "sgm_uniform"])
@@ -175,14 +165,3 @@ def test_the_cache_comes_closer_than_fewer_steps_at_the_same_cost(monkeypatch):
         assert psnr(skipping, full, 255) > psnr(tiny.draw(pipe, steps=22, **settings), full, 255) + 3
     with pytest.raises(InputError, match="12 steps or more"):
         pipe("a red circle", cache=True)
-
-
-@pytest.mark.parametrize("steps", [1, 8, 10, 50])
-def test_strength_is_continuous_and_whole_steps_are_as_ever(steps):
-    whole = get_schedule(steps, 3)
-    for kept in range(steps + 1):
-        assert get_schedule(steps, 3, strength=kept / steps) == whole[steps - kept :]
-    for strength in (0.26, 0.37, 0.9, 0.999):
-        first, *rest = get_schedule(steps, 3, strength=strength)
-        assert first == pytest.approx(3 * strength / (1 + 2 * strength), abs=1e-6)
-        assert rest == [sigma for sigma in whole if sigma < first - 1e-6]

@@ -58,8 +58,11 @@ def _of_shift(shift: float | None) -> str:
 def _shift(source: Repository) -> float | None:
     path = source.first(SCHEDULER)
     settings = read_json(path)
-    for key in filter(settings.get, OTHER_SCHEDULES):
-        raise CheckpointError(f"{path} sets {key}, but only a fixed shift is supported; use the model's own scheduler")
+    if others := [key for key in OTHER_SCHEDULES if settings.get(key)]:
+        raise CheckpointError(
+            f"{path} sets {others[0]}, but zimage reads only a fixed shift from a model's folder; "
+            "remove that entry, and choose with `scheduler`"
+        )
     shift = settings.get("shift")
     if shift is not None and (not isinstance(shift, int | float) or not shift > 0):
         raise CheckpointError(f"{path} has a shift of {shift!r}, but it must be a number above 0; Turbo's is 3")

@@ -48,7 +48,9 @@ class Edit:
             self.noise = varied(self.noise, this.variation.amount, seed, this.variation.seed)
 
     def start_latent(self) -> Tensor:
-        return self.noise if self._clean is None else add_noise(self._clean, self.noise, self.this.sigmas[0])
+        if self._clean is None:
+            return self.this.noise_scale * self.noise
+        return add_noise(self._clean, self.noise, self.this.sigmas[0])
 
     def restore_unmasked(self, patches: Tensor, sigma: float) -> Tensor:
         """Puts the photo back outside the mask, at this noise level."""

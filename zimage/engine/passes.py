@@ -12,7 +12,7 @@ from zimage.sampling.caching import MIN_CACHED_STEPS
 from zimage.sampling.denoising import model_times
 from zimage.sampling.progressive import count_small_steps
 from zimage.sampling.samplers import SAMPLERS
-from zimage.sampling.schedules import get_schedule, scheduler_levels, shifted
+from zimage.sampling.schedules import SCHEDULERS, get_schedule, scheduled_sigmas, shifted
 
 # The model was trained on sides of up to so many times its default.
 KNOWN_ZOOM = 2
@@ -64,6 +64,9 @@ def _first_pass(settings: Resolved, checkpoint: Checkpoint) -> Pass:
     sigmas = _sigmas(settings.steps, settings.shift, settings.scheduler, settings.sigmas, strength)
     if len(sigmas) == 1:
         return first
+    if SCHEDULERS[settings.scheduler].starts_below_one and not first.from_picture:
+        # ComfyUI, whose scheduler this is, scales the noise to the first sigma. diffusers does not, for `sigmas`.
+        first = replace(first, noise_scale=sigmas[0])
     zoom = checkpoint.vae.config.zoom
     small_steps = count_small_steps(sigmas, size[1] // zoom, size[0] // zoom) if settings.progressive else 0
     first = replace(first, small_steps=small_steps, control_inpaints=control_inpaints, mask_fit=settings.mask_fit)
@@ -111,7 +114,9 @@ def _with_steps(base: Pass, settings: Resolved, sigmas: tuple[float, ...], sampl
 
 @functools.lru_cache(maxsize=64)
 def _sigmas(steps: int, shift: float, scheduler: str, levels: tuple[float, ...], strength: float) -> tuple[float, ...]:
-    return tuple(get_schedule(steps, shift, levels or scheduler_levels(scheduler, steps, shift), strength))
+    if levels:
+        return tuple(get_schedule(steps, shift, levels, strength))
+    return tuple(scheduled_sigmas(scheduler, steps, shift, strength))
 
 
 def _guidance(settings: Resolved, sigmas: tuple[float, ...]) -> Guidance | None:

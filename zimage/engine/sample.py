@@ -53,7 +53,7 @@ def sample(
     with observer.sampling(runner.device, this.steps):
         if small:
             half_size = sampling.run(progressive.shrink_noise(latent, PATCH), sigmas[: small + 1], 0)
-            latent, sigmas[small] = progressive.grow(half_size, sigmas[small], latent)
+            latent, sigmas[small] = progressive.grow(half_size, sigmas[small], edit.noise)
         if not observer.wants_to_stop():
             latent = sampling.run(latent, sigmas[small:], small)
     return runner.finite(latent, "diffusion transformer")

@@ -124,14 +124,17 @@ class FlowMatchEulerDiscreteScheduler:
         self.config["shift"] = shift
 
 
-def shift_of(scheduler: Any) -> float:
-    """Takes our scheduler or diffusers' own."""
+def schedule_of(scheduler: Any) -> dict[str, Any]:
+    """Returns the settings that a scheduler stands for. It may be ours or diffusers' own."""
     name = type(scheduler).__name__
     if name != FlowMatchEulerDiscreteScheduler.__name__:
         raise InputError(f"zimage has no {name}; choose with `sampler` and `scheduler` in the call")
-    if others := [key for key in OTHER_SCHEDULES if scheduler.config.get(key)]:
+    if others := [key for key in OTHER_SCHEDULES if scheduler.config.get(key) and key != "use_beta_sigmas"]:
         raise InputError(f"the scheduler sets {others[0]}; choose with `sampler`, `scheduler` or `sigmas` in the call")
-    return float(scheduler.shift)
+    settings: dict[str, Any] = {"shift": float(scheduler.shift)}
+    if scheduler.config.get("use_beta_sigmas"):
+        settings["scheduler"] = "diffusers_beta"
+    return settings
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from zimage.pipeline.components import (
     Component,
     FlowMatchEulerDiscreteScheduler,
     no_op,
-    shift_of,
+    schedule_of,
 )
 from zimage.pipeline.opening import Dtype, dtype_name, engine_for
 from zimage.pipeline.outputs import CALLBACK_TENSORS, OUTPUT_TYPES, Callback, CallbackObserver, Output, stacked
@@ -57,7 +57,7 @@ class ZImagePipeline(Adapters):
     def __setattr__(self, name: str, value: Any) -> None:
         """Putting another part in the place of one opens the model with it."""
         if name == "scheduler":
-            shift_of(value)
+            schedule_of(value)
         if name in (*COMPONENTS, "tokenizer"):
             # torch.compile wraps a component in a function, and there is nothing to compile.
             self.engine = engine_for({name: inspect.unwrap(value)}, self.engine)
@@ -174,10 +174,7 @@ class ZImagePipeline(Adapters):
         pairs = arguments.pair_up(
             arguments.texts(prompt, prompt_embeds), arguments.texts(negative_prompt, negative_prompt_embeds)
         )
-        own = {
-            "shift": shift_of(self.scheduler),
-            "loras": self.scaled_loras(arguments.lora_scale(joint_attention_kwargs)),
-        }
+        own = schedule_of(self.scheduler) | {"loras": self.scaled_loras(arguments.lora_scale(joint_attention_kwargs))}
         pictures = arguments.pictures_of(self.engine, pairs, own | arguments.settings_of(settings))
         arguments.check_lengths(self.engine, [text for pair in pairs for text in pair], max_sequence_length)
         self._interrupt, self.num_timesteps = False, pictures[0].request.passes[0].steps

@@ -41,7 +41,20 @@ SAMPLER = Choice(
     },
     {"euler_a": "euler_ancestral", "dpm++2m": "dpmpp_2m", "dpm++2m_sde": "dpmpp_2m_sde"},
 )
-SCHEDULER = Choice({"even": "Automatic", "simple": "Simple", "beta": "Beta", "sgm_uniform": "SGM Uniform"})
+SCHEDULER = Choice(
+    {
+        "even": "Automatic",
+        "simple": "Simple",
+        "beta": "Beta",
+        "sgm_uniform": "SGM Uniform",
+        "normal": "Normal",
+        "discrete": "Discrete",
+        "ddim_uniform": "DDIM",
+        "kl_optimal": "KL Optimal",
+        "linear_quadratic": "Linear Quadratic",
+        "diffusers_beta": "Diffusers Beta",
+    }
+)
 
 
 def in_whole_steps(strength: float, steps: int) -> float:

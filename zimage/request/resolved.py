@@ -34,6 +34,8 @@ class Pass:
     """Whether it starts from the photo or from the pass before it. Otherwise it starts from noise alone."""
     sigmas: tuple[float, ...] = (0.0,)
     """The noise level before each step, and then 0."""
+    noise_scale: float = 1
+    """A start from noise alone is multiplied by this."""
     sampler: str = "euler"
     guidance: Guidance | None = None
     variation: Variation | None = None

@@ -1,17 +1,33 @@
-"""The noise levels that sampling passes through."""
+"""The noise levels that sampling passes through. A level becomes a sigma when it is shifted."""
 
-import bisect
-import functools
 import math
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
+from zimage.sampling.beta import beta_quantiles
+
 Level = TypeVar("Level", float, torch.Tensor)
-# ComfyUI picks its levels from a table of so many.
+# ComfyUI and stable-diffusion.cpp know a table of so many even levels, from 1 / TABLE to 1.
 TABLE = 1000
-BETA = 0.6
+# `linear_quadratic` removes this much of the noise in the first half of its steps.
+LINEAR_DROP = 0.025
+
+
+class Scheduler(NamedTuple):
+    levels: Callable[[int, float], list[float]]
+    """It takes the number of steps and the shift, and returns falling levels above 0."""
+    is_shifted: bool = True
+    """If not, its levels are the sigmas themselves."""
+    starts_below_one: bool = False
+
+
+def scheduled_sigmas(scheduler: str, steps: int, shift: float, strength: float = 1) -> list[float]:
+    """Returns the sigmas of a named scheduler, down to 0. A few take more or fewer steps than were asked for."""
+    chosen = SCHEDULERS[scheduler]
+    return get_schedule(steps, shift if chosen.is_shifted else 1, chosen.levels(steps, shift), strength)
 
 
 def get_schedule(steps: int, shift: float, levels: Sequence[float] = (), strength: float = 1) -> list[float]:
@@ -19,11 +35,10 @@ def get_schedule(steps: int, shift: float, levels: Sequence[float] = (), strengt
 
     A `strength` below 1 keeps that share of the way, so the first step may be a part of one.
     """
-    steps = len(levels) or steps
-    even = torch.linspace(1, 1 / steps, steps, dtype=torch.float32, device="cpu")
-    unshifted = torch.cat([even.new_tensor(levels) if levels else even, even.new_zeros(1)])
-    kept = round(steps * strength, 9)
-    unshifted = unshifted[steps - math.ceil(kept) :]
+    levels = levels or even(steps, shift)
+    unshifted = torch.tensor([*levels, 0], dtype=torch.float32, device="cpu")
+    kept = round(len(levels) * strength, 9)
+    unshifted = unshifted[len(levels) - math.ceil(kept) :]
     if kept % 1:
         unshifted[0] = torch.lerp(unshifted[1], unshifted[0], kept % 1)
     first, *others = shifted(unshifted, shift).tolist()
@@ -39,29 +54,74 @@ def shifted(level: Level, shift: float) -> Level:
     return shift * level / (1 + (shift - 1) * level)
 
 
-def scheduler_levels(scheduler: str, steps: int, shift: float) -> list[float]:
-    """Returns the levels, before the shift, of one of ComfyUI's schedulers. The even ones need none."""
-    if scheduler == "simple":
-        return [(TABLE - TABLE * index // steps) / TABLE for index in range(steps)]
-    if scheduler == "beta":
-        places = (1 + bisect.bisect(_beta_thresholds(), 1 - index / steps) for index in range(steps))
-        return [place / TABLE for place in dict.fromkeys(places)]
-    if scheduler == "sgm_uniform":  # Its last level has been shifted once already.
-        return [1 + (shifted(1 / TABLE, shift) - 1) * index / steps for index in range(steps)]
-    return []
+def even(steps: int, shift: float) -> list[float]:
+    """The model's own schedule, rounded as diffusers rounds it."""
+    return torch.linspace(1, 1 / steps, steps, dtype=torch.float32, device="cpu").tolist()
 
 
-@functools.cache
-def _beta_thresholds() -> list[float]:
-    """Returns the beta distribution's cumulative share halfway between each two places of the table."""
+def simple(steps: int, shift: float) -> list[float]:
+    return [(TABLE - TABLE * index // steps) / TABLE for index in range(steps)]
 
-    def integral(x: float) -> float:
-        total, term = 0.0, x**BETA
-        for n in range(60):
-            total += term / (BETA + n)
-            term *= x * (n + 1 - BETA) / (n + 1)
-        return total
 
-    whole = 2 * integral(0.5)
-    halfways = ((place + 0.5) / (TABLE - 1) for place in range(TABLE - 1))
-    return [integral(x) / whole if x <= 0.5 else 1 - integral(1 - x) / whole for x in halfways]
+def discrete(steps: int, shift: float) -> list[float]:
+    return np.linspace(1, 1 / TABLE, steps).tolist()
+
+
+def normal(steps: int, shift: float) -> list[float]:
+    """As in ComfyUI, the last level is the table's least sigma, so it is shifted twice."""
+    return np.linspace(1, _least_sigma(shift), steps).tolist()
+
+
+def sgm_uniform(steps: int, shift: float) -> list[float]:
+    """It is `normal` with one step more, and without its last level."""
+    return [1 + (_least_sigma(shift) - 1) * index / steps for index in range(steps)]
+
+
+def ddim_uniform(steps: int, shift: float) -> list[float]:
+    """It strides up the table from the second level. Where the stride is rounded down, there are extra steps."""
+    stride = max(1, TABLE // steps)
+    return [place / TABLE for place in reversed(range(2, TABLE + 1, stride))]
+
+
+def beta(steps: int, shift: float) -> list[float]:
+    """ComfyUI's. Steps that fall on the same place of the table are one step."""
+    places = 1 + np.rint((TABLE - 1) * beta_quantiles(1 - np.arange(steps) / steps))
+    return [place / TABLE for place in dict.fromkeys(places.tolist())]
+
+
+def diffusers_beta(steps: int, shift: float) -> list[float]:
+    """diffusers' `use_beta_sigmas`, which spaces the steps anew between the first and last of the even sigmas."""
+    last = shifted(1 / steps, shift)
+    return (last + (1 - last) * beta_quantiles(np.linspace(1, 0, steps))).tolist()
+
+
+def kl_optimal(steps: int, shift: float) -> list[float]:
+    return np.tan(np.linspace(math.atan(1), math.atan(_least_sigma(shift)), steps)).tolist()
+
+
+def linear_quadratic(steps: int, shift: float) -> list[float]:
+    """It falls along a line for half the steps, and then along the tangent parabola that ends at 0."""
+    linear_steps = steps // 2
+    if not linear_steps:
+        return [1]
+    slope = LINEAR_DROP / linear_steps
+    curvature = (1 - slope * steps) / (steps - linear_steps) ** 2
+    return [1 - slope * index - curvature * max(0, index - linear_steps) ** 2 for index in range(steps)]
+
+
+def _least_sigma(shift: float) -> float:
+    return shifted(1 / TABLE, shift)
+
+
+SCHEDULERS = {
+    "even": Scheduler(even),
+    "simple": Scheduler(simple),
+    "beta": Scheduler(beta),
+    "sgm_uniform": Scheduler(sgm_uniform),
+    "normal": Scheduler(normal),
+    "discrete": Scheduler(discrete),
+    "ddim_uniform": Scheduler(ddim_uniform, starts_below_one=True),
+    "kl_optimal": Scheduler(kl_optimal, is_shifted=False),
+    "linear_quadratic": Scheduler(linear_quadratic, is_shifted=False),
+    "diffusers_beta": Scheduler(diffusers_beta, is_shifted=False),
+}
