@@ -1,5 +1,6 @@
 """Samplers, on a toy model and against diffusers' schedulers."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -7,21 +8,26 @@ import diffusers
 import numpy as np
 import pytest
 import scipy.fft
+import scipy.integrate
 import serving
 import tiny
 import torch
 from PIL import Image
 from tiny import psnr
+from toy_model import START, solve, toy
 
 from zimage.engine.denoiser import Denoiser
 from zimage.errors import InputError
 from zimage.model.dit import DiT
 from zimage.pictures.metadata import read_metadata
+from zimage.pictures.reading import from_python
+from zimage.request.request import SAMPLER, Request
 from zimage.sampling import progressive
+from zimage.sampling.caching import cached
 from zimage.sampling.denoising import Prediction
 from zimage.sampling.noise import draw_noise, seeded
 from zimage.sampling.samplers import SAMPLERS, run_sampler
-from zimage.sampling.schedules import get_schedule
+from zimage.sampling.schedules import SCHEDULERS, get_schedule
 from zimage.sampling.tiling import tiled
 
 
@@ -30,20 +36,6 @@ def test_the_model_takes_a_sigma_that_was_not_scheduled(pipe):
     planned, other = (Denoiser(runner, (2, 3), sigmas, False) for sigmas in ([1, 0.25, 0], [1, 0.5, 0]))
     caption = runner.prompts.caption("a cat")
     torch.testing.assert_close(other.for_caption(caption)(x, 0.25), planned.for_caption(caption)(x, 0.25))
-
-
-def toy(x, sigma):
-    return Prediction(x, sigma, (2 * x + sigma).sin() - x)
-
-
-def solve(name, x, sigmas):
-    generator = seeded(1)
-    return run_sampler(
-        SAMPLERS[name], toy, x, sigmas, lambda _, x, __: x, lambda: torch.randn(x.shape, generator=generator)
-    )
-
-
-START = draw_noise((1, 50), seeded(0), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("name", "rule"), [("res_multistep", "heun"), ("dpmpp_2m", "midpoint")])
@@ -79,8 +71,90 @@ def test_the_stochastic_samplers_are_diffusers(name):
     torch.testing.assert_close(solve(name, START, sigmas), x, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("scheduler", ["even", "beta", "sgm_uniform"])
-@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_sampler_can_be_asked_for():
+    assert SAMPLERS.keys() == SAMPLER.titles.keys()
+
+
+def test_heun_is_diffusers():
+    oracle, x = diffusers.FlowMatchHeunDiscreteScheduler(shift=3), START
+    oracle.set_timesteps(8)
+    for timestep in oracle.timesteps:
+        x = oracle.step(-toy(x, timestep.item() / 1000).direction, timestep, x).prev_sample
+    torch.testing.assert_close(solve("heun", START, oracle.sigmas.unique_consecutive().tolist()), x)
+
+
+def test_heun_keeps_the_caches_correction():
+    """Where the direction is linear in sigma, the skipped forwards then lose nothing."""
+
+    def linear(x, sigma):
+        forwards.append(sigma)
+        return Prediction(x, sigma, sigma * START)
+
+    sigmas, forwards = get_schedule(30, 1), []
+    skipping = solve("heun", START, sigmas, cached(linear, sigmas))
+    assert len(forwards) == 25
+    torch.testing.assert_close(skipping, solve("heun", START, sigmas, linear))
+
+
+def test_heun_shows_the_model_the_photo_outside_the_mask_within_a_step_too(monkeypatch):
+    seen = []
+    for_caption = Denoiser.for_caption
+
+    def watched(*arguments):
+        denoise = for_caption(*arguments)
+        return lambda x, sigma: seen.append(x) or denoise(x, sigma)
+
+    monkeypatch.setattr(Denoiser, "for_caption", watched)
+    photo, mask = tiny.photo(32, 16), tiny.box_mask((32, 16), (0, 0, 16, 16))
+    images = {"init_image": from_python("init_image", photo), "mask": from_python("mask", mask)}
+    tiny.draw(serving.demo(), prompt="a red circle", steps=2, sampler="heun", **images)
+    _, within_step, after_step = seen
+    assert [torch.equal(*patches) for patches in zip(within_step, after_step, strict=True)] == [False, True]
+
+
+def test_er_sde_solves_its_equation():
+    """With an estimate that depends on the time alone, and no fresh noise, the exact solution is one integral."""
+
+    def estimate(time):
+        return np.sin(time)
+
+    def scale(time):
+        return time * (np.exp(time**0.3) + 10)
+
+    def model(x, sigma):
+        return Prediction(x, sigma, (estimate(sigma / (1 - sigma)) - x) / sigma)
+
+    def slope(time, y):
+        return (np.log(scale(time + 1e-6)) - np.log(scale(time - 1e-6))) / 2e-6 * (y - estimate(time))
+
+    def error(steps):
+        times, x = np.linspace(3, 1, steps + 1), torch.ones(1, dtype=torch.float64)
+        sigmas = (times / (1 + times)).tolist()
+        x = run_sampler(SAMPLERS["er_sde"], model, x / 4, sigmas, lambda _, x, __: x, lambda: 0)
+        return abs(2 * x.item() - exact)
+
+    exact = scipy.integrate.solve_ivp(slope, (3, 1), [1.0], rtol=1e-9, atol=1e-9).y[0, -1]
+    # Twice the steps would halve a first-order error. This one tends to a quarter, as its first step is of first order.
+    assert error(40) < error(20) / 3 < error(10) / 9 < 1e-3
+
+
+def test_er_sde_gives_the_numbers_of_comfyui_0_33():
+    theirs = [-1.19322, -1.08993, -0.60978, -0.97743]
+    ours = solve("er_sde", START, [0.999, *get_schedule(8, 3)[1:]])
+    assert ours[0, :4].tolist() == pytest.approx(theirs, abs=1e-4)
+
+
+def test_ddim_is_euler_and_says_so():
+    engine, settings = serving.demo().engine, {"prompt": "a red circle", "seed": 1}
+    ddim = engine.prepare(Request(sampler="ddim", **settings))
+    assert ddim.passes == engine.prepare(Request(**settings)).passes
+    assert ddim.notices == ("`sampler` has no effect here: the other settings give the same picture without it.",)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "scheduler"),
+    [*itertools.product(SAMPLERS, ["even", "beta"]), *zip(itertools.cycle(SAMPLERS), list(SCHEDULERS)[3:])],
+)
 def test_each_sampler_draws_what_is_asked_and_repeats_it(sampler, scheduler):
     settings = {"prompt": "a red circle", "seed": 1, "sampler": sampler, "scheduler": scheduler, "steps": 5}
     red, green, _ = (picture := tiny.draw(serving.demo(), **settings)).getpixel((64, 64))

@@ -101,9 +101,10 @@ class Sampling:
 
         sampler, denoise = SAMPLERS[self.this.sampler], self._denoise(grid, sigmas)
         try:
-            return to_latent(run_sampler(sampler, denoise, patchify(latent), sigmas, after_step, noise))
+            x = run_sampler(sampler, denoise, patchify(latent), sigmas, after_step, noise, self.edit.restore_unmasked)
         except _Stopped as stopped:
-            return to_latent(stopped.args[0])
+            [x] = stopped.args
+        return to_latent(x)
 
     def _denoise(self, grid: Grid, sigmas: list[float]) -> Denoise:
         """Wraps the transformer in the pass's guidance, then in its tiles, and then in its cache."""

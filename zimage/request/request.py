@@ -38,6 +38,9 @@ SAMPLER = Choice(
         "dpmpp_2m": "DPM++ 2M",
         "euler_ancestral": "Euler a",
         "dpmpp_2m_sde": "DPM++ 2M SDE",
+        "heun": "Heun",
+        "er_sde": "ER SDE",
+        "ddim": "DDIM",
     },
     {"euler_a": "euler_ancestral", "dpm++2m": "dpmpp_2m", "dpm++2m_sde": "dpmpp_2m_sde"},
 )
