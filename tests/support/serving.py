@@ -46,7 +46,9 @@ def in_process(
     open_pipeline, capacity=64, lora_dir=None, api_key=None, gallery=None, origins=(), port=0, metadata=True
 ):
     worker = Worker(lambda: open_pipeline().engine)
-    state = ServerState(backend=worker, loras=LoraFolder(lora_dir), capacity=capacity, metadata=metadata)
+    state = ServerState(
+        backend=worker, loras=LoraFolder((lora_dir,) if lora_dir else ()), capacity=capacity, metadata=metadata
+    )
     listener = app.listen("127.0.0.1", port)
     routes = app.make_app(state, "demo", api_key, gallery and Gallery(gallery), origins, TOKEN)
     server = uvicorn.Server(uvicorn.Config(routes, log_level="warning", ws="none", timeout_graceful_shutdown=1))

@@ -59,7 +59,7 @@ def models_folder(spec: ModelSpec) -> Path | None:
     return with_defaults(ModelSpec(models_dir=spec.models_dir), own_model=True).located().models_dir
 
 
-def lora_folder(spec: ModelSpec, typed: str | None) -> NamedFiles:
+def lora_folder(spec: ModelSpec, typed: str | Path | None) -> NamedFiles:
     return NamedFiles("loras", (home_expanded(typed),)) if typed else NamedFiles.within(models_folder(spec), "loras")
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from zimage.cli import options
 from zimage.cli.announcing import open_model
-from zimage.cli.defaults import with_defaults
+from zimage.cli.defaults import lora_folder, with_defaults
 from zimage.cli.options import option
 from zimage.cli.warm import client
 from zimage.errors import InputError
@@ -66,9 +66,7 @@ def serve(
     if not api_key and not is_loopback(host):
         raise InputError(f"{host} can be reached from other machines, so it needs --api-key or ZIMAGE_API_KEY")
     spec = with_defaults(spec, control=True).located()
-    if spec.models_dir and not lora_dir and (spec.models_dir / "loras").is_dir():
-        lora_dir = spec.models_dir / "loras"
-    if lora_dir and not (lora_dir := home_expanded(lora_dir).absolute()).is_dir():
+    if lora_dir and not home_expanded(lora_dir).is_dir():
         raise InputError(f"--lora-dir {lora_dir} is not a folder")
     origins = list(map(_origin, allow_origin or []))
     data_folder = user_data_path("zimage", appauthor=False)
@@ -80,7 +78,7 @@ def serve(
     client.ask("give way")
     state = ServerState(
         backend=Replicas(ray, spec) if ray else Worker(functools.partial(open_model, spec)),
-        loras=LoraFolder(lora_dir),
+        loras=LoraFolder(tuple(folder.absolute() for folder in lora_folder(spec, lora_dir).folders)),
         capacity=queue * (replicas or 1),
         metadata=not no_metadata,
     )

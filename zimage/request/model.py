@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from zimage.errors import InputError
 from zimage.files import home_expanded
-from zimage.request.folders import SUBFOLDERS, NamedFiles
+from zimage.request.folders import SUBFOLDERS, NamedFiles, models_folder_of
 from zimage.request.kinds import Choice, File, Kind, Number, Text
 from zimage.request.settings import Declared, setting
 
@@ -53,7 +52,9 @@ class ModelSpec(Declared):
     vae: Path | None = setting(File(), "The VAE, as one safetensors file.")
     tokenizer: Path | None = setting(File("FOLDER"), "A folder with Qwen3's tokenizer.json.")
     control_net: Path | None = setting(File(), "A ControlNet Union model.", argument="controlnet")
-    models_dir: Path | None = setting(File("FOLDER"), "ComfyUI's models folder. Its files can then be given by name.")
+    models_dir: Path | None = setting(
+        File("FOLDER"), "Another tool's models folder, or extra_model_paths.yaml. Its files can then be given by name."
+    )
     device: str | None = setting(Text("NAME"), "cuda, cuda:1, mps or cpu. [default: the best present]")
     dtype: str | None = setting(Choice.of(("float32", "bfloat16", "float16")), "[default: what suits the device]")
     activations: str | None = setting(
@@ -75,16 +76,14 @@ class ModelSpec(Declared):
 
     def located(self) -> Self:
         """Returns the spec with a file of the models folder for each name that is no path."""
-        folder = self.models_dir
-        if folder is None:
+        if self.models_dir is None:
             return self
-        if not folder.is_dir():
-            raise InputError(f"`models_dir` {folder} is not a folder")
-        folder = folder / "models" if (folder / "models").is_dir() else folder
-        paths = {
-            name: path for name in SUBFOLDERS.keys() & self.given() if not os.path.exists(path := getattr(self, name))
+        folder = models_folder_of(self.models_dir)
+        found: dict[str, Any] = {
+            name: NamedFiles.within(folder, name).find(str(path))
+            for name, path in self.given().items()
+            if name in SUBFOLDERS and not os.path.exists(path)
         }
-        found: dict[str, Any] = {name: NamedFiles.within(folder, name).find(str(path)) for name, path in paths.items()}
         return replace(self, models_dir=folder, **found)
 
     @property

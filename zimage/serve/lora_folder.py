@@ -15,11 +15,11 @@ from zimage.request.kinds import shown
 
 @dataclass(frozen=True)
 class LoraFolder:
-    path: Path | None = None
+    folders: tuple[Path, ...] = ()
 
     @property
     def files(self) -> NamedFiles:
-        return NamedFiles("loras", (self.path,) if self.path else ())
+        return NamedFiles("loras", self.folders)
 
     def file(self, name: str) -> Path:
         if file := self.files.search(name):
@@ -44,4 +44,6 @@ class LoraFolder:
         return tuple(InputLora(self.file(name), strength) for name, strength in strengths.items())
 
     def hide_path(self, message: str) -> str:
-        return message.replace(f"{self.path}{os.sep}", "") if self.path else message
+        for folder in self.folders:
+            message = message.replace(f"{folder}{os.sep}", "")
+        return message
