@@ -338,6 +338,7 @@ def test_a_layer_that_asks_for_full_precision_gets_it(wide, tmp_path):
     [
         ({"comfy_quant": as_bytes({"format": "awq_w4a16"})}, "format awq_w4a16"),
         ({"qweight": torch.ones(2), "wscales": torch.ones(2)}, "for Nunchaku"),
+        ({"weight": torch.ones(2, 2, dtype=torch.int8), "scale": torch.ones(2, 1), "comfy_quant": None}, "for SDNQ"),
         ({"comfy_quant": as_bytes({"format": "float8_e4m3fn", "block": 128})}, "setting block"),
         ({"comfy_quant": as_bytes({"format": "int8_tensorwise"})}, "stored as F8_E4M3"),
         ({"comfy_quant": as_bytes({"format": "float8_e4m3fn", "convrot": True, "convrot_groupsize": 128})}, "128"),

@@ -152,12 +152,18 @@ def list_folder(kind: PartKind, source: Repository, folder: str) -> Listing:
 
 
 def _refuse_other_engines(stored: dict[str, Stored]) -> None:
+    if engine := _other_engine(stored):
+        raise CheckpointError(f"it is quantised for {engine}, which zimage does not read; use BF16, ComfyUI's or GGUF")
+
+
+def _other_engine(stored: dict[str, Stored]) -> str | None:
     endings = {name.rpartition(".")[2] for name in stored}
     for ending, engine in OTHER_ENGINES.items():
         if ending in endings:
-            raise CheckpointError(
-                f"it is quantised for {engine}, which zimage does not read; use BF16, ComfyUI's or GGUF"
-            )
+            return engine
+    # SDNQ's eight-bit kinds have only a `scale` beside each weight. A norm of that name has no weight beside it.
+    scaled = (name.removesuffix(".scale") for name in stored if name.endswith(".scale"))
+    return "SDNQ" if any(f"{layer}.weight" in stored for layer in scaled) else None
 
 
 def _select(kind: PartKind, stored: dict[str, Stored]) -> tuple[str, dict[str, Stored]]:
