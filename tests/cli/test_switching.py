@@ -85,6 +85,8 @@ def test_a_command_line_of_stable_diffusion_cpp(zimage, comfy):
     assert (first["sampler"], second["seed"] - first["seed"], first["prompt"]) == ("euler_ancestral", 1, "cat")
     assert "--rng 'cuda' is not known" in zimage(*line.split(), "--rng", "cuda").err
     assert zimage(*line.split(), "--eta", "1").code == 2
+    placed = zimage(*line.split(), "--backend", "clip=cpu", "--stream-layers", "--disable-image-metadata").out.split()
+    assert [Image.open(name).text for name in placed] == [{}, {}]
     assert "--diffusion-fa" not in zimage("generate", "--help").out
 
 

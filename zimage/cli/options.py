@@ -52,7 +52,13 @@ def choice_option(*names: str, choice: Choice, **details: Any) -> Any:
 
 
 NoMetadata = Annotated[
-    bool, option("--no-metadata", group="Output", help="Keep the prompt and settings out of the pictures.")
+    bool,
+    option(
+        "--no-metadata",
+        "--disable-image-metadata",
+        group="Output",
+        help="Keep the prompt and settings out of the pictures.",
+    ),
 ]
 RayAddress = Annotated[
     str | None,
