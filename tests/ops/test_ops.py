@@ -192,7 +192,7 @@ class TestAsALibrary:
         [
             (lambda x: ops.silu(x.int()), "torch.int32, but must be a tensor of floats"),
             (lambda x: ops.mul(x, 2.0), "use ops.scale"),
-            (lambda x: ops.swiglu(x[:, 1:]), "no two halves"),
+            (lambda x: ops.swiglu(x[:, 1:]), "cannot be split into two halves"),
             (lambda x: ops.gemm(x, x.T), "give a and b.T"),
             (lambda x: ops.gemm(x.half(), x.bfloat16()), "try f32 to f32, f16 to f16"),
             (lambda x: ops.gemm(*[x.byte().repeat(1, 2000)] * 2), "could overflow int32"),

@@ -1,6 +1,7 @@
-"""One trial's verdict.
+"""Checks one trial.
 
-The reference is held to float64 or, on a CPU, to an outside oracle. On a GPU, the kernel is held to the reference.
+A reference is compared with float64 or, if it converts between formats, with an outside oracle on a CPU. On a GPU, the
+kernel is also compared with its reference.
 """
 
 import enum
@@ -22,7 +23,7 @@ from zimage.ops.core.operands import tensors_in
 
 # What FP32 arithmetic may lose before the result is rounded: in the mean, and in the worst row or value.
 FP32_MEAN, FP32_WORST = 2e-6, 2e-5
-# A value's error counts against its size plus this, since a result near 0 may come from operands that are not.
+# A value's error is divided by its size plus this, since a result near 0 may come from large operands.
 SMALL_VALUE = 0.1
 
 
@@ -84,8 +85,8 @@ def _check(trial: Trial, device: torch.device) -> None:
         if op.judged_by == "bits" and on_cpu:
             _compare_values(reference, tensors_in(ORACLES[op.name](*trial.arguments(device))))
         return
-    assert op.plain
-    truths = tensors_in(op.plain(*map(_in_float64, trial.arguments(device))))
+    assert op.in_torch
+    truths = tensors_in(op.in_torch(*map(_in_float64, trial.arguments(device))))
     if op.judged_by == "codes":
         _check_codes(ours[-2:], reference[-2:], truths[-1])
         ours, reference, truths = ours[:-2], reference[:-2], truths[:-1]
@@ -94,33 +95,36 @@ def _check(trial: Trial, device: torch.device) -> None:
         if not own.is_floating_point():
             _compare_values([own, theirs], [truth, truth])
         elif own.numel():
-            allowed = _errors(theirs, truth, op.judged_by)
-            rounding = op.roundings * torch.finfo(own.dtype).eps / 2
-            _bound(allowed, rounding + trial.case.sensitivity * (FP32_WORST + op.approximation), "reference")
-            if trial.variant.other == "fp8" and own.dtype == torch.float16 and _on_wgmma(trial, device):
-                # Hopper keeps only 14 bits of a sum of FP8 products, which leaves a result as exact as one in BF16.
-                allowed = _errors(theirs.bfloat16(), truth, op.judged_by)
-            errors = allowed if on_cpu else _errors(own, truth, op.judged_by)
-            # A kernel may lose twice what PyTorch itself does in this type, but must share its reference's scheme.
-            # The worst is judged too, so that no bad place hides.
-            _bound(errors, 2 * allowed.max() + FP32_WORST, "kernel")
-            _bound(
-                errors.mean(), (1.05 if op.approximation else 2) * allowed.mean() + FP32_MEAN, "kernel, in the mean,"
-            )
+            _check_floats(trial, device, own, theirs, truth)
+
+
+def _check_floats(trial: Trial, device: torch.device, ours: Tensor, reference: Tensor, truth: Tensor) -> None:
+    op = trial.op
+    reference_errors = _errors(reference, truth, op.judged_by)
+    rounding = op.roundings * torch.finfo(ours.dtype).eps / 2
+    _bound(reference_errors, rounding + trial.case.sensitivity * (FP32_WORST + op.approximation), "reference")
+    if device.type == "cpu":
+        return
+    if trial.variant.other == "fp8" and ours.dtype == torch.float16 and _on_wgmma(trial, device):
+        # Hopper keeps only 14 bits of a sum of FP8 products, which leaves a result as exact as one in BF16.
+        reference_errors = _errors(reference.bfloat16(), truth, op.judged_by)
+    errors = _errors(ours, truth, op.judged_by)
+    # A kernel may lose twice what PyTorch does in this type. The worst error counts too, so that no bad spot hides.
+    _bound(errors, 2 * reference_errors.max() + FP32_WORST, "kernel")
+    # An op that is inexact on purpose must round as its reference does, so its mean error is nearly the same.
+    factor = 1.05 if op.approximation else 2
+    _bound(errors.mean(), factor * reference_errors.mean() + FP32_MEAN, "kernel, in the mean,")
 
 
 def _on_wgmma(trial: Trial, device: torch.device) -> bool:
-    return (
-        device.type != "cpu"
-        and trial.hopper
-        and any(s.hopper_only and s.runs_on(card(device).sm) for s in trial.sources)
-    )
+    sm = card(device).sm
+    return trial.hopper and any(source.hopper_only and source.runs_on(sm) for source in trial.sources)
 
 
 def _check_codes(ours: list[Tensor], reference: list[Tensor], truth: Tensor) -> None:
-    """A tie can fall either way, so it is the values that the codes stand for that are compared."""
+    """A tie can round either way, so this compares the values that the codes stand for, and not the codes."""
     errors, allowed = (_errors(codes.double() * scales, truth, "rows") for codes, scales in (ours, reference))
-    # Half a step: of the row's peak over 127, or of E4M3's three bits.
+    # The reference may be off by half a step. INT8's step is the row's peak over 127, and E4M3's is 2^-3 of a value.
     steps = truth.abs().amax(-1) / 127 * truth.shape[-1] ** 0.5 / (truth.norm(dim=-1) + 1e-30)
     _bound(allowed, steps.max() / 2 if ours[0].dtype == torch.int8 else 2**-4, "reference")
     _bound(errors, 1.2 * allowed.max(), "kernel")
@@ -128,7 +132,7 @@ def _check_codes(ours: list[Tensor], reference: list[Tensor], truth: Tensor) -> 
 
 
 def _run_guarded(trial: Trial, device: torch.device, byte: int) -> list[Tensor]:
-    """Returns the results of a call that may change nothing else. On a GPU the kernel is demanded."""
+    """Calls the op, checks that it wrote only its results, and returns them. On a GPU the kernel is demanded."""
     op, expected = trial.op, trial.case.raises
     arguments = trial.arguments(device)
     results = []
@@ -156,7 +160,7 @@ def _in_float64(value: Any) -> Any:
 
 
 def _errors(got: Tensor, truth: Tensor, judged_by: str) -> Tensor:
-    """Returns the relative error of each value or row. NaN, and what is infinite in this type, must be so in both."""
+    """Returns the relative error of each value or row. A NaN or an infinity counts as exact if both have it."""
     rounded = truth.to(got.dtype)
     alike = ~rounded.isfinite() & ((got == rounded) | (got.isnan() & rounded.isnan()))
     gaps = (got.double() - truth).masked_fill_(alike, 0)
@@ -171,13 +175,13 @@ def _errors(got: Tensor, truth: Tensor, judged_by: str) -> Tensor:
 
 def _bound(errors: Tensor, most: float | Tensor, who: str) -> None:
     if errors.max() > most:
-        where = [int(index) for index in torch.unravel_index(errors.argmax(), errors.shape)] if errors.ndim else []
-        raise _Failure(
-            f"the {who} is off by {errors.max():.3g}{f' at {where}' if where else ''}; {most:.3g} is allowed"
-        )
+        place = ""
+        if errors.ndim:
+            place = f" at {[int(index) for index in torch.unravel_index(errors.argmax(), errors.shape)]}"
+        raise _Failure(f"the {who} is off by {errors.max():.3g}{place}; {most:.3g} is allowed")
 
 
-def _first_difference(a: Tensor, b: Tensor, differ: Tensor, what: str) -> None:
+def _fail_on_difference(a: Tensor, b: Tensor, differ: Tensor, what: str) -> None:
     if differ.any():
         at = int(differ.flatten().view(torch.uint8).argmax())
         raise _Failure(f"{what}: value {at} is {a.flatten()[at].item()}, not {b.flatten()[at].item()}")
@@ -187,7 +191,9 @@ def _compare_bits(got: list[Tensor], expected: list[Tensor], what: str) -> None:
     for a, b in zip(got, expected, strict=True):
         bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[a.itemsize]
         differ = a.view(bits) != b.view(bits)
-        _first_difference(a, b, differ & ~(a.isnan() & b.isnan()) if a.itemsize > 1 else differ, what)
+        if a.itemsize > 1:  # NaNs need not have the same bits.
+            differ &= ~(a.isnan() & b.isnan())
+        _fail_on_difference(a, b, differ, what)
 
 
 def _compare_values(got: list[Tensor], expected: list[Tensor]) -> None:
@@ -195,4 +201,4 @@ def _compare_values(got: list[Tensor], expected: list[Tensor]) -> None:
         a = (a.view(torch.uint8) if a.dtype == torch.float8_e4m3fn else a).flatten()
         b = b.flatten()
         _demand(a.shape == b.shape, f"there are {len(a)} values, not {len(b)}")
-        _first_difference(a, b, (a != b) & ~(a.isnan() & b.isnan()), "the result differs from the oracle's")
+        _fail_on_difference(a, b, (a != b) & ~(a.isnan() & b.isnan()), "the result differs from the oracle's")

@@ -11,7 +11,7 @@ MARGIN_BYTES = 512
 
 
 class Guards(TorchFunctionMode):
-    """Launchers take their outputs from `new_empty`. Here each comes filled with one byte, between margins of it."""
+    """Fills each tensor from `new_empty`, where launchers get their outputs, and a margin on each side with `byte`."""
 
     def __init__(self, byte: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The conversions again, from packages that we did not write: gguf, ml_dtypes and NumPy."""
+"""A second implementation of each conversion, on packages that we did not write: gguf, ml_dtypes and NumPy."""
 
 import importlib
 import importlib.util
@@ -32,7 +32,7 @@ def _gguf(mode: str) -> tuple[Any, Any]:
     return gguf, gguf.GGMLQuantizationType[mode.upper()]
 
 
-def _small(name: str) -> Any:
+def _ml_dtype(name: str) -> Any:
     return getattr(_package("ml_dtypes"), name)
 
 
@@ -49,23 +49,21 @@ def _peaks(x: np.ndarray, axes: Any) -> np.ndarray:
 
 
 def _e2m1(x: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    return _units(x, scale, 6).astype(_small("float4_e2m1fn")).view(np.uint8)
+    return _units(x, scale, 6).astype(_ml_dtype("float4_e2m1fn")).view(np.uint8)
 
 
 def _encode_blocks(blocks: np.ndarray, mode: str) -> np.ndarray:
     gguf, kind = _gguf(mode)
-    if mode == "mxfp4":  # gguf's ties are not the format's, and its log2 rounds up just below a power of two.
+    if mode == "mxfp4":  # gguf breaks ties differently, and its log2 rounds up just below a power of two.
         peaks = _peaks(blocks, 1)
         scale = np.where(peaks > 0, np.frexp(peaks)[1] + 124, 0).clip(0).astype(np.uint8)
-        codes = _e2m1(blocks, scale.view(_small("float8_e8m0fnu")).astype(F32))
-    elif mode == "iq4_nl":  # gguf only reads it: the nearest of its levels, in float64.
+        codes = _e2m1(blocks, scale.view(_ml_dtype("float8_e8m0fnu")).astype(F32))
+    elif mode == "iq4_nl":  # gguf cannot write it, so each value takes the nearest of gguf's levels, in float64.
         levels = np.array(gguf.quants.IQ4_NL.kvalues, np.float64)
-        scale = (np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1) / F32(-127)).astype(np.float16)
-        codes = (
-            np.abs((blocks * _units(np.ones_like(scale, F32), scale.astype(F32), np.inf))[..., None] - levels)
-            .argmin(-1)
-            .astype(np.uint8)
-        )
+        signed_peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1)
+        scale = (signed_peaks / F32(-127)).astype(np.float16)
+        inverse = _units(np.ones_like(scale, F32), scale.astype(F32), np.inf)
+        codes = np.abs((blocks * inverse)[..., None] - levels).argmin(-1).astype(np.uint8)
     else:
         return gguf.quantize(blocks, kind)
     return np.concatenate([scale.view(np.uint8), codes[:, :16] | codes[:, 16:] << 4], axis=1)
@@ -74,19 +72,25 @@ def _encode_blocks(blocks: np.ndarray, mode: str) -> np.ndarray:
 def encode(
     x: Tensor, mode: str, by: str | None = None, axis: int | None = None, group_size: int | None = None
 ) -> tuple[Tensor, ...]:
-    """Returns the values of what `codec.encode` returns, with one-byte floats as their bytes, in any shape."""
+    """Returns the same values as `codec.encode`. Their shapes may differ, and one-byte floats come as bytes."""
     values = x.float().contiguous().numpy()
     if mode in LARGEST_CODES:
         values = values.reshape(-1, group_size) if group_size else values
-        others = None if axis is None else tuple(set(range(x.ndim)) - {axis % x.ndim})
-        scale = _peaks(values, others if axis is not None or by == "tensor" else -1) / F32(LARGEST_CODES[mode])
+        shared_axes: Any
+        if axis is not None:
+            shared_axes = tuple(other for other in range(x.ndim) if other != axis % x.ndim)
+        else:
+            shared_axes = None if by == "tensor" else -1
+        scale = _peaks(values, shared_axes) / F32(LARGEST_CODES[mode])
         units = _units(values, scale, LARGEST_CODES[mode])
-        codes = np.rint(units).astype(np.int8) if mode == "int8" else units.astype(_small("float8_e4m3fn")).view("u1")
+        codes = (
+            np.rint(units).astype(np.int8) if mode == "int8" else units.astype(_ml_dtype("float8_e4m3fn")).view("u1")
+        )
         arrays = [codes, scale]
     elif mode == "nvfp4":
         blocks = values.reshape(-1, 16)
         outer = _peaks(blocks, None) / F32(448 * 6)
-        scale = _units(_peaks(blocks, 1) / F32(6), outer, 448).astype(_small("float8_e4m3fn"))
+        scale = _units(_peaks(blocks, 1) / F32(6), outer, 448).astype(_ml_dtype("float8_e4m3fn"))
         codes = _e2m1(blocks, scale.astype(F32) * outer)
         arrays = [codes[:, 0::2] << 4 | codes[:, 1::2], scale.view(np.uint8), outer]
     else:
@@ -104,11 +108,11 @@ def decode(q: QuantizedTensor) -> Tensor:
             gguf, kind = _gguf(q.mode)
             values = gguf.dequantize(data, kind)
         elif q.tensor_scale is not None:
-            codes = np.stack([data >> 4, data & 15], -1).view(_small("float4_e2m1fn")).astype(F32)
-            scale = _bytes(q.scale).view(_small("float8_e4m3fn")).astype(F32) * q.tensor_scale.numpy()
+            codes = np.stack([data >> 4, data & 15], -1).view(_ml_dtype("float4_e2m1fn")).astype(F32)
+            scale = _bytes(q.scale).view(_ml_dtype("float8_e4m3fn")).astype(F32) * q.tensor_scale.numpy()
             values = codes.reshape(-1, 16) * scale.reshape(-1, 1)
         else:
-            codes = data.view(np.int8 if q.mode == "int8" else _small("float8_e4m3fn")).astype(F32)
+            codes = data.view(np.int8 if q.mode == "int8" else _ml_dtype("float8_e4m3fn")).astype(F32)
             values = (codes.reshape(*q.scale.shape[:-1], -1) if q.scale.ndim > data.ndim else codes) * q.scale.numpy()
     largest = torch.finfo(q.dtype).max
     return torch.as_tensor(values.clip(-largest, largest)).to(q.dtype).reshape(q.shape)
@@ -144,14 +148,15 @@ def cpy(source: Operand, destination: Operand) -> Operand:
 
 def _unpack_low_bits(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> Tensor:
     bits = len(levels).bit_length() - 1
-    planes = np.split(np.unpackbits(data.numpy(), 1, bitorder="little"), [out.shape[1] * PLANES[bits][0]], 1)
+    low_bits, _ = PLANES[bits]
+    planes = np.split(np.unpackbits(data.numpy(), 1, bitorder="little"), [out.shape[1] * low_bits], 1)
     digits = np.concatenate([plane.reshape(*out.shape, plane.size // out.numel()) for plane in planes], 2)
     scales = group_scales.float().numpy().repeat(out.shape[1] // group_scales.shape[1], 1)
     values = levels.numpy()[digits @ (1 << np.arange(bits))] * scales
     return torch.from_numpy(np.rint(values).clip(-127, 127).astype(np.int8))
 
 
-# Each op that is judged by its bits has one.
+# Each op that is judged by its bits has an oracle here.
 ORACLES: dict[str, Callable[..., Any]] = {
     "unpack_low_bits": _unpack_low_bits,
     "quantize": encode,

@@ -1,10 +1,10 @@
-"""What runs where, from the declarations alone."""
+"""Which ops have kernels on which cards, according to their declarations."""
 
 from typing import Any
 
 from zimage.ops.core.op import Op
 
-# The oldest card of each column. Everything but an NVIDIA GPU runs the references.
+# Each column of the table, with its oldest architecture. Everything but an NVIDIA GPU runs the references.
 BACKENDS = {"CPU, ROCm, MPS": 0, "SM75": 75, "SM80, SM86": 80, "SM89, SM100+": 89, "SM90": 90}
 
 

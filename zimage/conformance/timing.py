@@ -16,7 +16,7 @@ from zimage.ops.core.op import Cost
 
 ROUNDS = 7
 SPACER_BYTES = 1 << 30
-# With no rest after the last trial's memory is freed, an H200 runs some trials 10% slower, others each time.
+# Without this pause after the previous trial's memory is freed, an H200 runs a random few trials 10% slower.
 REST_SECONDS = 0.05
 
 
@@ -30,7 +30,7 @@ class Timing(NamedTuple):
 
 
 def bulk_rows(device: torch.device) -> int:
-    """Returns a GB of 16-bit values where there is room, so that no call's fixed cost counts."""
+    """Returns the rows of a bulk case: 1 GiB of 16-bit values if there is room, so that launching costs nothing."""
     return 65_536 if devices.capacity(device) > 40 * devices.GIB else 8192
 
 
@@ -40,23 +40,23 @@ def measure(trial: Trial, device: torch.device, rows: int) -> Timing:
     rivals: dict[str, Callable[[], object]] = {"ours": lambda: op(*arguments)}
     with torch.no_grad(), ops.policy(demand=True, hopper=trial.hopper):
         cost = op.cost(op(*arguments), *arguments)
-        if (plain := op.plain) and not any(isinstance(value, QuantizedTensor) for value in arguments):
+        if (in_torch := op.in_torch) and not any(isinstance(value, QuantizedTensor) for value in arguments):
             with contextlib.suppress(NotImplementedError):
-                plain(*arguments)
-                rivals["torch"] = lambda: plain(*arguments)
+                in_torch(*arguments)
+                rivals["torch"] = lambda: in_torch(*arguments)
         rivals = {name: graphed(device, rival) for name, rival in rivals.items()}
-        if cost.bytes:  # Not in a graph, which at some sizes copies a third slower.
+        if cost.bytes:  # The copy is not captured, since at some sizes a graph copies a third slower.
             source, copy = (torch.empty(cost.bytes // 2, dtype=torch.uint8, device=device) for _ in range(2))
             source[: len(source) // 8 * 8].view(torch.int64).random_()
             rivals["copy"] = lambda: copy.copy_(source)
         seconds = race(device, rivals)
     rivals.clear()
-    torch.cuda.empty_cache()  # The graphs' memory serves nobody else.
+    torch.cuda.empty_cache()  # Nothing else can reuse the graphs' memory.
     return Timing(cost, seconds["ours"], seconds.get("torch"), seconds.get("copy"))
 
 
 def graphed(device: torch.device, call: Callable[[], object]) -> Callable[[], object]:
-    """Captures the call, so that neither Python nor a quantiser's wait for its verdict is timed."""
+    """Captures the call, so that neither Python nor a quantiser's wait for its check of the input is timed."""
     with torch.cuda.stream(torch.cuda.Stream(device)), capturing(graph := torch.cuda.CUDAGraph()):
         call()
     return graph.replay

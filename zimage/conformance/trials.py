@@ -1,4 +1,4 @@
-"""Every way in which an op is declared to be tried."""
+"""A trial is one case of an op, in one of its variants."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Trial:
     variant: Variant
     case: Case
     hopper: bool = True
-    """When it is off, a Hopper card runs the kernel that other cards have in place of its own."""
+    """When it is off, a Hopper card runs the other cards' kernel instead of its own."""
 
     def __str__(self) -> str:
         return f"{self.op.name} {self.variant}: {self.case.name}" + ("" if self.hopper else " (mma.sync)")
@@ -35,16 +35,18 @@ class Trial:
         return self.case.arguments(OperandMaker(device, self.variant, **options))
 
     def why_unsupported(self, device: torch.device) -> str | None:
-        """On a GPU it is the kernel that is tried, so there must be one."""
+        """Returns why the trial has no kernel to check on this GPU, or None if it has one."""
         if reason := why_no_kernels(device):
             return reason
         if not any(source.runs_on(card(device).sm) for source in self.sources):
             return f"there is no {self.variant} kernel for sm_{card(device).sm}"
-        return None if self.hopper or card(device).sm == 90 else "this card runs it anyway"
+        if not self.hopper and card(device).sm != 90:
+            return "off Hopper, the ordinary case already runs this kernel"
+        return None
 
 
 def choose_ops(names: Sequence[str]) -> list[Op[..., Any]]:
-    """Returns the named ops, or with no names all."""
+    """Returns the named ops, or all of them if there are no names."""
     for name in names:
         if name not in OPS:
             raise InputError(f"there is no op {name!r}; try one of {', '.join(sorted(OPS))}")
@@ -53,10 +55,13 @@ def choose_ops(names: Sequence[str]) -> list[Op[..., Any]]:
 
 def trials(op: Op[..., Any], device: torch.device) -> Iterator[Trial]:
     for variant, sources in op.sources.items():
-        two_kernels = device.type != "cpu" and len({source.hopper_only for source in sources}) == 2
+        has_hopper_kernel = any(source.hopper_only for source in sources)
+        has_other_kernel = any(not source.hopper_only for source in sources)
         for case in op.cases:
             if case.only(variant):
-                yield from (Trial(op, variant, case, hopper) for hopper in ((True, False) if two_kernels else (True,)))
+                yield Trial(op, variant, case)
+                if device.type != "cpu" and has_hopper_kernel and has_other_kernel:
+                    yield Trial(op, variant, case, hopper=False)
 
 
 def compile_ahead(ops: Iterable[Op[..., Any]], device: torch.device) -> None:

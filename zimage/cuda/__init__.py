@@ -1,1 +1,1 @@
-"""NVRTC, the cubin cache, launches and graphs. This layer knows no op, and imports cuda-python only when used."""
+"""NVRTC, the cubin cache, launches and graphs. Nothing here knows an op, and cuda-python is imported lazily."""

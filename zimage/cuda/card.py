@@ -11,7 +11,7 @@ from zimage.cuda.compiler import Target, nvrtc_version, target_for
 from zimage.errors import InputError
 
 OLDEST_SM = 75
-# The cards that can be imitated, with the shared memory that each allows a block.
+# The cards that a newer one can imitate, with the most shared memory that a block can have on each.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99}
 _imitated_sm: int | None = None
 
@@ -40,7 +40,7 @@ def _card(device: torch.device, imitated_sm: int | None) -> Card:
         return real
     if imitated_sm > real.sm:
         raise InputError(
-            f"{real.name} is sm_{real.sm}, so it cannot run the code of sm_{imitated_sm}; name an older one"
+            f"{real.name} is sm_{real.sm}, so it cannot run the code of sm_{imitated_sm}; name an older card"
         )
     return replace(real, name=f"{real.name} as sm_{imitated_sm}", sm=imitated_sm, imitated=True)
 
@@ -51,7 +51,8 @@ def imitating(sm: int | None) -> Iterator[None]:
     global _imitated_sm
     if sm and not torch.cuda.is_available():
         raise InputError(f"sm_{sm} can only be imitated on an NVIDIA GPU, and torch finds none; leave out --as-sm")
-    before, _imitated_sm = _imitated_sm, sm or _imitated_sm
+    before = _imitated_sm
+    _imitated_sm = sm or before
     try:
         yield
     finally:
@@ -65,8 +66,11 @@ def is_nvidia(device: torch.device) -> bool:
 
 @functools.cache
 def why_no_kernels(device: torch.device) -> str | None:
+    """Returns the reason why our kernels cannot run on the device, or None if they can."""
+    if device.type != "cuda":
+        return f"{device.type} is not an NVIDIA GPU"
     if not is_nvidia(device):
-        return f"{device.type} is not an NVIDIA GPU" if device.type != "cuda" else "this torch is not built for NVIDIA"
+        return "this torch is not built for NVIDIA"
     if card(device).sm < OLDEST_SM:
         return f"sm_{card(device).sm} is older than sm_{OLDEST_SM}"
     try:

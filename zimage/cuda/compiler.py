@@ -1,4 +1,4 @@
-"""CUDA sources to cubins or PTX, through NVRTC and a cache on disk. Compiling needs no GPU."""
+"""Compiles CUDA sources to cubins or PTX with NVRTC, and caches them on disk. Compiling needs no GPU."""
 
 import ctypes
 import functools
@@ -24,7 +24,7 @@ class Source:
     oldest_sm: int = 75
     hopper_only: bool = False
     layout_checks: str = ""
-    """Assertions that follow the file's text, so that a struct cannot differ from its twin in Python."""
+    """Assertions that are appended to the file, so that it does not compile if a struct differs from Python's."""
 
     @staticmethod
     def of(
@@ -34,9 +34,10 @@ class Source:
         hopper_only: bool = False,
         **macros: object,
     ) -> "Source":
-        """Whatever constant the launcher and the kernel both need is a macro, so that it is written once."""
-        checks = "".join(dict.fromkeys(check for struct in structs for check in _layout_checks(struct)))
-        return Source(file, tuple((name, str(value)) for name, value in macros.items()), oldest_sm, hopper_only, checks)
+        """`structs` are the ctypes structures that the kernel takes. `macros` are the constants that both sides use."""
+        checks = dict.fromkeys(check for struct in structs for check in _layout_checks(struct))
+        spelled_macros = tuple((name, str(value)) for name, value in macros.items())
+        return Source(file, spelled_macros, oldest_sm, hopper_only, "".join(checks))
 
     def runs_on(self, sm: int) -> bool:
         return sm == 90 if self.hopper_only else sm >= self.oldest_sm
@@ -50,18 +51,18 @@ def _layout_checks(struct: type[ctypes.Structure]) -> Iterator[str]:
     name = getattr(struct, "cuda_name", struct.__name__)
     # An empty C++ struct has one byte.
     yield f'static_assert(sizeof({name}) == {max(1, ctypes.sizeof(struct))}, "{name} differs from Python\'s");\n'
-    for field, kind, *_ in struct._fields_:
-        same = f"__INTADDR__(&(({name}*)0)->{field}) == {getattr(struct, field).offset}"
-        same += f" && sizeof({name}::{field}) == {ctypes.sizeof(kind)}"
-        yield f'static_assert({same}, "{name}::{field} differs from Python\'s");\n'
-        if issubclass(kind, ctypes.Structure):
-            yield from _layout_checks(kind)
+    for field, field_type, *_ in struct._fields_:
+        same_offset = f"__INTADDR__(&(({name}*)0)->{field}) == {getattr(struct, field).offset}"
+        same_size = f"sizeof({name}::{field}) == {ctypes.sizeof(field_type)}"
+        yield f'static_assert({same_offset} && {same_size}, "{name}::{field} differs from Python\'s");\n'
+        if issubclass(field_type, ctypes.Structure):
+            yield from _layout_checks(field_type)
 
 
 class Target(NamedTuple):
     sm: int
     ptx: bool = False
-    """The driver translates PTX for any card from that one on."""
+    """Whether to compile to PTX, which the driver can translate for this card or any later one."""
 
 
 @functools.cache
@@ -79,7 +80,7 @@ def nvrtc_version() -> tuple[int, int]:
 
 @functools.cache
 def target_for(sm: int) -> Target:
-    """A card that is newer than NVRTC gets the PTX of the newest that it knows."""
+    """A card that is newer than NVRTC gets PTX for the newest card that NVRTC knows."""
     known = max((each for each in _nvrtc().nvrtcGetSupportedArchs()[1] if each <= sm), default=sm)
     return Target(known, ptx=known != sm)
 
@@ -87,13 +88,16 @@ def target_for(sm: int) -> Target:
 def compile_source(source: Source, target: Target) -> tuple[bytes, str]:
     """Returns the code, and the compiler's log with its report of registers and spills."""
     nvrtc = _nvrtc()
-    architecture = f"{'compute' if target.ptx else 'sm'}_{target.sm}{'a' if source.hopper_only else ''}"
+    architecture = f"compute_{target.sm}" if target.ptx else f"sm_{target.sm}"
+    if source.hopper_only:
+        architecture += "a"  # wgmma exists only in sm_90a.
     options = [*OPTIONS, f"--gpu-architecture={architecture}", f"--include-path={KERNELS}"]
     options += (f"--define-macro={name}={value}" for name, value in source.macros)
     text = (KERNELS / source.file).read_bytes() + source.layout_checks.encode()
     _, program = nvrtc.nvrtcCreateProgram(text, source.file.encode(), 0, [], [])
 
     def output(kind: str) -> bytes:
+        """NVRTC has a pair of functions for each kind of output, such as nvrtcGetPTXSize and nvrtcGetPTX."""
         data = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
         getattr(nvrtc, f"nvrtcGet{kind}")(program, data)
         return bytes(data)
@@ -114,7 +118,7 @@ def sources_digest() -> str:
 
 
 def compiled(source: Source, target: Target) -> bytes:
-    """Compiles only what is not in the cache. An entry there starts with its own hash, so damage is noticed."""
+    """Returns the code from the cache, or compiles it. An entry starts with its own hash, so damage is noticed."""
     key = repr((source, target, OPTIONS, nvrtc_version(), sources_digest()))
     path = files.cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
     try:

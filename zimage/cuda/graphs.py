@@ -29,7 +29,7 @@ class _Graph:
 
 
 class GraphCache:
-    """The most recently used graphs of one device. They share one memory pool, so only one may run at a time."""
+    """The most recently used graphs of a device. They share a memory pool, so only one may run at a time."""
 
     def __init__(self, device: torch.device, capacity: int = 8) -> None:
         self.capacity = capacity
@@ -37,15 +37,16 @@ class GraphCache:
         self.clear()
 
     def clear(self) -> None:
-        self.pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.
+        self.pool = torch.cuda.graph_pool_handle()  # A pool cannot be reused once its last graph is gone.
         self.graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self.seen_once: OrderedDict[Hashable, None] = OrderedDict()
 
     def run(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`function(*inputs)`, where `key` names the function.
+        """Returns `function(*inputs)`, from a graph if these shapes have come before. `key` names the function.
 
-        A shape's first call is a plain one. That loads its kernels, and spares a one-off shape the capture. It counts
-        only for its own thread, as each sets up cuBLAS and cuDNN for itself, which a capture forbids.
+        The first call with a shape runs without a graph. That loads its kernels, and a shape that comes only once is
+        never captured. Each thread needs a first call of its own, since it sets up cuBLAS and cuDNN for itself, which
+        is forbidden during a capture.
         """
         key = (key, *(tensor.shape for tensor in inputs))
         if key not in self.graphs:

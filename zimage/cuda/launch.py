@@ -27,6 +27,7 @@ def _driver() -> Any:
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
+    """A driver call returns its status and then any value. Returns the value, or raises for a bad status."""
     if result[0]:
         raise KernelError(f"the CUDA driver reports {result[0].name}")
     return result[-1]
@@ -50,7 +51,7 @@ _context = functools.cache(_Context)
 
 
 def _argument(value: Any) -> Any:
-    # The driver reads as many bytes as the parameter has, so 64 bits also serve an int and a null pointer.
+    # The driver reads as many bytes as the parameter has, so one 64-bit value suits an int, an i64 or a pointer.
     if value is None or isinstance(value, int):
         return ctypes.c_int64(value or 0)
     if isinstance(value, float):
@@ -62,7 +63,7 @@ def _argument(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _configuration(blocks: int | tuple[int, int], threads: int, shared_bytes: int, stream: int, early: bool) -> Any:
-    """With `early`, the kernel starts while the last one drains: see await_previous_kernel in numbers.cuh."""
+    """With `early`, the kernel may start before the previous one ends: see await_previous_kernel in numbers.cuh."""
     driver = _driver()
     early_start = driver.CUlaunchAttribute()
     early_start.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -80,7 +81,7 @@ def _configuration(blocks: int | tuple[int, int], threads: int, shared_bytes: in
 
 @functools.cache
 def _library(source: Source, target: Target, index: int) -> Any:
-    """Returns the loaded code, or the reason why there is none, which is kept so that nothing is tried twice."""
+    """Returns the loaded code, or the error as a string. An exception would not be cached, and would be retried."""
     try:
         library = _checked(_driver().cuLibraryLoadData(compiled(source, target), [], [], 0, [], [], 0))
         if target.ptx:  # The driver would put off translating it until the first call.
@@ -93,14 +94,14 @@ def _library(source: Source, target: Target, index: int) -> Any:
 
 @contextlib.contextmanager
 def compiling_in_background(device: torch.device, sources: Iterable[Source]) -> Iterator[None]:
-    """Compiles side by side, until the block ends. A failure is left for the call that needs the kernel to report."""
+    """Compiles on other threads, and waits for them at the block's end. A failure shows when its kernel is called."""
     compilers = ThreadPoolExecutor(os.cpu_count(), "zimage-compiler")
     try:
         if why_no_kernels(device) is None:
-            own = card(device)
+            gpu = card(device)
             sources_digest()  # Otherwise every thread would read all the files at once.
-            for source in dict.fromkeys(source for source in sources if source.runs_on(own.sm)):
-                compilers.submit(_library, source, own.target, device.index)
+            for source in dict.fromkeys(source for source in sources if source.runs_on(gpu.sm)):
+                compilers.submit(_library, source, gpu.target, device.index)
         yield
         compilers.shutdown()
     finally:

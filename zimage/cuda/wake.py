@@ -24,7 +24,7 @@ def driver_cuda_version() -> tuple[int, int] | None:
 
 
 def wake_first_gpu() -> None:
-    """Starts the driver while torch is being imported. That takes 0.4 s, none of it under Python's lock."""
+    """Starts the driver while torch is being imported. That takes 0.4 s, and does not hold the GIL."""
 
     def wake() -> None:
         if driver := _driver():

@@ -16,13 +16,14 @@ from zimage.ops.core.variants import Variant
 
 QUERIES = 192
 KEYS = 96  # This divides 1056 and 4128. On an H100 it is 7% faster than 80 or 128.
-# The short run is as measured on an H200. The others are estimates.
+# `short_run` was measured on an H200. The others are estimates.
 DURATIONS = Durations(KEYS, short_run=0.73, piece=1, handover=1.5)
 THREADS = 512
 SHARED_BYTES = 217 * 1024
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# cuDNN is the fastest of the libraries, but it builds a plan for every length, which a short sequence never repays.
+# cuDNN is the fastest library, but it builds a plan for every length, which costs more than it saves on a short one.
 CUDNN_MIN_TOKENS = 1024
+# The most scores that the reference lets torch hold at once.
 MAX_SCORES = 1 << 28
 
 
@@ -47,13 +48,15 @@ def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torc
         return reference(q.to(dtype), k.to(dtype), (v / largest).to(dtype), causal).to(q.dtype) * largest
     tokens, heads, _ = q.shape
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    # Elsewhere torch may hold all the scores at once, so the queries go in runs.
-    streams = causal or q.device.type == "cpu" or is_nvidia(q.device)
-    runs = q.split(max(1, tokens if streams else MAX_SCORES // (heads * tokens)), dim=2)
+    # On a CPU or an NVIDIA GPU, torch never holds all the scores. Elsewhere it may, so the queries go a run at a time.
+    in_one_run = causal or q.device.type == "cpu" or is_nvidia(q.device)
+    run_length = tokens if in_one_run else MAX_SCORES // (heads * tokens)
+    runs = q.split(max(1, run_length), dim=2)
     with sdpa_kernel(_backends(q.device, not causal and tokens >= CUDNN_MIN_TOKENS), set_priority=True):
         grouped = k.shape[1] != heads
         outs = [F.scaled_dot_product_attention(run, k, v, is_causal=causal, enable_gqa=grouped) for run in runs]
-    return (outs[0] if len(outs) == 1 else torch.cat(outs, dim=2))[0].transpose(0, 1).flatten(1)
+    out = outs[0] if len(outs) == 1 else torch.cat(outs, dim=2)
+    return out[0].transpose(0, 1).flatten(1)
 
 
 def require_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -120,7 +123,7 @@ attention = Op(
         attention_case("several waves", 200, 140),
         attention_case("items that two blocks share", 390, 67),
     ),
-    plain=exact_attention,
+    in_torch=exact_attention,
     roundings=2,
     cost=lambda _, q, k, *__: Cost(flop=4 * q.numel() * len(k)),
 )

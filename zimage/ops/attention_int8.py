@@ -27,15 +27,17 @@ MEAN_SAMPLES = 64
 # A set bit flips the sign of its channel. Without that, the rotation would gather a constant head into one value.
 SIGNS = (0x5A3C96E1, 0xC7183B6D, 0x2E94F1A8, 0x9B6750D3)
 TILE_BYTES = 32 * 1024
-# So many blocks find the range of each head's values.
+# The number of blocks that find the range of each head's values.
 PARTS = 8
 STATISTICS_BYTES = (2 * PARTS + 1) * 128 * 4
 TILE_THREADS = 256
 UNIT_THREADS = 2 * UNIT_QUERIES
+# From this architecture on, the mma.sync kernel has registers only for short items: see work.cuh.
 FIRST_SHORT_SM = 100
 SHARED_BYTES = 88 * 1024
 SM90_SHARED_BYTES = 153 * 1024
 SM90_DURATIONS = Durations(KEYS, short_run=0.85, piece=1.5, handover=1)
+# The most scores that the reference holds at once.
 MAX_SCORES = 1 << 26
 
 
@@ -44,7 +46,7 @@ class Quantized(ctypes.Structure):
 
 
 def _rotation(dim: int, device: torch.device) -> Tensor:
-    """Returns Sylvester's Hadamard matrix with our signs. A size that is no power of two gets blocks of them.
+    """Returns Sylvester's Hadamard matrix with our signs. If `dim` is no power of two, it is block-diagonal.
 
     Nothing is copied from the host, which a CUDA graph forbids.
     """
@@ -53,11 +55,13 @@ def _rotation(dim: int, device: torch.device) -> Tensor:
     hadamard = functools.reduce(torch.kron, [pair] * (group.bit_length() - 1), torch.eye(dim // group, device=device))
     channels = torch.arange(dim, device=device)
     words = torch.cat([channels.new_full([32], word) for word in SIGNS])
-    signs = 1 - 2 * (words[channels % 128] >> channels % 32 & 1)
+    sign_bits = (words[channels % 128] >> (channels % 32)) & 1
+    signs = 1 - 2 * sign_bits
     return signs[:, None] * hadamard / group**0.5
 
 
 def _rounded(x: Tensor, *axes: int) -> Tensor:
+    """Returns x after a round trip through INT8, with one scale over `axes`."""
     codes, scale = encode_scaled(x, "int8", axes)
     return codes * scale
 
@@ -72,15 +76,17 @@ def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     padded = places.clamp(max=tokens - 1)
     mean = k[places[:MEAN_SAMPLES] * tokens // MEAN_SAMPLES].float().mean(0)
     queries = _rounded(q.float() @ rotation, -1)
-    # Of each 16 keys of a tile, each run of four has the same scale as in the other 16s.
+    # A tile has four scales for each head, and its key j uses scale (j % 16) // 4.
     keys = _rounded(((k[padded] - mean) @ rotation).view(-1, KEYS // 16, 4, 4, heads, dim), 1, 3, 5)
     lowest, highest = v.float().aminmax(dim=0)
     step = (highest - lowest) / 255
+    # Each channel of the values is rounded to 255 steps from its lowest to its highest.
     values = lowest + step * ((v[padded] - lowest) / step.clamp_min(torch.finfo().tiny)).round()
     outs = []
     for some in queries.split(max(1, MAX_SCORES // (heads * len(places)))):
         scores = torch.einsum("qhd,khd->hqk", some, keys.flatten(0, 3)).unflatten(2, (-1, KEYS)) / dim**0.5
         tile_max = scores.amax(3, keepdim=True)
+        # p is rounded to a byte, relative to the largest score in its tile.
         p = (255 * (scores - tile_max).exp()).round() * (tile_max - tile_max.amax(2, keepdim=True)).exp()
         p = p.flatten(2) * (places < tokens)
         outs.append(torch.einsum("hqk,khd->qhd", p / p.sum(2, keepdim=True), values))
@@ -92,16 +98,16 @@ def _sources(dtype: torch.dtype) -> tuple[Source, Source, Source]:
     macros: dict[str, Any] = {"ELEMENT": TYPE_NAMES[dtype], "KEYS": KEYS, "TILE_BYTES": TILE_BYTES}
     macros |= {"UNIT_QUERIES": UNIT_QUERIES, "FIRST_SHORT_SM": FIRST_SHORT_SM}
     macros |= {f"SIGNS_{index}": hex(word) for index, word in enumerate(SIGNS)}
-    of_tiles = {"THREADS": TILE_THREADS, "MEAN_SAMPLES": MEAN_SAMPLES, "PARTS": PARTS, **macros}
-    of_mma_sync = {"SHARED_BYTES": SHARED_BYTES, "SM75_SHARED_BYTES": SM75_SHARED_BYTES, **macros}
-    of_wgmma = {"CLUSTER": 1, "OPERAND": "i8", "SHARED_BYTES": SM90_SHARED_BYTES, **SCHEDULE_MACROS, **macros}
+    tiles_macros = {"THREADS": TILE_THREADS, "MEAN_SAMPLES": MEAN_SAMPLES, "PARTS": PARTS, **macros}
+    mma_sync_macros = {"SHARED_BYTES": SHARED_BYTES, "SM75_SHARED_BYTES": SM75_SHARED_BYTES, **macros}
+    wgmma_macros = {"CLUSTER": 1, "OPERAND": "i8", "SHARED_BYTES": SM90_SHARED_BYTES, **SCHEDULE_MACROS, **macros}
     oldest = TENSOR_CORE_SM[dtype]  # The rotation is a product in this type.
     return (
         Source.of(
-            "attention/int8_tiles.cu", Quantized, oldest_sm=oldest, STATISTICS_BYTES=STATISTICS_BYTES, **of_tiles
+            "attention/int8_tiles.cu", Quantized, oldest_sm=oldest, STATISTICS_BYTES=STATISTICS_BYTES, **tiles_macros
         ),
-        Source.of("attention/int8_sm75.cu", Work, oldest_sm=oldest, **of_mma_sync),
-        hopper_source("attention/int8_sm90.cu", Work, Cut, AttentionSchedule, **of_wgmma),
+        Source.of("attention/int8_sm75.cu", Work, oldest_sm=oldest, **mma_sync_macros),
+        hopper_source("attention/int8_sm90.cu", Work, Cut, AttentionSchedule, **wgmma_macros),
     )
 
 
@@ -146,12 +152,12 @@ def _wgmma(source: Source, q: Tensor, quantized: Quantized, out: Tensor) -> None
 
 def _mma_sync(source: Source, q: Tensor, quantized: Quantized, out: Tensor) -> None:
     tokens, heads, _ = q.shape
-    own = card(q.device)
-    if 80 <= own.target.sm < FIRST_SHORT_SM:
-        units, work = 3, choose_work(tokens, heads, own.multiprocessors)
+    gpu = card(q.device)
+    if 80 <= gpu.target.sm < FIRST_SHORT_SM:
+        units, work = 3, choose_work(tokens, heads, gpu.multiprocessors)
     else:
         units, work = 2, Work(tokens, heads, 0, ceil_div(tokens, 2 * UNIT_QUERIES))
-    kernel(source, "attention_int8", q.device, SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES)(
+    kernel(source, "attention_int8", q.device, SHARED_BYTES if gpu.sm >= 80 else SM75_SHARED_BYTES)(
         work.count, units * UNIT_THREADS, q, q.stride(0), quantized, out, work
     )
 
@@ -182,7 +188,7 @@ attention_int8 = Op(
         Case("outliers", lambda make: outlier_heads(make, 300, 2), sensitivity=4),
         Case("equal scores", _all_alike),
     ),
-    plain=exact_attention,
+    in_torch=exact_attention,
     approximation=0.05,
     cost=attention.cost,
 )

@@ -2,21 +2,20 @@
 
 import ctypes
 import functools
-import itertools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from zimage.ops.attention_work import Work, mixes
+from zimage.ops.attention_work import Work, candidate_mixes
 from zimage.ops.core.launching import ceil_div
 
-# A whole Hopper chip has so many multiprocessors.
+# The number of multiprocessors on a full Hopper chip.
 MAX_WORKERS = 144
-# The shares may hold so many waves of items.
-MAX_SHARED_WAVES = 3
+# How many counts of whole waves are tried, from the largest down. The other items go into the workers' shares.
+WAVE_COUNTS_TRIED = 3
 HANDOVER_WARPS = 12
-# A warp hands over 17 quads of floats for each lane, and a mark.
+# A warp hands over 17 x 16 bytes for each of its 32 lanes, and a mark that takes 16 bytes more.
 HANDOVER_BYTES = HANDOVER_WARPS * (17 * 32 + 1) * 16
 SCHEDULE_MACROS = {"MAX_WORKERS": MAX_WORKERS, "HANDOVER_WARPS": HANDOVER_WARPS, "HANDOVER_BYTES": HANDOVER_BYTES}
 
@@ -31,14 +30,15 @@ class AttentionSchedule(ctypes.Structure):
 
 
 class Durations(NamedTuple):
-    """A kernel's times, in units of a tall item's run of `keys` keys."""
+    """A kernel's times. The unit is the time that a tall item takes for one run of `keys` keys."""
 
     keys: int
     short_run: float
+    """The time that a short item takes for one run."""
     piece: float
-    """It is the time to begin and end an item, or a piece of one."""
+    """The time to begin and end an item, or a piece of one."""
     handover: float
-    """It is what a piece takes longer if another worker began its item."""
+    """The extra time for a piece whose item another worker began."""
 
 
 class Assignment(NamedTuple):
@@ -57,7 +57,10 @@ class Assignment(NamedTuple):
 def _cut_within(
     share: float, first_item: int, work: Work, workers: int, durations: Durations
 ) -> list[tuple[int, int]] | None:
-    """Gives each worker in turn all that it can do in the time `share`. Returns None if items are left."""
+    """Gives each worker in turn all that it can do in the time `share`.
+
+    Returns the (item, key) at which each share begins, and where the last ends. Returns None if items are left over.
+    """
     runs, tall, count = ceil_div(work.tokens, durations.keys), work.tall_items * work.heads, work.count
     # An item is finished only after it was begun, so both pieces must fit into the time of one share.
     may_cut = share >= runs + 2 * durations.piece + durations.handover
@@ -78,13 +81,17 @@ def _cut_within(
 
 
 def _assign_within(limit: float, work: Work, workers: int, durations: Durations) -> Assignment | None:
-    """Whole waves are preferred, since their workers read the same keys at the same time."""
+    """Returns an assignment that ends within the time `limit`, if there is one.
+
+    Whole waves are preferred, since their workers read the same keys at the same time.
+    """
     runs, tall = ceil_div(work.tokens, durations.keys), work.tall_items * work.heads
     total = (tall + (work.count - tall) * durations.short_run) * runs + work.count * durations.piece
     if total > limit * workers:
         return None
     wave_time = runs + durations.piece
-    for waves in range(min(tall // workers, int(limit / wave_time)), -1, -1)[:MAX_SHARED_WAVES]:
+    most_waves = min(tall // workers, int(limit / wave_time))
+    for waves in range(most_waves, -1, -1)[:WAVE_COUNTS_TRIED]:
         if cuts := _cut_within(limit - waves * wave_time, waves * workers, work, workers, durations):
             return Assignment(work, AttentionSchedule(None, waves, tuple(cuts)), any(key for _, key in cuts))
     return None
@@ -93,8 +100,12 @@ def _assign_within(limit: float, work: Work, workers: int, durations: Durations)
 @functools.lru_cache(maxsize=1024)
 def assign(tokens: int, heads: int, unit: int, workers: int, durations: Durations) -> Assignment:
     """Returns the assignment that ends soonest, or nearly. An item's units have `unit` queries."""
-    runs, candidates = ceil_div(tokens, durations.keys), mixes(tokens, heads, unit)
+    runs, candidates = ceil_div(tokens, durations.keys), candidate_mixes(tokens, heads, unit)
     least = int(runs * max(ceil_div(tokens, unit) * heads / (3 * workers), durations.short_run))
-    limits = itertools.count(least, max(0.5, runs / 200))
-    tries = (_assign_within(limit, work, workers, durations) for limit in limits for work in candidates)
-    return next(filter(None, tries))
+    # The time limit starts from a lower bound, and rises in small steps until some mix of items fits.
+    limit: float = least
+    while True:
+        for work in candidates:
+            if assignment := _assign_within(limit, work, workers, durations):
+                return assignment
+        limit += max(0.5, runs / 200)

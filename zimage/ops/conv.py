@@ -51,7 +51,10 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None =
 
 
 def _folded(weight: Tensor) -> Tensor:
-    """A 3x3 filter on repeated pixels sees only 2x2 different ones: [4 places * features, 2, 2, channels]."""
+    """Returns four 2x2 filters that do to a picture what this 3x3 filter does to the picture enlarged twice.
+
+    There is one for each place in a 2x2 square of the result: [4 * features, 2, 2, channels].
+    """
 
     def fold(taps: Tensor, axis: int) -> Tensor:
         before, middle, after = taps.unbind(axis)
@@ -94,7 +97,7 @@ def _case(
     def arguments(make: OperandMaker) -> tuple[object, ...]:
         added = make.rows(*shape[:2], features) if residual else None
         x, weight = make.rows(*shape), make.weight(features, taps, taps, shape[2])
-        # A pixel of only three values could cancel to nearly zero, and then has no relative error to speak of.
+        # A pixel of only three values could be nearly zero, where a relative error means nothing. The bias avoids that.
         return x, weight, make.normal(features) + (4 if features < 8 else 0), added, enlarge
 
     return Case(name, arguments, large=shape[0] > 250)
@@ -115,7 +118,7 @@ conv = Op(
         _case("enlarged", (19, 21, 48), 48, enlarge=True),
         _case("1x1, several waves", (100, 170, 64), 256, taps=1, residual=True),
     ),
-    plain=reference,
+    in_torch=reference,
     roundings=3,
     cost=lambda y, _, weight, *__: Cost(flop=2 * y.numel() * weight[0].numel()),
 )

@@ -1,4 +1,4 @@
-"""Rows in the form that an eight-bit GEMM reads: rotated, with a scale a row."""
+"""Rows in the form that an eight-bit GEMM reads: rotated, with one scale for each row."""
 
 import functools
 from collections.abc import Callable
@@ -13,12 +13,13 @@ from zimage.errors import InputError
 from zimage.formats.codec import encode_scaled
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES
-from zimage.ops.core.cases import Case, OperandMaker, beyond_fp16
+from zimage.ops.core.cases import Case, OperandMaker, has_fp32_range
 from zimage.ops.core.launching import HALF_TYPES, TENSOR_CORE_SM, ceil_div, require_rows
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 from zimage.ops.rms_affine import VALUES_PER_THREAD as NORM_VALUES_PER_THREAD
-from zimage.ops.rms_affine import launch_rows, plain, rms_affine
+from zimage.ops.rms_affine import in_torch as rms_affine_in_torch
+from zimage.ops.rms_affine import launch_rows, rms_affine
 
 VALUES_PER_THREAD = 32
 VALUES_PER_WARP = 32 * VALUES_PER_THREAD
@@ -26,7 +27,7 @@ VALUES_PER_WARP = 32 * VALUES_PER_THREAD
 
 @functools.cache
 def _source(normed: bool, mode: str, group: int, rotated: torch.dtype) -> Source:
-    """The rotation is a product in the type `rotated`. A norm's input is BF16."""
+    """`rotated` is the type in which the rotation is multiplied. With `normed`, a norm of BF16 rows comes first."""
     oldest_sm = max(TENSOR_CORE_SM[rotated], TENSOR_CORE_SM[CODE_TYPES[mode]])
     variant = functools.partial(Source.of, oldest_sm=oldest_sm, CODE=mode, GROUP=group)
     if normed:
@@ -47,8 +48,8 @@ def _sources(normed: bool) -> dict[Variant, tuple[Source, ...]]:
 def _check(x: Tensor, mode: str, group: int) -> None:
     if mode not in CODE_TYPES or group not in GROUPS or x.ndim != 2 or x.shape[1] % group:
         raise InputError(
-            f"{list(x.shape)} cannot take mode {mode!r} in groups of {group}; give a matrix, int8 or fp8, and one of "
-            f"{GROUPS} that divides its rows"
+            f"{list(x.shape)} cannot be quantised to {mode!r} in groups of {group}; x must be a matrix, the mode int8 "
+            f"or fp8, and the group one of {GROUPS} that divides the rows"
         )
 
 
@@ -61,7 +62,7 @@ def _outputs(x: Tensor, normed: bool, mode: str, group: int, rotated: torch.dtyp
 
 
 def _rotate_quantize(x: Tensor, mode: str, group: int) -> tuple[Tensor, Tensor]:
-    """Returns codes and their scales, [rows, 1]. A row that is not finite gets a scale that is not."""
+    """Returns codes and their scales, [rows, 1]. A row with a NaN or an infinity gets such a scale."""
     _check(x, mode, group)
     return encode_scaled(rotate(x.float(), group), mode, [1])
 
@@ -85,7 +86,7 @@ def _rms_affine_8bit(
     group: int,
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
-    """`rms_affine`'s sum, and `rotate_quantize` of its norm, which is first rounded to `dtype`."""
+    """Returns `rms_affine`'s sum, and the codes and scales of its norm, which is first rounded to `dtype`."""
     x, y = rms_affine(x, scale, eps, branch, gate, dtype=dtype)
     return x, *rotate_quantize(y, mode, group)
 
@@ -107,14 +108,16 @@ def _launch_rms_affine_8bit(
     return x if total is None else total, codes, scales
 
 
-def _plain_rms_affine_8bit(*arguments: Tensor) -> tuple[Tensor, Tensor]:
-    if arguments[0].dtype != torch.float64:
+def _rms_affine_8bit_in_torch(
+    x: Tensor, scale: Tensor, eps: float, branch: Tensor | None, gate: Tensor | None, mode: str, group: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    if x.dtype != torch.float64:  # torch has no such op to time, so this only gives the true values.
         raise NotImplementedError
-    x, y = plain(*arguments[:5])  # type: ignore[arg-type]
-    return x, rotate(y, int(arguments[6]))
+    x, y = rms_affine_in_torch(x, scale, eps, branch, gate)
+    return x, rotate(y, group)
 
 
-def _plain_rotate_quantize(x: Tensor, mode: str, group: int) -> Tensor:
+def _rotate_quantize_in_torch(x: Tensor, mode: str, group: int) -> Tensor:
     if x.dtype != torch.float64:
         raise NotImplementedError
     return rotate(x, group)
@@ -128,7 +131,7 @@ def _cases(arguments: Callable[[OperandMaker, Tensor, int], tuple[object, ...]],
                 make, make.rows(tokens, dim, size=size, strided=strided), group or group_for(make.other, dim)
             ),
             large=tokens > 1000,
-            only=lambda variant: size < 1e3 or beyond_fp16(variant),
+            only=lambda variant: size < 1e3 or has_fp32_range(variant),
         )
 
     return (
@@ -140,7 +143,7 @@ def _cases(arguments: Callable[[OperandMaker, Tensor, int], tuple[object, ...]],
 
 
 def _norm_arguments(make: OperandMaker, x: Tensor, group: int) -> tuple[object, ...]:
-    """The variant's type is the norm's. Beside FP16, the residual stream is BF16."""
+    """The norm's result has the variant's type. If that is FP16, the residual stream is BF16."""
     stream = torch.bfloat16 if make.dtype == torch.float16 else make.dtype
     scale, gate = make.factors(2, x.shape[1])
     return x.to(stream), scale, 1e-5, make.rows(*x.shape).to(stream), gate, make.other, group, make.dtype
@@ -153,7 +156,7 @@ rotate_quantize = Op(
     _launch_rotate_quantize,
     _sources(normed=False),
     _cases(lambda make, x, group: (x, make.other, group), 10_240),
-    _plain_rotate_quantize,
+    _rotate_quantize_in_torch,
     judged_by="codes",
 )
 
@@ -164,6 +167,6 @@ rms_affine_8bit = Op(
     _launch_rms_affine_8bit,
     _sources(normed=True),
     _cases(_norm_arguments, 3840),
-    _plain_rms_affine_8bit,
+    _rms_affine_8bit_in_torch,
     judged_by="codes",
 )

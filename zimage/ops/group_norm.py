@@ -12,7 +12,7 @@ from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.variants import Variant
 
 THREADS = 256
-IN_FLIGHT = 4  # A thread starts so many loads of 16 bytes before it uses the first.
+IN_FLIGHT = 4  # The number of 16-byte loads that a thread starts before it uses the first.
 BYTES_PER_BLOCK = THREADS * IN_FLIGHT * 16
 SOURCES = float_sources("group_norm.cu", THREADS=THREADS, IN_FLIGHT=IN_FLIGHT)
 
@@ -63,7 +63,7 @@ group_norm = Op(
         _case("groups across fragments", (37, 41, 48), 4),
         _case("no SiLU, far from zero", (30, 18, 256), 32, activate=False, mean=5),
     ),
-    plain=reference,
+    in_torch=reference,
     roundings=3,
     cost=lambda y, x, *_: Cost(2 * x.nbytes + y.nbytes),
 )

@@ -26,7 +26,7 @@ class Heads(NamedTuple):
     dim: int
     eps: float
     half_split: bool = False
-    """RoPE pairs value i with value i + dim / 2, not with its neighbour."""
+    """Whether RoPE pairs value i with value i + dim / 2. Otherwise it pairs neighbours."""
 
     @property
     def width(self) -> int:
@@ -75,7 +75,7 @@ def launch(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
     return qkv
 
 
-def plain(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
+def in_torch(qkv: Tensor, weights: Tensor, turns: Tensor, heads: Heads) -> Tensor:
     for x, weight in zip(heads.split(qkv)[:2], weights.chunk(2), strict=True):
         normed = F.rms_norm(x, [heads.dim], weight.to(x.dtype), heads.eps).to(turns.dtype)
         pairs = normed.unflatten(-1, (2, -1)).mT if heads.half_split else normed.unflatten(-1, (-1, 2))
@@ -110,7 +110,7 @@ qk_norm_rope = Op(
         _case("strided, large eps", 33, Heads(3, 3, 64, 0.5), strided=True),
         _case("widest heads", 4, Heads(3, 3, 256, 1e-5)),
     ),
-    plain=plain,
+    in_torch=in_torch,
     cost=_cost,
     writes=0,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
-from zimage.ops.core.cases import Case, OperandMaker, beyond_fp16, only_bf16
+from zimage.ops.core.cases import Case, OperandMaker, has_fp32_range, only_bf16
 from zimage.ops.core.launching import ceil_div, require_rows
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
@@ -43,10 +43,11 @@ def reference(
     out: tuple[Tensor, Tensor] | None = None,
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`x + gate * rms(branch)`, and the `rms` of that times `scale`. Each is rounded once.
+    """Returns `total = x + gate * rms(branch)` and `scale * rms(total)`, each rounded once.
 
     x, branch: [tokens, dim]. scale, gate: [dim] FP32. With no gate the branch is added as it is.
-    `centred_eps` makes the second norm a LayerNorm with that eps. `out` receives both results. `dtype` is the norm's.
+    `centred_eps` makes the second norm a LayerNorm with that eps. `out` receives both results. `dtype` is the type of
+    the second.
     """
     if branch is not None:
         x = (x.float() + (branch.float() if gate is None else rms(branch, gate, eps))).to(x.dtype)
@@ -71,9 +72,14 @@ def launch(
         require(out[0].shape == out[1].shape == x.shape, "the shapes differ")
         require_rows(x, out[0], dense=True)
         require_rows(x, out[1], dtype=dtype, dense=True)
-    x_out, y = out or (None if branch is None else x.new_empty(x.shape), x.new_empty(x.shape, dtype=dtype))
+        x_out: Tensor | None = out[0]
+        y = out[1]
+    else:
+        x_out = None if branch is None else x.new_empty(x.shape)
+        y = x.new_empty(x.shape, dtype=dtype)
     launch_rows(_source(x.dtype, dtype), x, scale, eps, branch, gate, centred_eps, x_out, y, None)
-    return x if x_out is None else x_out, y
+    total = x if x_out is None else x_out
+    return total, y
 
 
 def launch_rows(
@@ -86,12 +92,13 @@ def launch_rows(
     centred_eps: float | None,
     *outputs: Tensor | None,
 ) -> None:
+    """Launches rms_affine.cu. `outputs` are the sum, the norm and the norm's scales, of which two may be None."""
     require(x.ndim == 2 and (branch is None or branch.shape == x.shape), "the shapes differ")
     tokens, dim = x.shape
     require(dim <= 32 * VALUES_PER_WARP, "a row does not fit in one block's registers")
     require_rows(x, x, branch)
     require_rows(x, scale, gate, dtype=torch.float32)
-    require(all(t is None or t.shape == (dim,) for t in (scale, gate)), "scale and gate are not of one row")
+    require(all(t is None or t.shape == (dim,) for t in (scale, gate)), "scale or gate is not as long as a row")
     kernel(source, "rms_affine", x.device)(
         tokens,
         32 * ceil_div(dim, VALUES_PER_WARP),
@@ -100,7 +107,7 @@ def launch_rows(
     )
 
 
-def plain(
+def in_torch(
     x: Tensor,
     scale: Tensor,
     eps: float,
@@ -121,7 +128,12 @@ def _gated(name: str, tokens: int, dim: int, size: float = 1, strided: bool = Fa
         x, branch = (make.rows(tokens, dim, size=size, strided=strided) for _ in range(2))
         return x, make.factors(dim), 1e-5, branch, make.factors(dim)
 
-    return Case(name, arguments, large=tokens > 1000, only=lambda variant: size < 1e3 or beyond_fp16(variant))
+    return Case(name, arguments, large=tokens > 1000, only=lambda variant: size < 1e3 or has_fp32_range(variant))
+
+
+def _to_fp16(make: OperandMaker) -> tuple[object, ...]:
+    branch = gate = centred_eps = out = None
+    return make.rows(9, 3840, size=1e5), make.factors(3840), 1e-5, branch, gate, centred_eps, out, torch.float16
 
 
 rms_affine = Op(
@@ -140,22 +152,9 @@ rms_affine = Op(
         _gated("as small as eps", 4, 256, size=3e-3),
         Case("no branch", lambda make: (make.rows(9, 2560), make.factors(2560), 1e-6)),
         Case("no gate", lambda make: (make.rows(9, 2560), make.factors(2560), 1e-6, make.rows(9, 2560))),
-        Case(
-            "to FP16",
-            lambda make: (
-                make.rows(9, 3840, size=1e5),
-                make.factors(3840),
-                1e-5,
-                None,
-                None,
-                None,
-                None,
-                torch.float16,
-            ),
-            only=only_bf16(),
-        ),
+        Case("to FP16", _to_fp16, only=only_bf16()),
         Case("centred", lambda make: (make.rows(9, 192) + 3, make.factors(192), 1e-5, None, None, 0.5)),
     ),
-    plain=plain,
+    in_torch=in_torch,
     roundings=2,
 )

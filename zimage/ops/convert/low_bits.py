@@ -1,4 +1,4 @@
-"""Values of three to six bits, to the INT8 codes that they stand for."""
+"""Unpacks values of three to six bits into the INT8 codes that they stand for."""
 
 import torch
 from torch import Tensor
@@ -23,19 +23,21 @@ SOURCES = {
 
 
 def _bits(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> int:
+    """Checks the shapes, and returns the bits of a value."""
     bits = levels.numel().bit_length() - 1
-    fits = out.ndim == group_scales.ndim == 2 and out.shape[1] % 8 == 0 and len(group_scales) == len(out)
-    if not (fits and bits in PLANES and levels.shape == (1 << bits,)) or data.shape != (
-        len(out),
-        out.shape[1] * bits // 8,
-    ):
+    levels_fit = bits in PLANES and levels.shape == (1 << bits,)
+    matrix_fits = out.ndim == group_scales.ndim == 2 and out.shape[1] % 8 == 0 and len(group_scales) == len(out)
+    if not (levels_fit and matrix_fits and data.shape == (len(out), out.shape[1] * bits // 8)):
         shapes = [list(each.shape) for each in (data, levels, group_scales, out)]
-        raise InputError(f"{shapes} are not the bytes, the 8 to 64 levels, the scales and the codes of one matrix")
+        raise InputError(
+            f"the shapes are {shapes}, but must be data [rows, width * bits / 8], levels [2 ** bits] for 3 to 6 bits, "
+            "group_scales [rows, groups], and out [rows, width] with a width that is a multiple of 8"
+        )
     return bits
 
 
 def reference(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> Tensor:
-    """The first three are as in `formats.low_bits.LowBits`. out: [rows, width] of INT8."""
+    """The first three arguments are the fields of `formats.low_bits.LowBits`. out: [rows, width] of INT8."""
     low, high = PLANES[_bits(data, levels, group_scales, out)]
     split = out.shape[1] * low // 8
     indices = unpack(data[:, :split], low, 1)
@@ -50,7 +52,7 @@ def launch(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -> T
     rows, width = out.shape
     tensors = data, levels, group_scales, out
     require(out.numel() > 0 and width % (RUN * group_scales.shape[1]) == 0, f"groups are not whole runs of {RUN}")
-    require(data.shape[1] % 8 == data.data_ptr() % 8 == out.data_ptr() % 16 == 0, "rows are not aligned")
+    require(data.shape[1] % 8 == 0 and data.data_ptr() % 8 == 0 and out.data_ptr() % 16 == 0, "rows are not aligned")
     require(all(each.is_contiguous() and each.device == data.device for each in tensors), "an operand is not dense")
     require((levels.dtype, out.dtype) == (torch.float32, torch.int8), "the levels are not FP32, or the codes not INT8")
     require(group_scales.dtype in (torch.float32, torch.float8_e4m3fn), "the scales are neither FP32 nor FP8")

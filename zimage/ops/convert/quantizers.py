@@ -1,4 +1,4 @@
-"""The two ops under `zimage.quant`."""
+"""`quantize` and `dequantize`, the two ops that `zimage.quant` is built on."""
 
 import math
 from collections.abc import Callable
@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zimage.cuda.compiler import Source
 from zimage.formats import codec
 from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.tensor import LARGEST_CODES, MODES, WRITTEN_BLOCKS, QuantizedTensor, bytes_shape
 from zimage.ops.convert import scaled, transfer
 from zimage.ops.convert.rows import launch_cpy
-from zimage.ops.core.cases import HUGE, Case, OperandMaker, beyond_fp16, only_bf16
+from zimage.ops.core.cases import HUGE, Case, OperandMaker, has_fp32_range, only_bf16
 from zimage.ops.core.launching import dense_and_aligned, new_alarm
-from zimage.ops.core.op import Cost, Op, each_once
+from zimage.ops.core.op import Cost, Op, bytes_moved_once
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 
 
@@ -36,7 +37,7 @@ def _launch_quantize(
         scale_shape = [1 if index in axes else size for index, size in enumerate(grouped.shape)]
         codes, scales = scaled.quantize(grouped, mode, scale_shape, alarm)
         tensors = codes.view(x.shape), scales
-    transfer.expect_quiet(alarm, x, mode)
+    transfer.raise_if_refused(alarm, x, mode)
     return tensors
 
 
@@ -49,11 +50,11 @@ def _quantize_cost(result: tuple[Tensor, ...], x: Tensor, mode: str, *_: object)
     once = mode in BLOCK_FORMATS
     if mode in LARGEST_CODES:
         once = scaled.in_one_pass(scaled.channels_of(codec.as_scaled(*result).shape, result[1].shape))
-    return Cost(each_once(result, x).bytes + (0 if once else x.nbytes))
+    return Cost(bytes_moved_once(result, x).bytes + (0 if once else x.nbytes))
 
 
 def _ties(make: OperandMaker) -> Tensor:
-    """Peaks that make the scale 1 or a power of two, and between them quarters, among which are all the ties."""
+    """Returns multiples of 1/4, with peaks that make the scale a power of two. Many of them round to a tie."""
     peaks = {"int8": 127, "fp8": 448, "q8_0": 127, "iq4_nl": 127, "q4_0": 8, "q5_0": 16, "q4_1": 15, "q5_1": 31}
     peak = peaks.get(make.other, 6)
     x = (make.normal(32, 64) * peak).round().clamp(-4 * peak, 4 * peak) / 4
@@ -65,7 +66,7 @@ def _ties(make: OperandMaker) -> Tensor:
 
 
 def _sizes(make: OperandMaker) -> Tensor:
-    """Rows of noise at many sizes, zeros of both signs, a constant, and equal peaks of both signs."""
+    """Returns rows of noise at many sizes, zeros of both signs, a constant, and equal peaks of both signs."""
     x = make.normal(65, 96) * torch.logspace(-6, 3, 65, device=make.device)[:, None]
     x[0] = 0
     x[1] = -3
@@ -76,7 +77,7 @@ def _sizes(make: OperandMaker) -> Tensor:
 
 
 def _largest(make: OperandMaker) -> Tensor:
-    return make.these(*[1, -1, 0.3, 1e-3] * 8) * torch.finfo(make.dtype).max
+    return make.values(*[1, -1, 0.3, 1e-3] * 8) * torch.finfo(make.dtype).max
 
 
 def _is_scaled(variant: Variant) -> bool:
@@ -84,7 +85,7 @@ def _is_scaled(variant: Variant) -> bool:
 
 
 def _holds_largest(variant: Variant) -> bool:
-    """GGUF's scales are FP16."""
+    """Returns whether the format can store the type's largest value. Most of GGUF's have scales in FP16, and cannot."""
     return variant.dtype == torch.float16 or variant.other in (*LARGEST_CODES, "nvfp4", "mxfp4")
 
 
@@ -99,7 +100,7 @@ def _bulk(make: OperandMaker) -> Tensor:
     return make.noise(*make.bulk)
 
 
-def _apart(variant: Variant) -> bool:
+def _has_separate_scales(variant: Variant) -> bool:
     return variant.other not in BLOCK_FORMATS
 
 
@@ -109,8 +110,12 @@ GOOD_INPUTS = (
     _case("strided", lambda make: make.noise(160, 7, 3).permute(2, 1, 0)),
     _case("unaligned", lambda make: make.noise(4129)[1:]),
     _case("zeros", lambda make: make.noise(2, 32).abs() * 0),
-    _case("tiny", lambda make: make.noise(3, 64, size=1e-30), only=beyond_fp16),
-    _case("subnormal", lambda make: make.noise(3, 64, size=1e-39), only=lambda v: beyond_fp16(v) and _apart(v)),
+    _case("tiny", lambda make: make.noise(3, 64, size=1e-30), only=has_fp32_range),
+    _case(
+        "subnormal",
+        lambda make: make.noise(3, 64, size=1e-39),
+        only=lambda v: has_fp32_range(v) and _has_separate_scales(v),
+    ),
     _case("largest", _largest, only=_holds_largest),
     _case("empty", lambda make: make.noise(0, 32)),
     _case("odd rows", lambda make: make.rows(7, 333), only=_is_scaled),
@@ -131,23 +136,26 @@ GOOD_INPUTS = (
     _case("past 2^31, by column", lambda make: make.noise(*HUGE), axis=1, huge=True, only=only_bf16("fp8")),
 )
 
+
+def _quantize_sources(dtype: torch.dtype, mode: str) -> tuple[Source, ...]:
+    return (transfer.source(TYPE_NAMES[dtype], mode),) if mode in WRITTEN_BLOCKS else scaled.sources(dtype, mode)
+
+
+def _dequantize_sources(dtype: torch.dtype, mode: str) -> tuple[Source, ...]:
+    return (transfer.source(mode, TYPE_NAMES[dtype]),) if mode in BLOCK_FORMATS else scaled.sources(dtype, mode)
+
+
 quantize = Op(
     "quantize",
-    "the tensors of `zimage.quant.quantize_tensor`'s result",
+    "the data and scales that `zimage.quant.quantize_tensor` wraps",
     codec.encode,
     _launch_quantize,
-    {
-        Variant(dtype, mode): (transfer.source(TYPE_NAMES[dtype], mode),)
-        if mode in WRITTEN_BLOCKS
-        else scaled.sources(dtype, mode)
-        for mode in MODES
-        for dtype in FLOATS
-    },
+    {Variant(dtype, mode): _quantize_sources(dtype, mode) for mode in MODES for dtype in FLOATS},
     (
         *GOOD_INPUTS,
-        _case("NaN", lambda make: make.these(*[1] * 63, math.nan), raises="1 of .* NaN or infinite"),
-        _case("infinity", lambda make: make.these(-math.inf, *[1] * 63), raises="NaN or infinite"),
-        _case("NaN, by tensor", lambda make: make.these(1, math.nan, 1), by="tensor", raises="NaN or infinite"),
+        _case("NaN", lambda make: make.values(*[1] * 63, math.nan), raises="1 of .* NaN or infinite"),
+        _case("infinity", lambda make: make.values(-math.inf, *[1] * 63), raises="NaN or infinite"),
+        _case("NaN, by tensor", lambda make: make.values(1, math.nan, 1), by="tensor", raises="NaN or infinite"),
         _case("too large", _largest, only=lambda variant: not _holds_largest(variant), raises="65504"),
         _case("no whole blocks", lambda make: make.noise(2, 40), only=lambda v: not _is_scaled(v), raises="blocks of"),
     ),
@@ -156,34 +164,43 @@ quantize = Op(
 )
 
 
-def _and_back(case: Case) -> Case:
+def _round_trip(case: Case) -> Case:
     def arguments(make: OperandMaker) -> tuple[QuantizedTensor]:
         x, *options = case.arguments(make)
         return (QuantizedTensor(make.other, x.shape, x.dtype, *quantize(x, *options)),)
 
-    return Case(case.name, arguments, case.large, case.huge, lambda variant: _apart(variant) and case.only(variant))
+    return Case(
+        case.name,
+        arguments,
+        case.large,
+        case.huge,
+        lambda variant: _has_separate_scales(variant) and case.only(variant),
+    )
 
 
 def _any_bytes(
     name: str, shape: Callable[[OperandMaker], tuple[int, ...]], margin: int = 0, large: bool = False
 ) -> Case:
-    return Case(name, lambda make: (make.stored(*shape(make), margin=margin),), large, only=lambda v: not _apart(v))
+    return Case(
+        name,
+        lambda make: (make.stored(*shape(make), margin=margin),),
+        large,
+        only=lambda v: not _has_separate_scales(v),
+    )
 
 
 dequantize = Op(
     "dequantize",
-    "what `zimage.quant.dequantize_tensor` runs",
+    "the values of a `QuantizedTensor`, as from `zimage.quant.dequantize_tensor`",
     codec.decode,
     _launch_dequantize,
     {
-        Variant(dtype, mode): (transfer.source(mode, TYPE_NAMES[dtype]),)
-        if mode in BLOCK_FORMATS
-        else scaled.sources(dtype, mode)
+        Variant(dtype, mode): _dequantize_sources(dtype, mode)
         for mode in (*LARGEST_CODES, "nvfp4", *BLOCK_FORMATS)
         for dtype in FLOATS
     },
     (
-        *map(_and_back, GOOD_INPUTS),
+        *map(_round_trip, GOOD_INPUTS),
         _any_bytes("any bytes", lambda _: (51, 768)),
         _any_bytes("any bytes, strided", lambda _: (3, 2, 256), margin=1),
         _any_bytes("no bytes", lambda _: (0, 256)),

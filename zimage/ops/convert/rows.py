@@ -15,7 +15,7 @@ from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.numbers import has_values
 from zimage.formats.tensor import WRITTEN_BLOCKS, QuantizedTensor
 from zimage.ops.convert import scaled
-from zimage.ops.convert.transfer import INDEX_CHECK, Side, check_range, data_of, kind_of, source, transfer
+from zimage.ops.convert.transfer import INDEX_CHECK, Side, check_range, data_of, format_of, source, transfer
 from zimage.ops.core.cases import HUGE, Case, OperandMaker, only_bf16
 from zimage.ops.core.launching import has_aligned_rows
 from zimage.ops.core.op import Cost, Op, require
@@ -35,7 +35,8 @@ def _check_table(table: Operand, indices: Tensor) -> None:
     _check_format(table)
     if indices.dtype not in (torch.int32, torch.int64):
         raise InputError(f"the indices are {indices.dtype}; convert them to torch.int32 or torch.int64")
-    if len(table.shape) < 1 + isinstance(table, QuantizedTensor):
+    least_axes = 2 if isinstance(table, QuantizedTensor) else 1  # Blocks run along the last axis.
+    if len(table.shape) < least_axes:
         raise InputError(f"a tensor of shape {list(table.shape)} has no rows to index; give it one more axis")
 
 
@@ -61,8 +62,8 @@ def _converted(x: Operand, like: Operand) -> Tensor:
     return codec.encode(x, like.mode)[0].view(*x.shape[:-1], like.data.shape[-1])
 
 
-def _matrix(x: Tensor, outer_axes: int) -> Tensor:
-    """Returns x with its first axes as one, and the others as another. It is a copy only if it must be."""
+def _as_matrix(x: Tensor, outer_axes: int) -> Tensor:
+    """Flattens the first `outer_axes` axes into rows, and the others into dense columns. It copies only if it must."""
     rows = x.reshape(math.prod(x.shape[:outer_axes]), math.prod(x.shape[outer_axes:]))
     return rows if rows.stride(1) == 1 else rows.clone(memory_format=torch.contiguous_format)
 
@@ -71,14 +72,14 @@ def _shares_memory(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
-def _apart(x: Tensor, destination: Tensor) -> Tensor:
-    """x, or a copy if writing to the destination could change it."""
+def _safe_from(x: Tensor, destination: Tensor) -> Tensor:
+    """Returns x, or a copy if writing to the destination could change it."""
     return x.clone() if has_values(x) and _shares_memory(x, destination) else x
 
 
 def _require_distinct(destination: Tensor) -> None:
     repeats = any(size > 1 and not stride for size, stride in zip(destination.shape, destination.stride(), strict=True))
-    require(not repeats or not destination.numel(), "the destination repeats its values")
+    require(not repeats or not destination.numel(), "the destination is a broadcast view")
 
 
 def _get_rows(source: Operand, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -96,7 +97,10 @@ def _launch_get_rows(source: Operand, indices: Tensor, dtype: torch.dtype | None
     _check_table(source, indices)
     out = data_of(source).new_empty(indices.shape + source.shape[1:], dtype=dtype or source.dtype)
     picked = indices.flatten().contiguous().to(source.device)
-    transfer(Side(kind_of(source), _matrix(data_of(source), 1), picked), Side(kind_of(out), _matrix(out, indices.ndim)))
+    transfer(
+        Side(format_of(source), _as_matrix(data_of(source), 1), picked),
+        Side(format_of(out), _as_matrix(out, indices.ndim)),
+    )
     return out
 
 
@@ -105,7 +109,7 @@ def _set_rows(destination: Operand, indices: Tensor, source: Tensor) -> Operand:
     _check_shape(source, indices.shape + destination.shape[1:])
     _check_range(destination, indices)
     data = data_of(destination)
-    rows = _converted(_apart(source, data), destination).reshape(indices.numel(), *data.shape[1:])
+    rows = _converted(_safe_from(source, data), destination).reshape(indices.numel(), *data.shape[1:])
     data.index_copy_(0, indices.flatten().to(data.device, torch.int64), rows)
     return destination
 
@@ -115,11 +119,11 @@ def _launch_set_rows(destination: Operand, indices: Tensor, source: Tensor) -> O
     _check_shape(source, indices.shape + destination.shape[1:])
     data = data_of(destination)
     _require_distinct(data)
-    rows = _matrix(data, 1)
+    rows = _as_matrix(data, 1)
     places = indices.flatten().contiguous().to(data.device)
     require(_shares_memory(rows, data), "the destination's rows are not dense")
-    origin = Side(kind_of(source), _matrix(_apart(source, data), indices.ndim))
-    transfer(origin, Side(kind_of(destination), rows, places))
+    origin = Side(format_of(source), _as_matrix(_safe_from(source, data), indices.ndim))
+    transfer(origin, Side(format_of(destination), rows, places))
     return destination
 
 
@@ -127,53 +131,58 @@ def _cpy(source: Operand, destination: Operand) -> Operand:
     _check_format(destination)
     _check_shape(source, destination.shape)
     data = data_of(destination)
-    data.copy_(_apart(_converted(source, destination), data))
+    data.copy_(_safe_from(_converted(source, destination), data))
     return destination
 
 
 def launch_cpy(source: Operand, destination: Operand) -> Operand:
     _check_format(destination)
     _check_shape(source, destination.shape)
-    to = kind_of(destination)
+    to = format_of(destination)
     data = data_of(destination)
     _require_distinct(data)
-    if isinstance(source, QuantizedTensor) and source.scale is not None:
-        if to not in BLOCK_FORMATS and data.is_contiguous() and data.data_ptr() % 16 == 0:
+    to_blocks = to in BLOCK_FORMATS
+    if isinstance(source, QuantizedTensor) and source.scale is not None:  # It is INT8, FP8 or NVFP4.
+        if not to_blocks and data.is_contiguous() and data.data_ptr() % 16 == 0:
             return scaled.dequantize(source, data)
-        return _by_way_of_floats(source, destination)
-    kind = kind_of(source)
-    if kind not in BLOCK_FORMATS and to not in BLOCK_FORMATS:
-        return pointwise.apply("x", _apart(data_of(source), data), out=data)
-    if kind == to:
+        return _copy_through_floats(source, destination)
+    origin = format_of(source)
+    from_blocks = origin in BLOCK_FORMATS
+    if not from_blocks and not to_blocks:
+        return pointwise.apply("x", _safe_from(data_of(source), data), out=data)
+    if origin == to:
         return _cpy(source, destination)
-    rows = _matrix(data, -1)
-    direct = _shares_memory(rows, data)
-    if kind in BLOCK_FORMATS and (to in BLOCK_FORMATS or not direct or not has_aligned_rows(rows)) and data.numel():
-        return _by_way_of_floats(source, destination)
-    transfer(Side(kind, _matrix(data_of(source), -1)), Side(to, rows))
-    if not direct:
+    rows = _as_matrix(data, -1)
+    in_place = _shares_memory(rows, data)
+    # The kernel expands blocks only into aligned rows of floats.
+    can_expand = not to_blocks and in_place and has_aligned_rows(rows)
+    if from_blocks and not can_expand and data.numel():
+        return _copy_through_floats(source, destination)
+    transfer(Side(origin, _as_matrix(data_of(source), -1)), Side(to, rows))
+    if not in_place:
         data.copy_(rows.view(data.shape))
     return destination
 
 
-def _by_way_of_floats(source: Operand, destination: Operand) -> Operand:
+def _copy_through_floats(source: Operand, destination: Operand) -> Operand:
     dtype = destination.dtype if isinstance(destination, Tensor) else torch.float32
-    return launch_cpy(launch_cpy(source, data_of(source).new_empty(source.shape, dtype=dtype)), destination)
+    floats = launch_cpy(source, data_of(source).new_empty(source.shape, dtype=dtype))
+    return launch_cpy(floats, destination)
 
 
-def _writable(variant: Variant) -> bool:
+def _is_writable(variant: Variant) -> bool:
     return variant.other in FLOAT_NAMES + WRITTEN_BLOCKS
 
 
-def _floats(variant: Variant) -> bool:
+def _is_float(variant: Variant) -> bool:
     return variant.other in FLOAT_NAMES
 
 
-def _blocks(variant: Variant) -> bool:
+def _is_written_block(variant: Variant) -> bool:
     return variant.other in WRITTEN_BLOCKS
 
 
-def _block(make: OperandMaker) -> int:
+def _block_values(make: OperandMaker) -> int:
     return BLOCK_FORMATS[make.other].values if make.other in BLOCK_FORMATS else 8
 
 
@@ -181,11 +190,11 @@ def _ids(make: OperandMaker, *indices: int, dtype: torch.dtype = torch.int64) ->
     return torch.tensor(indices, dtype=dtype, device=make.device)
 
 
-def _get(name: str, operands: Callable[[OperandMaker], tuple[Operand, Tensor]], **options: Any) -> Case:
+def _get_case(name: str, operands: Callable[[OperandMaker], tuple[Operand, Tensor]], **options: Any) -> Case:
     return Case(name, lambda make: (*operands(make), make.dtype), **options)
 
 
-def _set(
+def _set_case(
     name: str,
     shape: Callable[[OperandMaker], tuple[int, ...]],
     indices: Callable[[OperandMaker], Tensor],
@@ -199,15 +208,15 @@ def _set(
     return Case(name, arguments, **options)
 
 
-def _plain_get_rows(source: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
+def _get_rows_in_torch(source: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
     return source.index_select(0, indices).to(dtype)
 
 
-def _plain_set_rows(destination: Tensor, indices: Tensor, source: Tensor) -> Tensor:
+def _set_rows_in_torch(destination: Tensor, indices: Tensor, source: Tensor) -> Tensor:
     return destination.index_copy_(0, indices, source.to(destination.dtype))
 
 
-def _moved(table: Operand, indices: Tensor, rows: Tensor) -> Cost:
+def _cost_of_rows(table: Operand, indices: Tensor, rows: Tensor) -> Cost:
     return Cost(table.nbytes // table.shape[0] * indices.numel() + indices.nbytes + rows.nbytes)
 
 
@@ -222,41 +231,45 @@ get_rows = Op(
         for dtype in FLOATS
     },
     (
-        _get(
-            "repeats, I32", lambda make: (make.stored(9, 37 * _block(make)), _ids(make, 8, 0, 3, 3, dtype=torch.int32))
+        _get_case(
+            "repeats, I32",
+            lambda make: (make.stored(9, 37 * _block_values(make)), _ids(make, 8, 0, 3, 3, dtype=torch.int32)),
         ),
-        _get(
-            "strided, more axes", lambda make: (make.stored(9, 2, _block(make), margin=1), make.order(9).view(3, 3).T)
+        _get_case(
+            "strided, more axes",
+            lambda make: (make.stored(9, 2, _block_values(make), margin=1), make.permutation(9).view(3, 3).T),
         ),
-        _get("rows with margins", lambda make: (make.stored(70, 3 * _block(make), margin=1), make.order(70))),
-        _get("odd rows", lambda make: (make.stored(9, 1001), make.order(9)), only=_floats),
-        _get("no indices", lambda make: (make.stored(9, _block(make)), _ids(make))),
-        _get(
+        _get_case(
+            "rows with margins", lambda make: (make.stored(70, 3 * _block_values(make), margin=1), make.permutation(70))
+        ),
+        _get_case("odd rows", lambda make: (make.stored(9, 1001), make.permutation(9)), only=_is_float),
+        _get_case("no indices", lambda make: (make.stored(9, _block_values(make)), _ids(make))),
+        _get_case(
             "past the end",
-            lambda make: (make.stored(9, _block(make)), _ids(make, 1, 9)),
+            lambda make: (make.stored(9, _block_values(make)), _ids(make, 1, 9)),
             raises="index 9 is out of range",
         ),
-        _get(
+        _get_case(
             "far before",
-            lambda make: (make.stored(9, _block(make)), _ids(make, -(1 << 40))),
+            lambda make: (make.stored(9, _block_values(make)), _ids(make, -(1 << 40))),
             raises="out of range for 9",
         ),
-        _get("bulk", lambda make: (make.stored(*make.bulk), make.order(make.bulk[0])), large=True),
-        _get(
+        _get_case("bulk", lambda make: (make.stored(*make.bulk), make.permutation(make.bulk[0])), large=True),
+        _get_case(
             "past 2^31",
-            lambda make: (make.stored(*HUGE), make.order(HUGE[0]).int()),
+            lambda make: (make.stored(*HUGE), make.permutation(HUGE[0]).int()),
             huge=True,
             only=only_bf16("f16", "q8_0"),
         ),
     ),
-    _plain_get_rows,
+    _get_rows_in_torch,
     judged_by="bits",
-    cost=lambda rows, source, indices, _: _moved(source, indices, rows),
+    cost=lambda rows, source, indices, _: _cost_of_rows(source, indices, rows),
 )
 
 set_rows = Op(
     "set_rows",
-    "destination[indices] = source, for indices that differ from each other",
+    "destination[indices] = source, for indices with no repeats",
     _set_rows,
     _launch_set_rows,
     {
@@ -265,33 +278,41 @@ set_rows = Op(
         for dtype in FLOATS
     },
     (
-        _set(
-            "long rows, I32", lambda make: (9, 37 * _block(make)), lambda make: _ids(make, 8, 0, 3, dtype=torch.int32)
+        _set_case(
+            "long rows, I32",
+            lambda make: (9, 37 * _block_values(make)),
+            lambda make: _ids(make, 8, 0, 3, dtype=torch.int32),
         ),
-        _set("short rows", lambda make: (90, _block(make)), lambda make: make.order(90)[:70].view(7, 10)),
-        _set("aligned, more axes", lambda make: (5, 2, 512), lambda make: _ids(make, 4, 1)),
-        _set("odd rows", lambda make: (9, 1001), lambda make: _ids(make, 4, 1), only=_floats),
-        _set("no indices", lambda make: (9, _block(make)), _ids),
-        _set(
+        _set_case(
+            "short rows", lambda make: (90, _block_values(make)), lambda make: make.permutation(90)[:70].view(7, 10)
+        ),
+        _set_case("aligned, more axes", lambda make: (5, 2, 512), lambda make: _ids(make, 4, 1)),
+        _set_case("odd rows", lambda make: (9, 1001), lambda make: _ids(make, 4, 1), only=_is_float),
+        _set_case("no indices", lambda make: (9, _block_values(make)), _ids),
+        _set_case(
             "past the end",
-            lambda make: (9, _block(make)),
+            lambda make: (9, _block_values(make)),
             lambda make: _ids(make, 1, 9),
             raises="index 9 is out of range",
         ),
-        _set(
+        _set_case(
             "before",
-            lambda make: (9, _block(make)),
+            lambda make: (9, _block_values(make)),
             lambda make: _ids(make, 1, -1, dtype=torch.int32),
             raises="index -1",
         ),
-        _set("bulk", lambda make: make.bulk, lambda make: make.order(make.bulk[0]), large=True),
-        _set(
-            "past 2^31", lambda make: HUGE, lambda make: make.order(HUGE[0]), huge=True, only=only_bf16("f16", "q4_0")
+        _set_case("bulk", lambda make: make.bulk, lambda make: make.permutation(make.bulk[0]), large=True),
+        _set_case(
+            "past 2^31",
+            lambda make: HUGE,
+            lambda make: make.permutation(HUGE[0]),
+            huge=True,
+            only=only_bf16("f16", "q4_0"),
         ),
     ),
-    _plain_set_rows,
+    _set_rows_in_torch,
     judged_by="bits",
-    cost=lambda _, *arguments: _moved(*arguments),
+    cost=lambda _, *arguments: _cost_of_rows(*arguments),
     writes=0,
 )
 
@@ -314,36 +335,40 @@ def _from_mode(mode: str, make: OperandMaker) -> tuple[Operand, Operand]:
 
 
 def _not_finite(make: OperandMaker) -> tuple[Operand, Operand]:
-    return make.these(*[1] * 63, math.nan), make.stored(64)
+    return make.values(*[1] * 63, math.nan), make.stored(64)
 
 
 cpy = Op(
     "cpy",
-    "writes source to destination, which has its shape",
+    "copies source into a destination of the same shape, converting its type or format",
     _cpy,
     launch_cpy,
     {Variant(dtype, other): _cpy_sources(dtype, other) for other in (*FLOAT_NAMES, *BLOCK_FORMATS) for dtype in FLOATS},
     (
-        Case("to", lambda make: (make.rows(5, 37 * _block(make)), make.stored(5, 37 * _block(make))), only=_writable),
+        Case(
+            "to",
+            lambda make: (make.rows(5, 37 * _block_values(make)), make.stored(5, 37 * _block_values(make))),
+            only=_is_writable,
+        ),
         Case(
             "to, strided",
             lambda make: (make.noise(96, 5, 3).permute(2, 1, 0), make.stored(3, 5, 96, margin=1)),
-            only=_writable,
+            only=_is_writable,
         ),
-        Case("from", lambda make: (make.stored(5, 37 * _block(make)), make.noise(5, 37 * _block(make)))),
+        Case("from", lambda make: (make.stored(5, 37 * _block_values(make)), make.noise(5, 37 * _block_values(make)))),
         Case("from, strided", lambda make: (make.stored(5, 256, margin=1), make.rows(5, 256, strided=True))),
         Case("from, transposed", lambda make: (make.stored(5, 256), make.noise(256, 5).T)),
-        Case("with a tail", lambda make: (make.noise(1003, size=3e4), make.stored(1003)), only=_floats),
+        Case("with a tail", lambda make: (make.noise(1003, size=3e4), make.stored(1003)), only=_is_float),
         Case("overlapping", _overlapping, only=lambda variant: variant.other == TYPE_NAMES[variant.dtype]),
-        *(Case(f"from {mode}", functools.partial(_from_mode, mode), only=_writable) for mode in ("q8_0", "nvfp4")),
+        *(Case(f"from {mode}", functools.partial(_from_mode, mode), only=_is_writable) for mode in ("q8_0", "nvfp4")),
         Case("empty", lambda make: (make.stored(0, 256), make.noise(0, 256))),
-        Case("NaN", _not_finite, only=_blocks, raises="NaN or infinite"),
-        Case("bulk, to", lambda make: (make.noise(*make.bulk), make.stored(*make.bulk)), large=True, only=_writable),
+        Case("NaN", _not_finite, only=_is_written_block, raises="NaN or infinite"),
+        Case("bulk, to", lambda make: (make.noise(*make.bulk), make.stored(*make.bulk)), large=True, only=_is_writable),
         Case(
             "bulk, from",
             lambda make: (make.stored(*make.bulk), make.noise(*make.bulk)),
             large=True,
-            only=lambda v: not _floats(v),
+            only=lambda v: not _is_float(v),
         ),
         Case(
             "past 2^31", lambda make: (make.noise(*HUGE), make.stored(*HUGE)), huge=True, only=only_bf16("f16", "q4_0")

@@ -1,4 +1,4 @@
-"""Launches scaled.cu and nvfp4.cu: the modes whose scales lie apart from their codes."""
+"""Launches scaled.cu and nvfp4.cu: INT8, FP8 and NVFP4, which keep their scales in a separate tensor."""
 
 import ctypes
 import functools
@@ -29,8 +29,12 @@ class Channels(ctypes.Structure):
 
     @property
     def spread(self) -> str:
-        inner, count = self.inner.divisor, self.count.divisor
-        return "SHARED" if inner % 8 == 0 else "COLUMNS" if inner == 1 and count % 8 == 0 else "RAGGED"
+        """Says how neighbouring values fall into channels: see `Spread` in scaled.cu."""
+        if self.inner.divisor % 8 == 0:
+            return "SHARED"
+        if self.inner.divisor == 1 and self.count.divisor % 8 == 0:
+            return "COLUMNS"
+        return "RAGGED"
 
     def blocks(self, run: int) -> int:
         return ceil_div(self.values, THREADS * ITERATIONS * (1 if self.spread == "RAGGED" else run))
@@ -52,25 +56,29 @@ def sources(dtype: torch.dtype, mode: str) -> tuple[Source, ...]:
 
 
 def channels_of(shape: Sequence[int], scale_shape: Sequence[int]) -> Channels:
-    """Returns a tensor as [outer, count, inner], with a scale for each of `count`."""
+    """Describes a tensor as [outer, count, inner], where each index along `count` has a scale of its own."""
     scale_shape = [1] * (len(shape) - len(scale_shape)) + list(scale_shape)
-    own = [axis for axis, size in enumerate(scale_shape) if size > 1]
-    first, end = (own[0], own[-1] + 1) if own else (0, 0)
+    scale_axes = [axis for axis, size in enumerate(scale_shape) if size > 1]
+    first, end = (scale_axes[0], scale_axes[-1] + 1) if scale_axes else (0, 0)
     require(list(shape[first:end]) == scale_shape[first:end], "the scales' axes are not neighbours")
     values, inner = math.prod(shape), math.prod(shape[end:])
     return Channels(values, divisor(inner, values - 1), divisor(math.prod(scale_shape), values // inner))
 
 
 def in_one_pass(channels: Channels) -> bool:
+    """Returns whether each channel is one run of values that a block can hold in its registers."""
     size = channels.inner.divisor
     return size % 8 == 0 and size <= LONGEST_RUN and size * channels.count.divisor == channels.values
 
 
 def _peaks(x: Tensor, mode: str, channels: Channels, alarm: Tensor | None) -> Tensor:
+    """Returns each channel's largest absolute value."""
     run = 1 if channels.spread == "RAGGED" else 8
     count = channels.count.divisor
     period = run if count == 1 else count * channels.inner.divisor
-    step = min(channels.values, period * max(1, 1024 * card(x.device).multiprocessors * run // period))
+    # A thread's reads lie `step` values apart. That is a whole number of periods, so they stay in the same channels.
+    values_at_once = 1024 * card(x.device).multiprocessors * run
+    step = min(channels.values, period * max(1, values_at_once // period))
     peaks = x.new_zeros((count,), dtype=torch.float32)
     kernel(source(x.dtype, mode, channels.spread), "find_peaks", x.device)(
         ceil_div(step, run * THREADS), THREADS, x, peaks, channels, step, alarm
@@ -108,8 +116,13 @@ def quantize(x: Tensor, mode: str, scale_shape: Sequence[int], alarm: Tensor | N
 def dequantize(q: QuantizedTensor, x: Tensor) -> Tensor:
     """Writes into x, which is dense and aligned."""
     require(all(tensor.device == x.device for tensor in q.tensors.values()), "the operands' devices differ")
-    if x.numel():
-        (_dequantize_bytes if q.tensor_scale is None else _dequantize_nvfp4)(q, x, *list(q.tensors.values())[1:])
+    if not x.numel():
+        return x
+    assert q.scale is not None
+    if q.tensor_scale is None:
+        _dequantize_bytes(q, x, q.scale)
+    else:
+        _dequantize_nvfp4(q, x, q.scale, q.tensor_scale)
     return x
 
 

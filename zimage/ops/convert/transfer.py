@@ -1,4 +1,4 @@
-"""Launches expand.cu, compress.cu and copy_rows.cu: rows from one type or block format to another, perhaps by index."""
+"""Launches expand.cu, compress.cu and copy_rows.cu, which copy rows from one type or block format to another."""
 
 import ctypes
 import functools
@@ -59,11 +59,14 @@ def _indices(tensor: Tensor | None) -> Indices:
 
 
 class Side(NamedTuple):
-    """Floats or blocks as [rows, values or bytes], with dense rows."""
+    """The source or the destination of a transfer."""
 
-    kind: str
+    format: str
+    """The name of a float type or of a block format."""
     data: Tensor
+    """[rows, values] for floats, or [rows, bytes] for blocks. Each row is dense."""
     indices: Tensor | None = None
+    """The rows that are read or written. None stands for all of them, in order."""
 
     @property
     def rows(self) -> Rows:
@@ -71,11 +74,11 @@ class Side(NamedTuple):
 
 
 @functools.cache
-def source(kind: str, to: str) -> Source:
-    variant = functools.partial(Source.of, ELEMENT=kind, RESULT=to, THREADS=THREADS)
+def source(origin: str, to: str) -> Source:
+    variant = functools.partial(Source.of, ELEMENT=origin, RESULT=to, THREADS=THREADS)
     if to in BLOCK_FORMATS:
         return variant("quant/compress.cu", Transfer, Divisor)
-    if kind in BLOCK_FORMATS:
+    if origin in BLOCK_FORMATS:
         return variant("quant/expand.cu", Transfer, Divisor, ITERATIONS=EXPAND_ITERATIONS, SHORT_SPAN=SHORT_SPAN)
     return variant("quant/copy_rows.cu", Transfer, Divisor, ITERATIONS=COPY_ITERATIONS)
 
@@ -84,11 +87,11 @@ def data_of(x: Operand) -> Tensor:
     return x if isinstance(x, Tensor) else x.data
 
 
-def kind_of(x: Operand) -> str:
+def format_of(x: Operand) -> str:
     if isinstance(x, Tensor):
         require(x.dtype in FLOATS, f"there is no kernel for {x.dtype}")
         return TYPE_NAMES[x.dtype]
-    require(x.mode in BLOCK_FORMATS and x.data.dtype == torch.uint8, "the tensor is not of blocks")
+    require(x.mode in BLOCK_FORMATS and x.data.dtype == torch.uint8, "the tensor is not in a block format")
     require(x.data.shape == bytes_shape(x.shape, x.mode), "the shapes differ")
     return x.mode
 
@@ -99,8 +102,8 @@ def check_range(indices: Tensor, rows: int) -> None:
         raise InputError(f"index {least if least < 0 else most} is out of range for {rows} rows; nothing was written")
 
 
-def expect_quiet(alarm: Tensor | None, x: Tensor, mode: str) -> None:
-    """Waits for a quantiser. If it refused x, the reference says why."""
+def raise_if_refused(alarm: Tensor | None, x: Tensor, mode: str) -> None:
+    """Waits for a quantising kernel. If it refused x, the reference is run to raise the error that says why."""
     if alarm is not None and alarm.item():
         codec.encode(x, mode)
         raise KernelError(f"the {mode} kernel refused a tensor that its reference takes")
@@ -108,50 +111,51 @@ def expect_quiet(alarm: Tensor | None, x: Tensor, mode: str) -> None:
 
 def transfer(origin: Side, target: Side) -> None:
     """At least one side is of floats, and at most one has indices. Floats that come from blocks have aligned rows."""
-    indexed = origin if origin.indices is not None else target if target.indices is not None else None
-    tensors = [origin.data, target.data, *([] if indexed is None or indexed.indices is None else [indexed.indices])]
+    indices = origin.indices if origin.indices is not None else target.indices
+    tensors = [origin.data, target.data] if indices is None else [origin.data, target.data, indices]
     require(all(tensor.device == origin.data.device for tensor in tensors), "the operands' devices differ")
-    require(target.kind in WRITTEN_BLOCKS or target.kind not in BLOCK_FORMATS, f"{target.kind} can only be read")
+    require(target.format in WRITTEN_BLOCKS or target.format not in BLOCK_FORMATS, f"{target.format} can only be read")
     for side in (origin, target):
-        unit = BLOCK_FORMATS[side.kind].alignment if side.kind in BLOCK_FORMATS else 1
+        unit = BLOCK_FORMATS[side.format].alignment if side.format in BLOCK_FORMATS else 1
         require(side.data.data_ptr() % unit == side.data.stride(0) % unit == 0, "the blocks are not aligned")
-    if target.kind in BLOCK_FORMATS:
+    if target.format in BLOCK_FORMATS:
         origin = origin._replace(data=dense_and_aligned(origin.data))
-    if indexed is None and origin.data.is_contiguous() and target.data.is_contiguous():
+    if indices is None and origin.data.is_contiguous() and target.data.is_contiguous():  # They count as one long row.
         origin, target = (side._replace(data=side.data.view(1, -1)) for side in (origin, target))
     rows = len(origin.data if origin.indices is None else origin.indices)
-    width = (origin if target.kind in BLOCK_FORMATS else target).data.shape[1]
+    width = (origin if target.format in BLOCK_FORMATS else target).data.shape[1]
     if not rows:
         return
 
-    alarm = new_alarm(origin.data) if indexed or target.kind in BLOCK_FORMATS else None
-    limit = len(indexed.data) if indexed else 0
-    verdict = None
-    if indexed:
+    alarm = new_alarm(origin.data) if indices is not None or target.format in BLOCK_FORMATS else None
+    table_rows = 0
+    alarm_on_host = None
+    if indices is not None:
+        table_rows = len(origin.data if origin.indices is not None else target.data)
         kernel(INDEX_CHECK, "check_indices", origin.data.device)(
-            ceil_div(rows, THREADS), THREADS, _indices(indexed.indices), rows, limit, alarm
+            ceil_div(rows, THREADS), THREADS, _indices(indices), rows, table_rows, alarm
         )
-        if alarm is not None:  # The host learns of it while the transfer runs.
-            verdict = alarm.to("cpu", non_blocking=True, copy=True)
-            arrived = torch.cuda.current_stream(alarm.device).record_event()
-    if width and (limit or not indexed):
-        _launch(origin, target, Transfer(origin.rows, target.rows, rows, width, limit, address(alarm)))
-    if indexed and indexed.indices is not None and verdict is not None:
-        arrived.synchronize()
-        if verdict.item():
-            check_range(indexed.indices, limit)
-    if target.kind in BLOCK_FORMATS:
-        expect_quiet(alarm, origin.data, target.kind)
+        if alarm is not None:  # The copy is queued before the transfer, so the host need not wait for that to end.
+            alarm_on_host = alarm.to("cpu", non_blocking=True, copy=True)
+            copied = torch.cuda.current_stream(alarm.device).record_event()
+    if width and (indices is None or table_rows):
+        _launch(origin, target, Transfer(origin.rows, target.rows, rows, width, table_rows, address(alarm)))
+    if indices is not None and alarm_on_host is not None:
+        copied.synchronize()
+        if alarm_on_host.item():
+            check_range(indices, table_rows)
+    if target.format in BLOCK_FORMATS:
+        raise_if_refused(alarm, origin.data, target.format)
 
 
 def _launch(origin: Side, target: Side, work: Transfer) -> None:
-    variant = source(origin.kind, target.kind)
+    variant = source(origin.format, target.format)
     device = origin.data.device
     run = 16 // target.data.itemsize
-    if target.kind in BLOCK_FORMATS:
+    if target.format in BLOCK_FORMATS:
         row_bytes = divisor(target.data.shape[1], work.rows * target.data.shape[1] - 1)
         kernel(variant, "compress", device)(ceil_div(work.rows * work.width, 32 * THREADS), THREADS, work, row_bytes)
-    elif origin.kind in BLOCK_FORMATS:
+    elif origin.format in BLOCK_FORMATS:
         long_span = 32 * EXPAND_ITERATIONS * run
         entry, span = ("expand_long", long_span) if work.width >= long_span else ("expand_short", SHORT_SPAN)
         row_spans = ceil_div(work.width, span)

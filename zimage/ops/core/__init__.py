@@ -1,1 +1,1 @@
-"""How an op is declared, tried and launched."""
+"""How an op is declared, tested and launched."""

@@ -15,13 +15,14 @@ from zimage.cuda.card import card
 from zimage.cuda.compiler import sources_digest
 
 ROUNDS = 5
-# The library keeps a close call, so that noise makes nobody slower.
+# Our kernel must take less than this share of the library's time, so that noise cannot choose the slower one.
 MARGIN = 0.98
 
 _verdicts: dict[tuple[torch.device, str], bool] = {}
 
 
 def kernel_wins(device: torch.device, shape: str, ours: Callable[[], object], library: Callable[[], object]) -> bool:
+    """Returns whether `ours` is the faster for this shape. Nothing can be timed during a capture, so there it loses."""
     if (device, shape) not in _verdicts:
         path = _folder(device) / shape
         try:

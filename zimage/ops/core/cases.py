@@ -12,37 +12,42 @@ from zimage.formats.tensor import QuantizedTensor, bytes_shape, from_blocks
 from zimage.ops.core.variants import TYPES, Variant
 
 BULK_WIDTH = 8192
+# This shape has just over 2^31 values.
 HUGE = (1 << 18) + 3, BULK_WIDTH
 
 
 class OperandMaker:
-    """Seeded random operands, harsher than plain noise. No weight is neutral, since that hides a skipped step."""
+    """Makes seeded random operands for one variant. No weight is exactly 0 or 1, which could hide a skipped step."""
 
     def __init__(self, device: torch.device, variant: Variant, bulk_rows: int = 4096) -> None:
-        self.device, (self.dtype, self.other) = device, variant
+        self.device = device
+        self.dtype, self.other = variant
         self.bulk = bulk_rows, BULK_WIDTH
-        """A shape that is larger than L2."""
+        """A shape that is larger than the L2 cache."""
         self.generator = torch.Generator(device).manual_seed(0)
 
     def normal(self, *shape: int) -> Tensor:
+        """Returns noise in FP32."""
         return torch.randn(shape, generator=self.generator, device=self.device)
 
     def noise(self, *shape: int, size: float = 1) -> Tensor:
+        """Returns noise in the variant's type."""
         return self.normal(*shape).mul_(size).to(self.dtype)
 
-    def these(self, *values: float) -> Tensor:
+    def values(self, *values: float) -> Tensor:
         return torch.tensor(values, device=self.device).to(self.dtype)
 
     def integers(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
         return torch.randint(least, most + 1, shape, generator=self.generator, device=self.device, dtype=dtype)
 
-    def order(self, count: int) -> Tensor:
+    def permutation(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self.generator, device=self.device)
 
     def rows(self, *shape: int, size: float = 1, strided: bool = False) -> Tensor:
-        """Activations with a few channels 16 times the rest and, among several rows, one of zeros."""
-        x = self.normal(*shape[:-1], shape[-1] + 16 * strided).mul_(size)
+        """Returns activations. A few channels are 16 times the rest, and the third row, if there is one, is zero."""
+        width = shape[-1] + 16 if strided else shape[-1]
+        x = self.normal(*shape[:-1], width).mul_(size)
         x[..., 3::101] *= 16
         x[2:3] = 0
         return x.to(self.dtype)[..., 8:-8] if strided else x.to(self.dtype)
@@ -59,7 +64,10 @@ class OperandMaker:
         return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
     def stored(self, *shape: int, margin: int = 0) -> Tensor | QuantizedTensor:
-        """Returns the variant's other type. Blocks are any bytes. Rows have `margin` values or blocks on each side."""
+        """Returns a tensor in the variant's other type. A block format gets random bytes.
+
+        With a margin it is a view, whose rows leave out that many values or blocks on each side.
+        """
         layout = BLOCK_FORMATS.get(self.other)
         if layout is None:
             x = self.normal(*shape[:-1], shape[-1] + 2 * margin).to(TYPES[self.other])
@@ -80,15 +88,17 @@ class Case:
     huge: bool = False
     """A huge case has over 2^31 values. It tests only indexing, so the result must be exactly the reference's."""
     only: Callable[[Variant], bool] = lambda _: True
+    """Says which variants the case is for."""
     raises: str | None = None
-    """What the InputError must say."""
+    """For bad input, a pattern that the InputError must match."""
     sensitivity: float = 1
     """How much more than usual these inputs magnify the reference's FP32 roundings."""
 
 
-def beyond_fp16(variant: Variant) -> bool:
+def has_fp32_range(variant: Variant) -> bool:
     return variant.dtype != torch.float16
 
 
 def only_bf16(*others: str) -> Callable[[Variant], bool]:
+    """Selects the BF16 variants with one of these other types or, if none is given, with no other type."""
     return lambda variant: variant.dtype == torch.bfloat16 and variant.other in (others or ("",))

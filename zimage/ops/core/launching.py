@@ -1,4 +1,4 @@
-"""What launchers share."""
+"""Checks and helpers for the functions that launch kernels."""
 
 import ctypes
 import heapq
@@ -17,10 +17,10 @@ from zimage.ops.core.policy import current_policy
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
-# The first cards whose tensor cores take each type.
+# For each type, the oldest architecture whose tensor cores take it.
 TENSOR_CORE_SM = {torch.float16: 75, torch.int8: 75, torch.uint8: 75, torch.bfloat16: 80, torch.float8_e4m3fn: 89}
 SM75_SHARED_BYTES = SHARED_KIB[75] << 10
-# So many Hopper blocks share their loads.
+# The number of blocks in a Hopper cluster, which share their loads.
 CLUSTER = 2
 
 
@@ -46,34 +46,33 @@ def float_sources(file: str, **macros: Any) -> dict[Variant, tuple[Source, ...]]
 
 
 def hopper_source(file: str, *structs: type[ctypes.Structure], **macros: Any) -> Source:
-    shared: dict[str, Any] = {"CLUSTER": CLUSTER, "BOX_ROW_BYTES": BOX_ROW_BYTES}
-    return Source.of(file, *structs, hopper_only=True, **shared | macros)
+    defaults: dict[str, Any] = {"CLUSTER": CLUSTER, "BOX_ROW_BYTES": BOX_ROW_BYTES}
+    return Source.of(file, *structs, hopper_only=True, **(defaults | macros))
 
 
 def whole_clusters(device: torch.device) -> int:
-    """Returns the number of blocks of a persistent Hopper kernel."""
+    """Returns the number of blocks of a persistent Hopper kernel: one for each multiprocessor, in whole clusters."""
     return card(device).multiprocessors // CLUSTER * CLUSTER
 
 
 def half_sources(file: str, *structs: type[ctypes.Structure], **macros: Any) -> dict[Variant, tuple[Source, ...]]:
     """Returns the variants of a Hopper kernel for the two 16-bit types."""
-    return {
-        Variant(dtype): (hopper_source(file, *structs, OPERAND=TYPE_NAMES[dtype], **macros),)
-        if dtype in HALF_TYPES
-        else ()
-        for dtype in FLOATS
-    }
+    variants: dict[Variant, tuple[Source, ...]] = {Variant(dtype): () for dtype in FLOATS}
+    for dtype in HALF_TYPES:
+        variants[Variant(dtype)] = (hopper_source(file, *structs, OPERAND=TYPE_NAMES[dtype], **macros),)
+    return variants
 
 
 def has_aligned_rows(tensor: Tensor, run: int = 8) -> bool:
-    """Its rows are dense, start at multiples of 16 bytes, and are made of whole runs."""
-    *outer, inner = tensor.stride()
-    step = math.gcd(*outer, tensor.shape[-1])
-    return inner == 1 and step % run == step * tensor.itemsize % 16 == tensor.data_ptr() % 16 == 0
+    """Returns whether its rows are dense and 16-byte aligned, with a width and strides that are multiples of `run`."""
+    *outer_strides, inner_stride = tensor.stride()
+    step = math.gcd(*outer_strides, tensor.shape[-1])
+    is_aligned = tensor.data_ptr() % 16 == 0 and step * tensor.itemsize % 16 == 0
+    return inner_stride == 1 and step % run == 0 and is_aligned
 
 
 def require_rows(like: Tensor, *tensors: Tensor | None, dtype: torch.dtype | None = None, dense: bool = False) -> None:
-    """The tensors are on the device of `like`, of its type or `dtype`, and made of aligned fragments of 8 values."""
+    """Requires tensors on the device of `like`, of its type or `dtype`, with aligned rows of a multiple of 8 values."""
     dtype, device = dtype or like.dtype, like.device
     for tensor in tensors:
         if tensor is not None:
@@ -89,6 +88,8 @@ def dense_and_aligned(tensor: Tensor) -> Tensor:
 
 
 class Divisor(ctypes.Structure):
+    """Lets a kernel divide with one multiplication: see indexing.cuh."""
+
     _fields_ = [("divisor", ctypes.c_int64), ("magic", ctypes.c_uint64)]
 
 
@@ -102,5 +103,5 @@ def address(tensor: Tensor | None) -> int | None:
 
 
 def new_alarm(like: Tensor) -> Tensor | None:
-    """Returns what a kernel sets for bad input: see codes.cuh. A graph cannot wait for it."""
+    """Returns the flag that a kernel sets for bad input, or None in a graph, which cannot read it. See codes.cuh."""
     return None if torch.cuda.is_current_stream_capturing() else like.new_zeros((), dtype=torch.int32)

@@ -27,18 +27,20 @@ class Refusal(Exception):
 
 
 def require(condition: bool, otherwise: str) -> None:
+    """Refuses the call unless the condition holds. The op then runs its reference, and reports `otherwise`."""
     if not condition:
         raise Refusal(otherwise)
 
 
 class Cost(NamedTuple):
-    """What bounds a call: the bytes that it must read and write, or its arithmetic."""
+    """What limits a call's speed: the bytes that it must read and write, or its arithmetic."""
 
     bytes: int = 0
     flop: int = 0
 
 
-def each_once(*values: object) -> Cost:
+def bytes_moved_once(*values: object) -> Cost:
+    """Returns the cost of reading or writing each of these tensors once."""
     return Cost(sum(tensor.nbytes for tensor in set(tensors_in(values))))
 
 
@@ -47,26 +49,28 @@ class Op(Generic[Arguments, Result]):
     name: str
     summary: str
     reference: Callable[Arguments, Result]
-    """The specification, and the path wherever the kernel does not run. It explains a bad argument."""
+    """The specification, which also runs wherever the kernel does not. It raises the error for a bad argument."""
     launch: Callable[Arguments, Result]
     sources: dict[Variant, tuple[Source, ...]]
     """Every variant, with its kernels if it has any."""
     cases: tuple[Case, ...]
-    plain: Callable[..., Any] | None = None
-    """The same in torch's own ops, where it has them: the rival in benchmarks and, in float64, the truth."""
+    in_torch: Callable[..., Any] | None = None
+    """The same in torch's own ops. Benchmarks time it, and the checks run it in float64 for the true result."""
     judged_by: Literal["rows", "values", "codes", "bits"] = "rows"
-    """Whose error counts. "codes" is rows, where the last two results are eight-bit codes and their scales.
+    """How the checks measure an error.
 
-    With "bits" the kernel gives the very bits of the reference, which `conformance/oracles.py` checks in turn.
+    "rows" takes each row's relative error, and "values" each value's.
+    "codes" is like "rows", for an op whose last two results are eight-bit codes and their scales.
+    "bits" demands the reference's exact bits from the kernel. `conformance/oracles.py` checks that reference.
     """
     roundings: int = 1
     """How many times the reference may lose half a unit in the last place of its type."""
     approximation: float = 0
-    """An op that rounds on purpose may be off by so much in a row, times the case's sensitivity."""
-    cost: Callable[..., Cost] = each_once
-    """It takes the result, and then the arguments."""
+    """For an op that is inexact on purpose, the relative error allowed in a row, before the case's sensitivity."""
+    cost: Callable[..., Cost] = bytes_moved_once
+    """Returns the cost of a call, given its result and then its arguments."""
     writes: int | None = None
-    """The argument that is changed in place and returned."""
+    """The index of an argument that is changed in place and returned."""
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
@@ -94,8 +98,8 @@ class Op(Generic[Arguments, Result]):
             named = self.__signature__.bind(**kwargs)
             return self.run(*named.args, **named.kwargs)
         x: Any = args[0]
-        now = current_policy()
-        reason = why_no_kernels(x.device) if now.kernels else "kernels are turned off"
+        policy = current_policy()
+        reason = why_no_kernels(x.device) if policy.kernels else "kernels are turned off"
         try:
             if reason:
                 raise Refusal(reason)
@@ -107,16 +111,16 @@ class Op(Generic[Arguments, Result]):
         except Refusal as refusal:
             reason = str(refusal)
         except KernelBuildError as error:
-            if now.demand:
+            if policy.demand:
                 raise
             reason = str(error).splitlines()[0]
             tell_once(
-                f"A kernel cannot be used ({reason}), so {self.name} and any like it run in PyTorch, which is slower. "
-                "Upgrading torch and the NVIDIA driver usually mends that; `zimage info` shows what runs.",
+                f"A kernel cannot be used ({reason}), so {self.name} and similar ops run in PyTorch, which is slower. "
+                "Upgrading torch and the NVIDIA driver usually fixes that; `zimage info` shows what runs.",
                 "kernels",
             )
         if reason:
-            if now.demand:
+            if policy.demand:
                 raise KernelError(f"the {self.name} kernel was demanded, but {reason}")
             result = self.reference(*args, **kwargs)
         if (calls := current_trace.get()) is not None:

@@ -16,7 +16,7 @@ class Policy:
     hopper: bool = True
     """When it is off, a Hopper card takes the paths of other cards, which is how those are tested."""
     autotune: bool = True
-    """When it is off, nothing is chosen by timing, so the bits are the same on every card of a kind."""
+    """When it is off, nothing is chosen by timing, so all cards of one model give the same bits."""
 
 
 _policy: ContextVar[Policy] = ContextVar("policy", default=Policy())  # noqa: B039 (it is frozen)

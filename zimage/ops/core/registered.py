@@ -1,11 +1,12 @@
-"""Every op as `torch.ops.zimage.NAME`, which `torch.compile` keeps whole.
+"""Registers every op as `torch.ops.zimage.NAME`, so that `torch.compile` treats it as one node.
 
-The first op that is compiled imports this, so a program that compiles nothing never pays for it. A schema follows the
-reference's annotations.
+This is imported when the compiler first meets an op, so a program that compiles nothing never pays for it. An op's
+schema is made from its reference's annotations. A schema has only flat types, so a `QuantizedTensor` or a named tuple
+is passed as several arguments.
 """
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ QUANTIZED = {
     "_shape": "SymInt[]",
     "_dtype": "ScalarType",
 }
-# Each annotation's arguments in the schema, by the ending of their names.
+# For each annotation, the schema's arguments: the suffix that each adds to the parameter's name, and its type.
 SPELLINGS: dict[Any, dict[str, str]] = {
     Tensor: {"": "Tensor"},
     Tensor | None: {"": "Tensor?"},
@@ -42,8 +43,16 @@ SPELLINGS: dict[Any, dict[str, str]] = {
     Tensor | QuantizedTensor: QUANTIZED,
 }
 RESULTS = {Tensor: "Tensor", tuple[Tensor, Tensor]: "(Tensor, Tensor)", tuple[Tensor, ...]: "Tensor[]"}
-# By op: each parameter's name, its default, and how many arguments of the schema it takes.
-PARAMETERS: dict[str, list[tuple[str, Any, int]]] = {}
+
+
+class _Parameter(NamedTuple):
+    name: str
+    default: Any
+    flat_count: int
+    """The number of arguments that stand for it in the schema. It is 0 if a schema cannot express its type."""
+
+
+PARAMETERS: dict[str, list[_Parameter]] = {}
 
 
 def _flattened(value: Any, count: int) -> list[Any]:
@@ -61,8 +70,10 @@ def _spelling(annotation: Any) -> dict[str, str]:
 
 
 def _restored(flat: list[Any], annotation: Any) -> Any:
+    if len(flat) == 1:
+        return flat[0]
     if len(flat) != len(QUANTIZED):
-        return flat[0] if len(flat) == 1 else annotation(*flat)
+        return annotation(*flat)
     data, scale, tensor_scale, mode, shape, dtype = flat
     return data if mode is None else QuantizedTensor(mode, torch.Size(shape), dtype, data, scale, tensor_scale)
 
@@ -73,7 +84,7 @@ def _register(op: "Op[..., Any]") -> None:
     parameters = PARAMETERS[op.name] = []
     for index, parameter in enumerate(signature.parameters.values()):
         spelling = _spelling(parameter.annotation)
-        parameters.append((parameter.name, parameter.default, len(spelling)))
+        parameters.append(_Parameter(parameter.name, parameter.default, len(spelling)))
         for ending, kind in spelling.items():
             mutable = "(a!)" if index == op.writes and not ending else ""
             spelled.append(f"{kind}{mutable} {parameter.name}{ending}")
@@ -98,7 +109,7 @@ def _register(op: "Op[..., Any]") -> None:
             return run(*flat)
 
     results = "()" if op.writes is not None else RESULTS[signature.return_annotation]
-    written = [] if op.writes is None else [parameters[op.writes][0]]
+    written = [] if op.writes is None else [parameters[op.writes].name]
     schema = f"({', '.join(spelled)}) -> {results}"
     torch.library.custom_op(f"zimage::{op.name}", run, mutates_args=written, schema=schema).register_fake(fake)
 
@@ -108,14 +119,20 @@ for _op in OPS.values():
 
 
 def call(op: "Op[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The compiler traces this in place of an op. What a schema cannot say, or a gradient, takes the reference."""
+    """The compiler traces this in place of an op. Calls that the registered op cannot take run the reference."""
     parameters = PARAMETERS[op.name]
-    named = [parameter for parameter, _, _ in parameters[len(args) :]]
-    values = [*args, *(kwargs.get(parameter, default) for parameter, default, _ in parameters[len(args) :])]
-    counts = [count for _, _, count in parameters]
-    unspelled = any(value is not None and not count for value, count in zip(values, counts, strict=True))
-    if unspelled or any(key not in named for key in kwargs) or needs_gradient(*values):
+    by_keyword = parameters[len(args) :]
+    values = [*args, *(kwargs.get(parameter.name, parameter.default) for parameter in by_keyword)]
+    keywords = [parameter.name for parameter in by_keyword]
+    if any(key not in keywords for key in kwargs) or needs_gradient(*values):
         return op.reference(*args, **kwargs)
-    flat = [part for value, count in zip(values, counts, strict=True) if count for part in _flattened(value, count)]
+    flat = []
+    for value, parameter in zip(values, parameters, strict=True):
+        if parameter.flat_count:
+            flat += _flattened(value, parameter.flat_count)
+        elif value is not None:
+            return op.reference(*args, **kwargs)
     result = getattr(torch.ops.zimage, op.name)(*flat)
-    return values[op.writes] if op.writes is not None else tuple(result) if isinstance(result, list) else result
+    if op.writes is not None:
+        return values[op.writes]
+    return tuple(result) if isinstance(result, list) else result

@@ -5,22 +5,28 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zimage.formats.codec import FLOATS
+from zimage.formats.codec import FLOATS as FLOATS
 
-# As the kernels spell them.
-TYPES = dict(
-    zip(("f32", "f16", "bf16", "i8", "u8", "i32"), (*FLOATS, torch.int8, torch.uint8, torch.int32), strict=True)
-)
+# The keys are the types' names in the kernels.
+TYPES = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "i8": torch.int8,
+    "u8": torch.uint8,
+    "i32": torch.int32,
+}
 TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 class Variant(NamedTuple):
     dtype: torch.dtype
     other: str = ""
-    """The type or quantised format on the other side of an op that converts."""
+    """For an op with two types, such as a conversion, the name of the second type or quantised format."""
 
     def __str__(self) -> str:
-        return "/".join(filter(None, [TYPE_NAMES[self.dtype], self.other]))
+        name = TYPE_NAMES[self.dtype]
+        return f"{name}/{self.other}" if self.other else name
 
 
 def wide(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from zimage.ops.elementwise.unary import EDGES, Function, gelu_by_sigmoid, gelu_
 
 PAIRS = (
     Case("with a tail", lambda make: (make.noise(5003, size=50), make.noise(5003))),
-    Case("edges", lambda make: (make.these(*EDGES)[:, None], make.these(*EDGES))),
+    Case("edges", lambda make: (make.values(*EDGES)[:, None], make.values(*EDGES))),
     Case("a row", lambda make: (make.noise(3, 5, 136), make.noise(136))),
     Case("a column", lambda make: (make.noise(7, 136), make.noise(7, 1))),
     Case("both broadcast", lambda make: (make.noise(2, 1, 3, 1, 2, 9), make.noise(4, 1, 5, 1, 9))),
@@ -34,11 +34,14 @@ HALVES = (
 )
 
 
-def _in_fp32(plain: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
-    result = plain(widened(x), widened(y))
-    return result.to(
-        torch.promote_types(x.dtype, y.dtype) if bool(x.ndim) == bool(y.ndim) else (x if x.ndim else y).dtype
-    )
+def _in_fp32(in_torch: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    result = in_torch(widened(x), widened(y))
+    # As in torch, a tensor with no axes does not widen the type of one that has some.
+    if x.ndim and not y.ndim:
+        return result.to(x.dtype)
+    if y.ndim and not x.ndim:
+        return result.to(y.dtype)
+    return result.to(torch.promote_types(x.dtype, y.dtype))
 
 
 def _launch(formula: str, x: Tensor, y: Tensor) -> Tensor:
@@ -46,20 +49,22 @@ def _launch(formula: str, x: Tensor, y: Tensor) -> Tensor:
     if x.dtype != y.dtype:
         wide = _launch(formula, x.float(), y.float())
         return wide.to(torch.result_type(x, y))
-    return pointwise.apply(formula, *((x, y) if x.shape == y.shape else torch.broadcast_tensors(x, y)))
+    if x.shape != y.shape:
+        x, y = torch.broadcast_tensors(x, y)
+    return pointwise.apply(formula, x, y)
 
 
 def _binary(
-    name: str, formula: str, plain: Callable[[Tensor, Tensor], Tensor], *cases: Case
+    name: str, formula: str, in_torch: Callable[[Tensor, Tensor], Tensor], *cases: Case
 ) -> Op[[Tensor, Tensor], Tensor]:
     def reference(x: Tensor, y: Tensor) -> Tensor:
-        return _in_fp32(plain, x, y)
+        return _in_fp32(in_torch, x, y)
 
     def launch(x: Tensor, y: Tensor) -> Tensor:
         return _launch(formula, x, y)
 
     return Op(
-        name, formula, reference, launch, sources(formula, 2), (*PAIRS, BULK_ROW, *cases), plain, judged_by="values"
+        name, formula, reference, launch, sources(formula, 2), (*PAIRS, BULK_ROW, *cases), in_torch, judged_by="values"
     )
 
 
@@ -67,27 +72,29 @@ def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     if up is not None:
         return gate, up
     if not gate.ndim or gate.shape[-1] % 2:
-        raise InputError(f"the rows of {list(gate.shape)} have no two halves; give the gate and `up` apart")
+        raise InputError(
+            f"the rows of {list(gate.shape)} cannot be split into two halves; give the gate and `up` separately"
+        )
     half = gate.shape[-1] // 2
     return gate[..., :half], gate[..., half:]
 
 
-def _gated(name: str, activation: str, activate: Function, closer: Function | None = None) -> Op[..., Tensor]:
+def _gated(name: str, activation: str, activate: Function, precise: Function | None = None) -> Op[..., Tensor]:
     formula = f"{activation}(x) * y"
 
-    def plain(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    def in_torch(gate: Tensor, up: Tensor | None = None) -> Tensor:
         gate, up = _halves(gate, up)
         return activate(gate) * up
 
     def reference(gate: Tensor, up: Tensor | None = None) -> Tensor:
-        return _in_fp32(lambda x, y: (closer or activate)(x) * y, *_halves(gate, up))
+        return _in_fp32(lambda x, y: (precise or activate)(x) * y, *_halves(gate, up))
 
     def launch(gate: Tensor, up: Tensor | None = None) -> Tensor:
         return _launch(formula, *_halves(gate, up))
 
-    summary = f"{activation}(gate) * up; with no `up`, of a row's first and second half"
+    summary = f"{activation}(gate) * up; with no `up`, each row's first half is the gate and its second half is up"
     cases = (*HALVES, *(case for case in PAIRS if case.name != "edges"))
-    return Op(name, summary, reference, launch, sources(formula, 2), cases, plain, judged_by="values")
+    return Op(name, summary, reference, launch, sources(formula, 2), cases, in_torch, judged_by="values")
 
 
 add = _binary(

@@ -16,8 +16,10 @@ from zimage.ops.core.variants import FLOATS, TYPE_NAMES
 OUTER_AXES = 5
 THREADS = 256
 VALUE_ITERATIONS = 8
+# Formulas that call these do enough arithmetic to gain from a second iteration.
 COSTLY = ("expm1_of", "gelu_erf", "softplus", "tanhf")
-Axis = tuple[int, tuple[int, ...]]
+# An axis's size, and the strides of out, x and y along it.
+SizeAndStrides = tuple[int, tuple[int, ...]]
 
 
 class Layout(ctypes.Structure):
@@ -53,7 +55,7 @@ def source(formula: str, operands: int, element: torch.dtype, result: torch.dtyp
 
 
 def apply(formula: str, *operands: Tensor, numbers: Sequence[float] = (), out: Tensor | None = None) -> Tensor:
-    """The operands are of one shape and type. A new result takes the order of axes in memory that the first has."""
+    """The operands have one shape and type. A new result has its axes in the same order in memory as the first has."""
     x = operands[0]
     out = _empty_like(x) if out is None else out
     tensors = (out, x, operands[-1])
@@ -63,11 +65,14 @@ def apply(formula: str, *operands: Tensor, numbers: Sequence[float] = (), out: T
     (width, steps), *outer = _merged(out.shape, tuple(tensor.stride() for tensor in tensors))
     require(len(outer) <= OUTER_AXES, f"the operands have more than {1 + OUTER_AXES} axes that cannot be merged")
     run = 16 // out.itemsize
-    aligned = all(
-        (steps[i] == 1 and tensors[i].data_ptr() % 16 == 0 and not any(strides[i] % run for _, strides in outer))
-        or (i == 2 and steps[i] == 0)
-        for i in range(3)
-    )
+
+    def has_aligned_runs(index: int) -> bool:
+        rows_align = all(strides[index] % run == 0 for _, strides in outer)
+        return steps[index] == 1 and tensors[index].data_ptr() % 16 == 0 and rows_align
+
+    y_is_broadcast = steps[2] == 0
+    aligned = has_aligned_runs(0) and has_aligned_runs(1) and (y_is_broadcast or has_aligned_runs(2))
+    # One kernel takes whole runs of 16 bytes up to `split`, and another takes the rest of each row value by value.
     split = width // run * run if aligned else 0
     variant = source(formula, len(operands), x.dtype, out.dtype)
     for entry, start, end, values in (
@@ -90,21 +95,26 @@ def _empty_like(x: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _merged(shape: torch.Size, strides: tuple[tuple[int, ...], ...]) -> tuple[Axis, ...]:
-    """Returns each axis's size and strides, from the inside of the first tensor. Contiguous axes are merged."""
-    axes: list[Axis] = []
-    for steps, size in sorted(zip(zip(*strides, strict=True), shape, strict=True)):
-        if axes and steps == tuple(step * axes[-1][0] for step in axes[-1][1]):
-            axes[-1] = axes[-1][0] * size, axes[-1][1]
-        elif size > 1:
+def _merged(shape: torch.Size, strides: tuple[tuple[int, ...], ...]) -> tuple[SizeAndStrides, ...]:
+    """Returns the axes in the order of the first tensor's strides, innermost first. Contiguous axes are merged."""
+    axes: list[SizeAndStrides] = []
+    strides_by_axis = zip(*strides, strict=True)
+    for steps, size in sorted(zip(strides_by_axis, shape, strict=True)):
+        if axes:
+            inner_size, inner_steps = axes[-1]
+            if steps == tuple(step * inner_size for step in inner_steps):
+                axes[-1] = inner_size * size, inner_steps
+                continue
+        if size > 1:
             axes.append((size, steps))
     return tuple(axes) or ((1, (1, 1, 1)),)
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(axes: tuple[Axis, ...], values_per_thread: int) -> Layout:
-    sizes = [ceil_div(axes[0][0], values_per_thread), *(size for size, _ in axes[1:])]
-    layout = Layout(torch.Size(sizes).numel(), axes[0][0], len(axes) - 1)
+def _layout(axes: tuple[SizeAndStrides, ...], values_per_thread: int) -> Layout:
+    (width, _), *outer = axes
+    sizes = [ceil_div(width, values_per_thread), *(size for size, _ in outer)]
+    layout = Layout(torch.Size(sizes).numel(), width, len(outer))
     for index, (size, (_, strides)) in enumerate(zip(sizes, axes, strict=True)):
         layout.strides[index][:] = strides
         if index < OUTER_AXES:

@@ -14,7 +14,7 @@ from zimage.ops.core.variants import TYPE_NAMES, TYPES, Variant
 from zimage.ops.matmul import main_loops
 from zimage.ops.matmul.linear import Plain, product_cost
 
-# The first is the default.
+# The types of result that each type of operand can give. The first is the default.
 RESULTS = {
     torch.float32: (torch.float32,),
     torch.float16: (torch.float16, torch.float32),
@@ -22,11 +22,12 @@ RESULTS = {
     torch.int8: (torch.int32,),
     torch.uint8: (torch.int32,),
 }
-# Past these, a sum of the largest products would not fit in 32 bits.
+# Past these depths, a sum of the largest products would not fit in 32 bits.
 DEEPEST = {torch.int8: (2**31 - 1) // 128**2, torch.uint8: (2**31 - 1) // 255**2}
 
 
 def _result_type(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """Checks the arguments, and returns the result's type."""
     if x.dtype != weight.dtype or x.dtype not in RESULTS or dtype not in (None, *RESULTS[x.dtype]):
         known = ", ".join(f"{TYPE_NAMES[a]} to {TYPE_NAMES[b]}" for a, results in RESULTS.items() for b in results)
         raise InputError(f"there is no product of {x.dtype} and {weight.dtype} to {dtype or 'any type'}; try {known}")
@@ -46,7 +47,7 @@ def reference(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Te
     if dtype != torch.int32:
         widens = dtype != x.dtype and x.numel() > 0 and not needs_gradient(x, weight)
         if widens and is_nvidia(x.device) and card(x.device).sm >= TENSOR_CORE_SM[x.dtype]:
-            # cuBLAS on the tensor cores, which truncate their FP32 sums: about 1e-9 of the result for each term.
+            # Tensor cores truncate their FP32 sums, by about 1e-9 of the result a term. cuBLAS does so as we do.
             return torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=dtype).view(*x.shape[:-1], len(weight))
         return F.linear(x.to(dtype), weight.to(dtype))
     # FP32 sums 256 products of bytes exactly, and every device has a fast FP32 product.
@@ -57,7 +58,7 @@ def reference(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Te
 
 
 def _padded(matrix: Tensor, rows: int) -> Tensor:
-    """Returns the matrix with aligned rows, in a multiple of `rows`. Zeros add nothing to the sums."""
+    """Pads the matrix with zeros until its rows are aligned, and their number is a multiple of `rows`."""
     if has_aligned_rows(matrix) and len(matrix) % rows == 0:
         return matrix
     count, depth = matrix.shape
@@ -77,7 +78,7 @@ def launch(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tenso
     return main_loops.multiply(rows, padded, Plain(), library, dtype)[:, : len(weight)].contiguous().view(shape)
 
 
-def _plain(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _in_torch(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == torch.float64 or x.dtype == dtype:
         return x @ weight.T
     if x.dtype == torch.uint8:
@@ -127,6 +128,6 @@ gemm = Op(
         _case("qkv at 1024x1024", (4128, 3840), 11_520, large=True),
         Case("past 2^31", _past_2_to_the_31, huge=True, only=lambda variant: variant.dtype == torch.int8),
     ),
-    _plain,
+    _in_torch,
     cost=product_cost,
 )

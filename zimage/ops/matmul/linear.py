@@ -9,7 +9,7 @@ from torch import Tensor
 from zimage.errors import InputError
 from zimage.formats.codec import encode
 from zimage.formats.tensor import QuantizedTensor
-from zimage.ops.core.cases import Case, OperandMaker, beyond_fp16
+from zimage.ops.core.cases import Case, OperandMaker, has_fp32_range
 from zimage.ops.core.launching import HALF_TYPES
 from zimage.ops.core.op import Cost, Op, require
 from zimage.ops.core.operands import Operand
@@ -23,7 +23,7 @@ class Plain(main_loops.Epilogue):
 
 def _codes(x: Operand) -> tuple[Tensor, Tensor]:
     if isinstance(x, Tensor) or x.scale is None or x.scale.shape != (x.shape[0], 1) or x.data.shape != x.shape:
-        raise InputError("a quantised product takes two matrices of int8 or fp8, by row; or dequantise the operand")
+        raise InputError("both operands must be int8 or fp8 matrices with one scale a row; otherwise dequantise them")
     return x.data, x.scale
 
 
@@ -48,9 +48,9 @@ def _product_of_codes(a: Tensor, b: Tensor) -> Tensor:
 
 
 def reference(x: Operand, weight: Operand, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-    """Returns `scale` times x: [tokens, depth] times weight: [features, depth] transposed, with FP32 sums.
+    """Returns `scale * x @ weight.T`, with FP32 sums. x: [tokens, depth]. weight: [features, depth].
 
-    The result is in `dtype`, or else the type of x. Both operands may be of eight bits, with a scale a row.
+    The result is in `dtype`, or else the type of x. Both operands may be eight-bit, with one scale a row.
     """
     dtype = dtype or x.dtype
     if isinstance(x, QuantizedTensor) or isinstance(weight, QuantizedTensor):
@@ -59,7 +59,7 @@ def reference(x: Operand, weight: Operand, scale: float = 1.0, dtype: torch.dtyp
         return _product_of_codes(a, b).mul_(a_scales).mul_(scale * b_scales.T).to(dtype)
     if x.dtype == weight.dtype == dtype and scale == 1:
         return F.linear(x, weight)
-    # A row of length 1 gives products no larger than the weights' rows are long, so none overflows FP16.
+    # Each row of x is scaled to length 1. No product then exceeds the length of a weight's row, so none overflows FP16.
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).clamp_min(1e-20)
     unit = torch.div(x, length, out=torch.empty_like(x, dtype=weight.dtype))
     product = F.linear(unit, weight)
@@ -89,7 +89,7 @@ def product_case(name: str, tokens: int, depth: int, rows: int, size: float = 1,
     def arguments(make: OperandMaker) -> tuple[object, ...]:
         return product_operands(make, tokens, depth, rows, size, strided)
 
-    return Case(name, arguments, large=tokens * depth * rows > 1 << 32, only=lambda v: size < 1e3 or beyond_fp16(v))
+    return Case(name, arguments, large=tokens * depth * rows > 1 << 32, only=lambda v: size < 1e3 or has_fp32_range(v))
 
 
 AWKWARD_PRODUCTS = (
@@ -106,7 +106,7 @@ def fp16_case(name: str, arguments: Callable[[OperandMaker], tuple[object, ...]]
     return Case(name, arguments, only=lambda variant: variant.dtype == torch.float16)
 
 
-def _plain(x: Tensor, weight: Tensor, scale: float = 1, *_: object) -> Tensor:
+def _in_torch(x: Tensor, weight: Tensor, scale: float = 1, *_: object) -> Tensor:
     return F.linear(x, weight) if scale == 1 else scale * F.linear(x, weight)
 
 
@@ -124,6 +124,6 @@ linear = Op(
             "from FP16 to BF16", lambda make: (*product_operands(make, 40, 128, 144, 500), 256.0, torch.bfloat16)
         ),
     ),
-    plain=_plain,
+    in_torch=_in_torch,
     cost=product_cost,
 )

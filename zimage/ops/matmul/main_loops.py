@@ -73,7 +73,7 @@ class GemmSchedule(ctypes.Structure):
 
 
 class Epilogue(ctypes.Structure):
-    """The fields of the struct with the subclass's name in epilogues.cuh."""
+    """A subclass has the name and the fields of a struct in epilogues.cuh."""
 
     op: str
     gated = False
@@ -82,6 +82,7 @@ class Epilogue(ctypes.Structure):
 
 @functools.cache
 def _source(epilogue: type[Epilogue], operand: torch.dtype, result: torch.dtype, tile: Tile | None) -> Source:
+    """Returns the Hopper main loop for this tile or, with no tile, the mma.sync loop."""
     macros: dict[str, Any] = {"EPILOGUE": epilogue.__name__, "ENTRY": epilogue.op}
     macros |= {"OPERAND": OPERANDS[operand], "RESULT": TYPE_NAMES[result], "SLAB_ROWS": SLAB_ROWS, "SLABS": SLABS}
     if tile is None:
@@ -104,7 +105,7 @@ def sources(
 
 
 def projection_sources(epilogue: type[Epilogue], ends_branch: bool = False) -> dict[Variant, tuple[Source, ...]]:
-    """Returns the variants of the model's products. One that ends a branch also takes FP16 to BF16."""
+    """Returns the variants of the model's products. The last product of a branch can also turn FP16 into BF16."""
     variants: dict[Variant, tuple[Source, ...]] = {Variant(torch.float32): ()}
     for dtype in HALF_TYPES:
         results = dict.fromkeys([dtype, torch.bfloat16] if ends_branch else [dtype])
@@ -123,11 +124,11 @@ def multiply(
     dtype: torch.dtype | None = None,
     scale: float = 1,
 ) -> Tensor:
-    """x: [tokens, depth], weight: [rows, depth]. `library` is the kernel's rival, if one computes the same."""
+    """x: [tokens, depth], weight: [rows, depth]. `library` computes the same with cuBLAS, if that can."""
     require(len(x.shape) == len(weight.shape) == 2 and x.shape[1] == weight.shape[1], "the shapes differ")
     require(weight.shape[0] % (16 if epilogue.gated else 8) == 0, "the width is not a multiple of 8")
-    a, a_scales = _scaled(x)
-    b, b_scales = _scaled(weight)
+    a, a_scales = _data_and_scales(x)
+    b, b_scales = _data_and_scales(weight)
     require_rows(a, a, b)
     (tokens, depth), rows = a.shape, b.shape[0]
     require(card(a.device).sm >= TENSOR_CORE_SM[a.dtype], f"the card has no tensor cores for {a.dtype}")
@@ -137,26 +138,29 @@ def multiply(
         features = rows // 2 if epilogue.gated else rows
         out = a.new_empty((tokens, features), dtype=dtype or x.dtype)
         problem = Problem(out.data_ptr(), address(a_scales), address(b_scales), scale, tokens, features, depth)
-        (_wgmma if on_hopper(a.device) else _mma_sync)(a, b, problem, epilogue, out.dtype)
+        main_loop = _wgmma if on_hopper(a.device) else _mma_sync
+        main_loop(a, b, problem, epilogue, out.dtype)
         return out
 
     policy = current_policy()
     if not library or a_scales is not None or policy.demand:
         return ours()
-    if scale == 1:  # With a scale the library needs more passes, which small products do not repay.
+    if scale == 1:  # With a scale the library needs more passes, and then loses on small products too.
         require(tokens >= MIN_TOKENS, f"cuBLAS is faster below {MIN_TOKENS} tokens")
     if tokens >= MIN_TOKENS and policy.autotune and not on_hopper(a.device):
-        shape = f"{epilogue.op}-{OPERANDS[a.dtype]}-{rows}x{depth}-{1 << tokens.bit_length() - 1}"
+        power_of_two = 1 << (tokens.bit_length() - 1)
+        shape = f"{epilogue.op}-{OPERANDS[a.dtype]}-{rows}x{depth}-{power_of_two}"
         require(autotune.kernel_wins(a.device, shape, ours, library), "cuBLAS measured faster on this card")
     return ours()
 
 
-def _scaled(x: Operand) -> tuple[Tensor, Tensor | None]:
+def _data_and_scales(x: Operand) -> tuple[Tensor, Tensor | None]:
     if isinstance(x, Tensor):
         return x, None
     scale = x.scale
     require(x.mode in CODE_TYPES and x.data.dtype == CODE_TYPES[x.mode], "the operands are not of eight bits")
-    require(scale is not None and scale.shape == (x.shape[0], 1) and scale.is_contiguous(), "no scale is a row's")
+    by_row = scale is not None and scale.shape == (x.shape[0], 1) and scale.is_contiguous()
+    require(by_row, "an operand does not have one scale for each row")
     require(scale is not None and (scale.dtype, scale.device) == (torch.float32, x.device), "the scales are not FP32")
     return x.data, scale
 
@@ -182,10 +186,10 @@ def _matrix(tensor: Tensor) -> Matrix:
 
 
 def _mma_sync(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
-    own = card(x.device)
+    gpu = card(x.device)
     depth_bytes = problem.depth * x.itemsize
-    tiling = choose_tiling(problem.tokens, weight.shape[0], depth_bytes, own.multiprocessors)
-    if own.sm < 80:  # Its blocks take one job each.
+    tiling = choose_tiling(problem.tokens, weight.shape[0], depth_bytes, gpu.multiprocessors)
+    if gpu.sm < 80:  # SM75 has too few registers for a block to take more than one job.
         tiling = tiling._replace(whole_waves=1)
     full_rows = problem.tokens // tiling.height
     problem.band = band_rows(max(1, full_rows) * tiling.height, depth_bytes, tiling.height)
@@ -195,7 +199,7 @@ def _mma_sync(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, d
         arrivals = x.new_zeros(split_tiles, dtype=torch.int32)
     counts = tiling.height, full_rows, tiling.whole_tiles, tiling.splits, tiling.wave, tiling.whole_waves
     schedule = GemmSchedule(address(partials), address(arrivals), *counts)
-    shared_bytes = SM80_SHARED_BYTES if own.sm >= 80 else SM75_SHARED_BYTES
+    shared_bytes = SM80_SHARED_BYTES if gpu.sm >= 80 else SM75_SHARED_BYTES
     kernel(_source(type(epilogue), x.dtype, dtype, None), epilogue.op, x.device, shared_bytes)(
         tiling.blocks, SM75_THREADS, _matrix(x), _matrix(weight), problem, schedule, epilogue
     )

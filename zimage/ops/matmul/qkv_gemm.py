@@ -9,7 +9,8 @@ from zimage.ops.core.op import Op, require
 from zimage.ops.core.operands import Operand, tensors_in
 from zimage.ops.matmul import main_loops
 from zimage.ops.matmul.linear import fp16_case, linear, product_cost, product_operands
-from zimage.ops.qk_norm_rope import Heads, plain, qk_norm_rope, require_tables
+from zimage.ops.qk_norm_rope import Heads, qk_norm_rope, require_tables
+from zimage.ops.qk_norm_rope import in_torch as qk_norm_rope_in_torch
 
 
 class QkNormRope(main_loops.Epilogue):
@@ -24,7 +25,8 @@ class QkNormRope(main_loops.Epilogue):
     normalises = True
 
 
-def _scaled(heads: Heads, scale: float) -> Heads:
+def _with_scaled_eps(heads: Heads, scale: float) -> Heads:
+    """A norm gives the same result for `scale * x` as for x if its eps is multiplied by `scale ** 2`."""
     return heads._replace(eps=heads.eps * scale**2)
 
 
@@ -35,25 +37,27 @@ def reference(
 
     The product is multiplied by `scale`. The norms undo that, so only v keeps it.
     """
-    return qk_norm_rope(linear(x, weight, scale), norm_weights, turns, _scaled(heads, scale))
+    return qk_norm_rope(linear(x, weight, scale), norm_weights, turns, _with_scaled_eps(heads, scale))
 
 
 def launch(
     x: Operand, weight: Operand, norm_weights: Tensor, turns: Tensor, heads: Heads, scale: float = 1.0
 ) -> Tensor:
-    require(heads.dim == 128 and not heads.half_split, "the epilogue is for heads of 128 that rotate neighbours")
+    require(heads.dim == 128 and not heads.half_split, "the kernel is for heads of 128 whose RoPE pairs neighbours")
     require(weight.shape[0] == heads.width, "the shapes differ")
     require_tables(tensors_in(x)[0], norm_weights, turns, heads)
     widths = heads.queries * heads.dim, heads.keys * heads.dim
-    epilogue = QkNormRope(norm_weights.data_ptr(), turns.data_ptr(), *widths, _scaled(heads, scale).eps)
+    epilogue = QkNormRope(norm_weights.data_ptr(), turns.data_ptr(), *widths, _with_scaled_eps(heads, scale).eps)
     return main_loops.multiply(
         x, weight, epilogue, lambda: reference(x, weight, norm_weights, turns, heads, scale), scale=scale
     )
 
 
-def _plain(x: Tensor, weight: Tensor, norm_weights: Tensor, rope: Tensor, heads: Heads, scale: float = 1) -> Tensor:
+def _in_torch(x: Tensor, weight: Tensor, norm_weights: Tensor, rope: Tensor, heads: Heads, scale: float = 1) -> Tensor:
     product = x @ weight.T
-    return plain(product if scale == 1 else scale * product, norm_weights, rope, _scaled(heads, scale))
+    return qk_norm_rope_in_torch(
+        product if scale == 1 else scale * product, norm_weights, rope, _with_scaled_eps(heads, scale)
+    )
 
 
 def _case(name: str, tokens: int, depth: int, queries: int, keys: int, eps: float = 1e-5) -> Case:
@@ -83,7 +87,7 @@ qkv_gemm = Op(
         _case("several waves of shallow tiles", 2500, 72, 11, 11),
         fp16_case("scaled", lambda make: (*_case("", 40, 128, 2, 2, eps=0.5).arguments(make), 1 / 256)),
     ),
-    plain=_plain,
+    in_torch=_in_torch,
     roundings=2,
     cost=product_cost,
 )

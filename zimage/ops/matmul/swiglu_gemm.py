@@ -28,7 +28,7 @@ def launch(x: Operand, weight: Operand, scale: float = 1.0) -> Tensor:
     return main_loops.multiply(x, weight, SwiGlu(), lambda: reference(x, weight, scale), scale=scale)
 
 
-def _plain(x: Tensor, weight: Tensor, scale: float = 1) -> Tensor:
+def _in_torch(x: Tensor, weight: Tensor, scale: float = 1) -> Tensor:
     gate, up = F.linear(x, weight).chunk(2, dim=-1)
     return F.silu(gate) * up if scale == 1 else scale * F.silu(gate) * up
 
@@ -45,7 +45,7 @@ swiglu_gemm = Op(
         *AWKWARD_PRODUCTS,
         fp16_case("scaled", lambda make: (*product_operands(make, 40, 128, 144, 100), 1 / 256)),
     ),
-    plain=_plain,
+    in_torch=_in_torch,
     roundings=5,
     cost=product_cost,
 )

@@ -24,10 +24,15 @@ TILE_OVERHEAD = 16
 
 @functools.cache
 def tiles_for(operand_bytes: int, normalises: bool = False) -> tuple[Tile, ...]:
-    """wgmma takes bytes only in multiples of 16 tokens. Their scales and a norm leave no registers for the widest."""
+    """Returns the tiles that a product can use.
+
+    With eight-bit operands, wgmma takes only multiples of 16 tokens. If the epilogue also normalises, there are too few
+    registers for the widest tile.
+    """
     if operand_bytes == 2:
         return TILES
-    return tuple(tile for tile in (TILES[:-1] if normalises else TILES) if tile.tokens % 16 == 0)
+    fitting = TILES[:-1] if normalises else TILES
+    return tuple(tile for tile in fitting if tile.tokens % 16 == 0)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,18 +49,20 @@ def choose_tile(tokens: int, weight_rows: int, multiprocessors: int, tiles: tupl
 def band_rows(tokens: int, depth_bytes: int, row_tokens: int) -> int:
     """Returns how many rows of tiles, each `row_tokens` high, are finished together. The bands are of equal height."""
     rows = ceil_div(tokens, row_tokens)
-    return ceil_div(rows, ceil_div(rows, max(4, BAND_BYTES // (depth_bytes * row_tokens))))
+    most_rows = max(4, BAND_BYTES // (depth_bytes * row_tokens))
+    bands = ceil_div(rows, most_rows)
+    return ceil_div(rows, bands)
 
 
 # The mma.sync loop's tiles have up to STRIPS strips of STRIP tokens, and advance by STEP_BYTES.
 STRIP = 32
 STRIPS = 4
 STEP_BYTES = 64
-# A split has whole laps of the four stages.
+# A lap is one step for each of the four stages. The depth is split only between laps.
 LAP_STEPS = 4
 MAX_SPLITS = 4
 # Costs are in units of one strip's step, and are fitted to INT8 on an H100.
-# A step also copies the weights, and a block also starts and ends.
+# Each step also copies the weights, and each block also has to start and end.
 STEP_OVERHEAD = 3
 BLOCK_OVERHEAD = 30
 EPILOGUE_PER_STRIP = 5
@@ -65,13 +72,16 @@ PARTIALS_PER_STRIP = 3
 
 class Tiling(NamedTuple):
     height: int
+    """The tokens in a tile."""
     tiles: int
     whole_tiles: int
-    """Those after these are split along the depth."""
+    """The number of tiles that one block computes alone. The later ones are split along the depth."""
     splits: int
+    """The number of blocks that share a split tile."""
     wave: int
+    """The number of blocks that run at once."""
     whole_waves: int
-    """So many times `wave` tiles go to blocks that stay for all of them."""
+    """Each of the first `wave` blocks computes this many tiles in turn. Any other block has one job."""
 
     @property
     def blocks(self) -> int:
@@ -84,7 +94,7 @@ def _laps(depth_bytes: int) -> int:
 
 
 def tilings(tokens: int, weight_rows: int, depth_bytes: int, multiprocessors: int) -> list[Tiling]:
-    """Returns the mma.sync loop's candidates: each height whole, or with its last wave or its short tiles split."""
+    """Returns the mma.sync loop's candidates. At each height it splits nothing, the last wave, or the short tiles."""
     candidates, columns = [], ceil_div(weight_rows, WEIGHT_ROWS)
     for height in range(STRIPS * STRIP, 0, -STRIP):
         tiles = ceil_div(tokens, height) * columns
