@@ -171,7 +171,7 @@ def test_bad_input(x, mode, options, message):
 
 
 def test_bytes_that_do_not_fit_the_shape():
-    with pytest.raises(InputError, match=r"is 68 of torch.uint8, not 67"):
+    with pytest.raises(InputError, match=r"needs 68 of torch.uint8, but the data is 67"):
         from_blocks(torch.zeros(67, dtype=torch.uint8), "q8_0", (2, 32))
 
 

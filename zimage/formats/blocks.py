@@ -18,7 +18,7 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 class BlockFormat:
     values: int
     fields: tuple[int, ...]
-    """The bytes of each of a block's fields, which `decode` takes and `encode` returns in that order."""
+    """The size in bytes of each field of a block, in the order that `decode` takes and `encode` returns."""
     decode: Callable[..., Tensor]
     encode: Callable[[Tensor], list[Tensor]] | None = None
 
@@ -38,18 +38,19 @@ def _read_half(field: Tensor) -> Tensor:
 def _write_half(x: Tensor) -> Tensor:
     if has_values(x) and x.half().isinf().any():
         raise InputError(
-            f"a block needs a scale or minimum of {x.abs().max():g}, but this format's end at 65504; try int8 or mxfp4"
+            f"a block needs a scale or minimum of {x.abs().max():g}, but this format stores those in FP16, "
+            "which ends at 65504; try int8 or mxfp4"
         )
     return x.new_empty(x.shape, dtype=torch.float16).copy_(x).view(torch.uint8)  # An empty x may have strides of 0.
 
 
 def _inverse(scale: Tensor) -> Tensor:
-    """ggml multiplies by this rather than dividing, and the ties depend on it."""
+    """ggml multiplies by the inverse instead of dividing, which decides how ties round."""
     return scale.reciprocal().nan_to_num(posinf=0, neginf=0)
 
 
 def _peak(x: Tensor) -> Tensor:
-    """Returns the first value of the largest size, with its sign."""
+    """Returns each block's value that is furthest from 0, with its sign. In a tie, it is the first."""
     return x.gather(1, x.abs().argmax(1, keepdim=True))
 
 
@@ -61,7 +62,7 @@ def _encode_q8_0(x: Tensor) -> list[Tensor]:
 
 
 def _write_codes(units: Tensor, bits: int) -> list[Tensor]:
-    """Returns any fifth bits, then the nibbles."""
+    """Returns the field of low nibbles, preceded in a five-bit format by the field of fifth bits."""
     codes = units.clamp(0, (1 << bits) - 1).to(torch.uint8)
     nibbles = pack(codes, 4, 16)
     return [pack(codes >> 4, 1, 1), nibbles] if bits == 5 else [nibbles]
@@ -69,22 +70,24 @@ def _write_codes(units: Tensor, bits: int) -> list[Tensor]:
 
 def _read_codes(*fields: Tensor) -> Tensor:
     nibbles = unpack(fields[-1], 4, 16)
-    return (nibbles if len(fields) == 1 else nibbles | unpack(fields[0], 1, 1) << 4).float()
+    if len(fields) == 1:
+        return nibbles.float()
+    return (nibbles | (unpack(fields[0], 1, 1) << 4)).float()
 
 
 def _encode_centred(bits: int, x: Tensor) -> list[Tensor]:
-    middle = 1 << bits - 1
+    middle = 2 ** (bits - 1)
     scale = exact_quotient(_peak(x), -middle)
     return [_write_half(scale), *_write_codes(x * _inverse(scale) + (middle + 0.5), bits)]
 
 
 def _decode_centred(bits: int, scale: Tensor, *codes: Tensor) -> Tensor:
-    return _read_half(scale) * (_read_codes(*codes) - (1 << bits - 1))
+    return _read_half(scale) * (_read_codes(*codes) - 2 ** (bits - 1))
 
 
 def _encode_ranged(bits: int, x: Tensor) -> list[Tensor]:
     least, most = x.aminmax(dim=1, keepdim=True)
-    least = torch.where(x.signbit().any(1, keepdim=True), -least.abs(), least)  # Every device puts -0 below 0.
+    least = torch.where(x.signbit().any(1, keepdim=True), -least.abs(), least)  # So -0 is below 0 on any device.
     scale = exact_quotient(most - least, (1 << bits) - 1)
     return [_write_half(scale), _write_half(least), *_write_codes((x - least) * _inverse(scale) + 0.5, bits)]
 
@@ -100,12 +103,12 @@ def _encode_iq4_nl(x: Tensor) -> list[Tensor]:
 
 
 def _from_e8m0(exponent: Tensor) -> Tensor:
-    """2 ** (exponent - 127), built from its bits. The least is subnormal."""
+    """Returns 2 ** (exponent - 127), built from its bits. For an exponent of 0 that is a subnormal float."""
     return (exponent.int() << 23).clamp_min(1 << 22).view(torch.float32)
 
 
 def _encode_mxfp4(x: Tensor) -> list[Tensor]:
-    # The block's largest exponent becomes that of E2M1's largest values, 2.
+    # The scale is 2 ** (e - 2), where e is the block's largest exponent, since E2M1's own largest exponent is 2.
     exponent = ((x.abs().amax(1, keepdim=True).view(torch.int32) >> 23) - 2).clamp_min(0).to(torch.uint8)
     return [exponent, pack(to_e2m1(x / _from_e8m0(exponent)), 4, 16)]
 
@@ -126,9 +129,13 @@ def _decode_q3_k(high: Tensor, low: Tensor, factors_low: Tensor, factors_high: T
 
 
 def _decode_q4_k_or_q5_k(scale: Tensor, offset: Tensor, a: Tensor, b: Tensor, c: Tensor, *codes: Tensor) -> Tensor:
-    """Of eight 6-bit scales, `a` has four and the top bits of the rest, whose low bits are in `c`. Offsets use `b`."""
-    scales = torch.cat([a & 63, a >> 6 << 4 | c & 15], dim=1)
-    offsets = torch.cat([b & 63, b >> 6 << 4 | c >> 4], dim=1)
+    """A block has eight scales and eight offsets of 6 bits each, in three fields of four bytes. For j from 0 to 3:
+
+    scale[j] = a[j] & 63, and scale[4 + j] has the top two bits of a[j] above the low nibble of c[j].
+    offset[j] = b[j] & 63, and offset[4 + j] has the top two bits of b[j] above the high nibble of c[j].
+    """
+    scales = torch.cat([a & 63, ((a >> 6) << 4) | (c & 15)], dim=1)
+    offsets = torch.cat([b & 63, ((b >> 6) << 4) | (c >> 4)], dim=1)
     nibbles = unpack(codes[-1], 4, 32)
     whole = nibbles if len(codes) == 1 else nibbles | unpack(codes[0], 1, 32) << 4
     return _by_runs(whole, _read_half(scale) * scales, _read_half(offset) * offsets)

@@ -1,4 +1,4 @@
-"""Every mode's way there and back. The kernels give the same bits."""
+"""Encodes and decodes every quantised mode in PyTorch. The kernels give the same bits."""
 
 from collections.abc import Sequence
 
@@ -38,16 +38,19 @@ def scale_axes(x: Tensor, mode: str, by: str | None, axis: int | None, group_siz
     by = by or ("channel" if group_size is None else "group")
     if by not in ("tensor", "channel", "group"):
         raise InputError(f"by={by!r} is not known; try tensor, channel or group")
-    if (group_size is not None) != (by == "group") or (axis is not None and by != "channel"):
-        raise InputError(
-            f"by={by!r} does not suit these arguments: `axis` is for channel, and group needs `group_size`"
-        )
+    if by == "group" and group_size is None:
+        raise InputError("by='group' needs `group_size`")
+    if by != "group" and group_size is not None:
+        raise InputError(f"`group_size` is for by='group', but by is {by!r}; leave one of them out")
+    if by != "channel" and axis is not None:
+        raise InputError(f"`axis` is for by='channel', but by is {by!r}; leave one of them out")
     if axis is not None and not -x.ndim <= axis < x.ndim:
-        raise InputError(f"axis {axis} is not one of a tensor of shape {list(x.shape)}")
-    axes = list(range(x.ndim + (group_size is not None)))
+        raise InputError(f"a tensor of shape {list(x.shape)} has no axis {axis}")
+    axes = list(range(x.ndim + 1 if by == "group" else x.ndim))
     if axis is not None:
         del axes[axis]
-    return axes if axis is not None or by == "tensor" else axes[-1:]
+        return axes
+    return axes if by == "tensor" else axes[-1:]
 
 
 def encode(
@@ -70,10 +73,11 @@ def encode(
 
 
 def encode_scaled(x: Tensor, mode: str, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """x is FP32, and its `axes` share a scale."""
+    """Returns the INT8 or FP8 codes of x, which is FP32, and their scales. The values along `axes` share a scale."""
     scale = exact_quotient(_largest(x, axes), LARGEST_CODES[mode])
     units = in_units(x, scale)
-    return units.round().clamp(-127, 127).to(torch.int8) if mode == "int8" else to_e4m3(units), scale
+    codes = units.round().clamp(-127, 127).to(torch.int8) if mode == "int8" else to_e4m3(units)
+    return codes, scale
 
 
 def decode(q: QuantizedTensor) -> Tensor:
@@ -102,10 +106,12 @@ def as_scaled(codes: Tensor, scale: Tensor) -> Tensor:
 
 
 def _largest(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Returns the peak over `axes`, which stay as axes of 1. torch reads no axes as all, and refuses empty ones."""
-    if not axes:
+    """Returns the largest absolute value over `axes`, which stay as axes of size 1."""
+    if not axes:  # torch would take that to mean all axes.
         return x.abs()
-    return x.abs().amax(tuple(axes), keepdim=True) if x.numel() else x.sum(tuple(axes), keepdim=True)
+    if not x.numel():  # amax refuses an empty axis, where a sum gives zeros.
+        return x.sum(tuple(axes), keepdim=True)
+    return x.abs().amax(tuple(axes), keepdim=True)
 
 
 def _nvfp4(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 PERIOD = 1 << 24
-# These shares of the period are far from every simple fraction, so any rows and columns get an even spread.
+# As fractions of the period, these are far from every simple ratio, so any patch of a matrix gets an even spread.
 ROW_STRIDE, COLUMN_STRIDE = 12_664_745, 9_560_333
 EXPONENT_BITS = 0x7F800000
 
@@ -17,7 +17,7 @@ def dither(like: Tensor, first_row: int) -> Tensor:
 
 
 def faint_share(dtype: torch.dtype) -> float:
-    """Rounding to the nearest value loses over a twentieth of a change that is less than this share of its base."""
+    """A change is faint if it is less than this share of its base. Plain rounding would lose over 5% of it."""
     return torch.finfo(dtype).eps / 2
 
 
@@ -28,8 +28,9 @@ def rounded_sum(base: Tensor, changed: Tensor, dtype: torch.dtype, first_row: in
     change, numbers = changed - base, torch.finfo(dtype)
     size = change.norm(dim=1, keepdim=True)
     faint = (size > 0) & (size < faint_share(dtype) * base.norm(dim=1, keepdim=True))
-    # The change is kept against the rounded base, which is what the picture without it has.
+    # The change is added to the rounded base, since that is the weight that the picture has without it.
     target = change.add_(base.to(dtype).float())
+    # `step` is the distance between neighbouring values of `dtype` at each target.
     step = (target.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp_min_(numbers.tiny)
     step *= numbers.eps
     target.div_(step).add_(dither(base, first_row)).round_().mul_(step).clamp_(numbers.min, numbers.max)

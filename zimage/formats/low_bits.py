@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# A row has all its values' low bits, and then all their high bits. Within a byte, the first value is lowest.
+# For each width of a value, its (low, high) bits. A row holds the low bits of all its values, and then their high
+# bits. Within a byte, earlier values take the lower bits.
 PLANES = {3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2)}
 
 

@@ -8,35 +8,42 @@ E4M3_MAX = 448.0
 
 
 def has_values(x: Tensor) -> bool:
-    """A tensor has none while `torch.compile` works out shapes, and then nothing can be checked."""
+    """Returns False for the fake tensors with which `torch.compile` works out shapes. Those cannot be checked."""
     return x.untyped_storage().device.type != "meta"
 
 
 def unpack(data: Tensor, bits: int, run: int) -> Tensor:
-    """[..., bytes] to [..., fields]. Each `run` of bytes gives all its lowest fields, then the next higher."""
+    """Splits [..., bytes] into [..., fields] of `bits` bits.
+
+    Within each `run` of bytes, field j is in byte j % run, from bit (j // run) * bits upwards.
+    """
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return (data.unflatten(-1, (data.shape[-1] // run, 1, run)) >> shifts & (1 << bits) - 1).flatten(-3)
+    runs = data.unflatten(-1, (data.shape[-1] // run, 1, run))
+    return ((runs >> shifts) & (2**bits - 1)).flatten(-3)
 
 
 def pack(fields: Tensor, bits: int, run: int) -> Tensor:
     """This is the inverse of `unpack`. Bits above `bits` are dropped."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)[:, None]
     runs = fields.unflatten(-1, (fields.shape[-1] // (len(shifts) * run), len(shifts), run))
-    return ((runs & (1 << bits) - 1) << shifts).sum(-2, dtype=torch.uint8).flatten(-2)
+    return ((runs & (2**bits - 1)) << shifts).sum(-2, dtype=torch.uint8).flatten(-2)
 
 
 def exact_quotient(x: Tensor, divisor: float) -> Tensor:
-    """`x / divisor`. Given a plain number, CUDA would multiply by its inverse, which rounds otherwise."""
+    """Returns `x / divisor`. Given a plain number, CUDA would multiply by its inverse, which rounds differently."""
     return x / x.new_full((), divisor)
 
 
 def in_units(x: Tensor, scale: Tensor) -> Tensor:
-    """`x / scale`, where a scale of 0 leaves zeros."""
+    """Returns `x / scale`, or 0 where the scale is 0."""
     return torch.where(scale == 0, 0, x / scale)
 
 
 def _on_device(table: tuple[float, ...], device: torch.device) -> Tensor:
-    """A CUDA graph forbids a copy from the host, and a table kept from its capture would have no values yet."""
+    """Builds the table on the device each time, so that it works inside a CUDA graph.
+
+    A capture forbids a copy from the host, and a table cached during a capture would have no values until the replay.
+    """
     return torch.cat([torch.full([1], value, dtype=torch.float32, device=device) for value in table])
 
 

@@ -1,4 +1,4 @@
-"""The block Hadamard rotation that spreads outliers before eight bits are taken. It is ComfyUI's `convrot`."""
+"""The block Hadamard rotation that spreads outliers before a row is quantised. It is ComfyUI's `convrot`."""
 
 import functools
 
@@ -9,12 +9,15 @@ GROUPS = (256, 64, 16, 4, 1)
 
 
 def group_for(mode: str, depth: int) -> int:
-    """Returns the largest that divides the rows. FP8 holds outliers by itself, and is less exact when rotated."""
+    """Returns the largest group that divides `depth`. FP8 gets 1, no rotation, since it is less exact when rotated."""
     return 1 if mode == "fp8" else next(group for group in GROUPS if depth % group == 0)
 
 
 def hadamard(group: int, like: Tensor) -> Tensor:
-    """It is symmetric and its own inverse, but not Sylvester's: each factor has its -1 on the anti-diagonal."""
+    """Returns a Kronecker power of a 4x4 matrix that is -1/2 on the anti-diagonal and 1/2 elsewhere.
+
+    It is symmetric and its own inverse, but it is not Sylvester's matrix.
+    """
     factor = 0.5 - torch.eye(4, dtype=like.dtype, device=like.device).flip(0)
     return functools.reduce(torch.kron, [factor] * (group.bit_length() // 2), like.new_ones(1, 1))
 

@@ -1,4 +1,4 @@
-"""A tensor in fewer bits."""
+"""`QuantizedTensor`, and the modes that it can have."""
 
 import math
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ from zimage.formats.numbers import E4M3_MAX
 LARGEST_CODES = {"int8": 127.0, "fp8": E4M3_MAX}
 CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 NVFP4_BLOCK = 16
+# The other block formats can only be read.
 WRITTEN_BLOCKS = tuple(name for name, layout in BLOCK_FORMATS.items() if layout.encode)
 MODES = (*LARGEST_CODES, "nvfp4", *WRITTEN_BLOCKS)
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor:
-    """docs/quantization.md gives each mode's layout. `shape` and `dtype` are those of the original."""
+    """docs/quantization-library.md gives each mode's layout. `shape` and `dtype` are those of the original."""
 
     mode: str
     shape: torch.Size
@@ -62,5 +63,7 @@ def from_blocks(data: Tensor, mode: str, shape: Sequence[int], dtype: torch.dtyp
         raise InputError(f"mode {mode!r} is not a block format; try one of {', '.join(BLOCK_FORMATS)}")
     needed = math.prod(bytes_shape(shape, mode))
     if data.dtype != torch.uint8 or data.numel() != needed:
-        raise InputError(f"{list(shape)} in {mode} is {needed} of torch.uint8, not {data.numel()} of {data.dtype}")
+        raise InputError(
+            f"{list(shape)} in {mode} needs {needed} of torch.uint8, but the data is {data.numel()} of {data.dtype}"
+        )
     return QuantizedTensor(mode, torch.Size(shape), dtype, data.reshape(bytes_shape(shape, mode)))

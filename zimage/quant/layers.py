@@ -28,7 +28,7 @@ class QuantizedLinear(nn.Module):
         q = quantize_tensor(weight.index_fill(1, columns, 0), mode, **options)
         self.in_features, self.out_features, self.mode = linear.in_features, linear.out_features, mode
         self.bias = linear.bias
-        # Everything is held as bytes, which `model.half()` leaves alone. `like` is empty, and follows such casts.
+        # The buffers are integers, which `model.half()` leaves alone. `like` is an empty one that records such casts.
         self.register_buffer("like", weight.new_empty(0), persistent=False)
         self.layouts = {name: (tensor.dtype, tensor.shape) for name, tensor in q.tensors.items()}
         for name, tensor in q.tensors.items():
@@ -39,7 +39,7 @@ class QuantizedLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The dequantised weight, also for parents that read it instead of calling the layer."""
+        """The dequantised weight. Some parent modules read it instead of calling the layer."""
         tensors = {name: self.get_buffer(name).view(dtype).view(shape) for name, (dtype, shape) in self.layouts.items()}
         shape = torch.Size([self.out_features, self.in_features])
         weight = dequantize_tensor(QuantizedTensor(self.mode, shape, self.like.dtype, **tensors))
@@ -70,9 +70,12 @@ def quantize_model(
     skip = [skip] if isinstance(skip, str) else skip
     if unknown := [name for name in skip if name not in modules]:
         raise InputError(f"skip names {unknown}, which the model does not have; see model.named_modules()")
-    if outliers < 0 or (calibrate and not outliers):
-        raise InputError(f"outliers is {outliers}, but it must be 0 or more, and above 0 for `calibrate` to have a use")
-    # A weight that stays anyway, such as an embedding tied to the output layer, would only gain a second copy.
+    if outliers < 0:
+        raise InputError(f"outliers is {outliers}, but it must be 0 or more")
+    if calibrate and not outliers:
+        raise InputError("outliers is 0, but it must be above 0 for `calibrate`, which only chooses those columns")
+    # A layer is left alone if its weight is also used by a module that stays, such as a tied embedding. Quantising it
+    # would only add a second copy.
     staying = [inner for name in skip for inner in modules[name].modules()]
     staying += [inner for inner in modules.values() if type(inner) is not nn.Linear]
     kept = {weight for inner in staying for weight in inner.parameters(recurse=False)}
@@ -88,8 +91,9 @@ def quantize_model(
                 swapped[linear] = QuantizedLinear(linear, "int8" if mode == "w8a16" else mode, columns, **options)
             except InputError as error:
                 raise InputError(f"layer {name!r}: {error}. skip=[{name!r}] leaves it as it is") from None
-    for name in filter(None, linears):
-        module.set_submodule(name, swapped[linears[name]])
+    for name, linear in linears.items():
+        if name:  # The model itself has no name. If it is a linear layer, its replacement is returned.
+            module.set_submodule(name, swapped[linear])
     return swapped.get(module, module)
 
 

@@ -1,4 +1,4 @@
-"""A tensor in fewer bits, and back."""
+"""Quantises and dequantises a tensor."""
 
 from torch import Tensor
 
