@@ -2,7 +2,7 @@
 
 from zimage import ops
 
-# What a picture takes. These are compiled while the weights load.
+# The ops that drawing a picture calls. Their kernels are compiled while the weights load.
 PICTURE_OPS = (
     *(ops.rms_affine, ops.qkv_gemm, ops.attention, ops.linear, ops.swiglu_gemm, ops.conv, ops.group_norm),
     *(ops.qk_norm_rope, ops.swiglu, ops.silu, ops.add, ops.scale),

@@ -1,4 +1,4 @@
-"""ControlNet Union: a second run of the transformer's kind of block, whose outputs are added to its layers'."""
+"""ControlNet Union: a second stack of transformer blocks, whose outputs are added to the main stack's as hints."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,9 +20,13 @@ class ControlConfig:
     places: tuple[int, ...]
     """The transformer's layers that get a hint."""
     channels: int
-    """The control latent's; from version 2.0 on, also a mask's and the masked picture's."""
+    """The channels of the control latent. From version 2.0 on, they include a mask and the masked picture."""
     refining: Literal["plain", "by layers", "by refiners"]
-    """These are the ways of versions 1, 2.0 and 2.1."""
+    """How the control picture is refined.
+
+    Version 1 is "plain": its refiners give no hints. Version 2.0 is "by layers": its main blocks also refine, and give
+    hints to the transformer's refiners. Version 2.1 is "by refiners": its own refiners give those hints.
+    """
 
     @property
     def refiners(self) -> int:
@@ -36,7 +40,7 @@ class HintBlock:
         self.before = dense(weights, "before", config.dim, config.dim) if first else None
 
     def __call__(self, control: Tensor, main: Tensor, rope: Tensor, affine: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the control stream, which the first block starts from the main one, and the hint."""
+        """Returns the control stream and the hint. The first block adds the main stream to the control stream."""
         stream = Stream(project(control, *self.before).to(main.dtype), main) if self.before else Stream(control)
         control = self.block(stream, rope, affine).total(self.block.eps)
         return control, project(control, *self.after).to(main.dtype)
@@ -46,9 +50,12 @@ class ControlNet:
     def __init__(self, config: ControlConfig, weights: Weights) -> None:
         self.config, dit = config, config.dit
 
-        def blocks(name: str, count: int, hinting: bool = True) -> list[Any]:
-            makers = (partial(HintBlock, dit, not i) if hinting else partial(Block, dit) for i in range(count))
-            return [weights.layer(f"{name}.{index}", make) for index, make in enumerate(makers)]
+        def blocks(name: str, count: int, gives_hints: bool = True) -> list[Any]:
+            layers = []
+            for index in range(count):
+                build: Any = partial(HintBlock, dit, index == 0) if gives_hints else partial(Block, dit)
+                layers.append(weights.layer(f"{name}.{index}", build))
+            return layers
 
         self.modulation = Modulation(dit, weights, config.refiners + len(config.places))
         self.image_in = dense(weights, "image_in", dit.dim, PATCH * PATCH * config.channels)
@@ -66,18 +73,20 @@ class ControlNet:
                 control = block(Stream(control), rope[: len(image)], affine).total(eps)
                 refiner_hints.append(None)
         else:
-            run = (self.refiner, refiner_affines) if self.refiner else (self.layers, layer_affines)
-            for block, affine in zip(*run, strict=True):
+            blocks, block_affines = (self.refiner, refiner_affines) if self.refiner else (self.layers, layer_affines)
+            for block, affine in zip(blocks, block_affines, strict=True):
                 control, hint = block(control, image, rope[: len(image)], affine)
                 if len(refiner_hints) < len(dit.noise_refiner):
                     refiner_hints.append(ops.scale(hint, scale))
 
         def for_layers(refined: Stream, caption: Tensor) -> Iterator[Tensor | None]:
             stream, main = torch.cat([control, caption]), torch.cat([refined.total(eps), caption])
-            blocks = dict(zip(self.config.places, zip(self.layers, layer_affines, strict=True), strict=True))
             for place in range(len(dit.layers)):
-                if place in blocks:
-                    stream, hint = blocks[place][0](stream, main, rope, blocks[place][1])
-                yield ops.scale(hint, scale) if place in blocks else None
+                if place in self.config.places:
+                    index = self.config.places.index(place)
+                    stream, hint = self.layers[index](stream, main, rope, layer_affines[index])
+                    yield ops.scale(hint, scale)
+                else:
+                    yield None
 
         return Hints(refiner_hints, for_layers)

@@ -48,12 +48,12 @@ class DiTConfig:
 
     @property
     def max_caption_tokens(self) -> int:
-        """The image stands one position after the padded caption, which starts at 1."""
+        """On RoPE's first axis the padded caption has positions 1 to n, and the image has n + 1, which must fit."""
         return (self.rope_lengths[0] - 2) // TOKEN_MULTIPLE * TOKEN_MULTIPLE
 
 
 class Stream(NamedTuple):
-    """The residual stream `x + gate * rms(branch)`. The next norm does the sum, in its own pass."""
+    """The residual stream `x + gate * rms(branch)`. The sum is left to the next norm, which reads x anyway."""
 
     x: Tensor
     branch: Tensor | None = None
@@ -70,17 +70,17 @@ class Stream(NamedTuple):
     def plus(self, hint: Tensor | None, eps: float) -> "Stream":
         return self if hint is None else Stream(self.total(eps), hint)
 
-    def norm_for(self, reader: Projection, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
-        return reader.norm(self.x, scale, eps, self.branch, self.gate, dtype)
+    def norm_for(self, projection: Projection, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
+        return projection.norm(self.x, scale, eps, self.branch, self.gate, dtype)
 
 
 class Joined(NamedTuple):
-    """The image comes first, and then the caption. Their norms write side by side, so nothing is concatenated."""
+    """The image's tokens followed by the caption's. Their norms write into one tensor, which saves concatenating."""
 
     image: Stream
     caption: Stream
 
-    def norm_for(self, reader: Projection, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
+    def norm_for(self, projection: Projection, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
         split, dim = self.image.x.shape
         x = self.image.x.new_empty((split + len(self.caption.x), dim))
         y = torch.empty_like(x, dtype=dtype)
@@ -94,7 +94,7 @@ class Hints(NamedTuple):
 
     for_refiners: list[Tensor | None]
     for_layers: Callable[[Stream, Tensor], Iterable[Tensor | None]]
-    """It takes the refined picture and the caption. It yields each hint in its turn, so that one is held at a time."""
+    """Takes the refined picture and the caption, and yields the hints one by one, so that only one is in memory."""
 
 
 BlockCall = Callable[[Stream | Joined, Tensor, Tensor], Stream]
@@ -140,7 +140,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def embed(x: Tensor, weight: Tensor, bias: Tensor, pad: Tensor, dtype: torch.dtype) -> Tensor:
-    """Projects x and fills up with the learned pad token, which is attended like any other."""
+    """Projects x, and pads it to a multiple of 32 with the learned pad token, which attention does not mask."""
     out = weight.new_empty((padded(len(x)), len(weight)))
     torch.addmm(bias, x.to(weight.dtype), weight.T, out=out[: len(x)])
     out[len(x) :] = pad
@@ -161,6 +161,7 @@ class Modulation:
         """time: [steps, time_dim]. Returns each step's affines, [steps, blocks, 4, dim]."""
         affines = ops.add(ops.linear(time.to(self.dtype), self.weight), self.bias)
         affines = affines.view(len(time), *self.norms.shape)
+        # Rows 0 and 2 are the scales of the attention and the FFN, and rows 1 and 3 are their gates.
         affines[:, :, 0::2].add_(1)
         affines[:, :, 1::2].tanh_()
         return affines.mul_(self.norms)
@@ -194,7 +195,7 @@ class DiT:
         self.image_out = dense(weights, "image_out", patch_dim, dim)
 
     def refine_caption(self, text: Tensor) -> Tensor:
-        """It runs once a prompt. text: [tokens, text_dim]. Returns [padded tokens, dim]."""
+        """Runs once for each prompt. text: [tokens, text_dim]. Returns [padded tokens, dim]."""
         _, normed = ops.rms_affine(text.to(self.caption_pad), self.caption_norm, self.config.eps)
         stream = Stream(embed(normed, *self.caption_in, self.caption_pad, self.stream_dtype))
         rope = self.rope(len(stream.x))
@@ -229,12 +230,14 @@ class DiT:
         eps = self.config.eps
         embedded = embed(patches, *self.image_in, self.image_pad, self.stream_dtype)
         stream = Stream(embedded)
-        hints = control(embedded, rope) if control else Hints([None] * refiners, lambda *_: [None] * len(self.layers))
+        no_hints = Hints([None] * refiners, lambda *_: [None] * len(self.layers))
+        hints = control(embedded, rope) if control else no_hints
         del embedded
         for block, affine, hint in zip(self.noise_refiner, affines[:refiners], hints.for_refiners, strict=True):
             stream = block(stream, rope[: len(stream.x)], affine).plus(hint, eps)
         layers = zip(self.layers, affines[refiners:], hints.for_layers(stream, caption), strict=True)
         for index, (block, affine, hint) in enumerate(layers):
-            stream = block(stream if index else Joined(stream, Stream(caption)), rope, affine).plus(hint, eps)
+            # The caption joins the image at the first layer.
+            stream = block(Joined(stream, Stream(caption)) if index == 0 else stream, rope, affine).plus(hint, eps)
         _, y = ops.rms_affine(stream.x, final_scale, eps, stream.branch, stream.gate, centred_eps=FINAL_EPS)
         return project(y[:tokens], *self.image_out)

@@ -12,7 +12,7 @@ def padded(tokens: int) -> int:
 
 
 def patchify(latent: Tensor) -> Tensor:
-    """[channels, height, width] to [tokens, 4 * channels], row by row; a patch is ordered (row, column, channel)."""
+    """Turns [channels, height, width] into [tokens, 4 * channels]. Within a patch the order is row, column, channel."""
     channels, height, width = latent.shape
     patches = latent.reshape(channels, height // PATCH, PATCH, width // PATCH, PATCH).permute(1, 3, 2, 4, 0)
     return patches.reshape(-1, PATCH * PATCH * channels)
@@ -34,11 +34,16 @@ class Rope:
             self.tables.append(torch.stack([angles.cos(), angles.sin()], dim=-1).to(device))
 
     def __call__(self, caption_tokens: int, rows: int = 0, columns: int = 0) -> Tensor:
-        """[tokens, head_dim / 2, 2], cos and sin: for the padded image, then for the caption, which comes padded."""
+        """Returns cos and sin as [tokens, head_dim / 2, 2], for the image, its pad tokens, and then the caption.
+
+        `caption_tokens` includes the caption's own padding.
+        """
         sequence, down, across = self.tables
-        image = [sequence[caption_tokens + 1], down[:rows, None], across[:columns]]
-        pads = [sequence[0], down[0], across[0]]
-        caption = [sequence[1 : caption_tokens + 1], down[0], across[0]]
-        runs = [(image, (rows, columns)), (pads, (-(rows * columns) % TOKEN_MULTIPLE,)), (caption, (caption_tokens,))]
-        joined = [torch.cat([axis.expand(*shape, -1, -1) for axis in axes], dim=-2) for axes, shape in runs]
-        return torch.cat([run.flatten(0, -3) for run in joined])
+
+        def tokens(shape: tuple[int, ...], *axes: Tensor) -> Tensor:
+            return torch.cat([axis.expand(*shape, -1, -1) for axis in axes], dim=-2).flatten(0, -3)
+
+        image = tokens((rows, columns), sequence[caption_tokens + 1], down[:rows, None], across[:columns])
+        pads = tokens((padded(rows * columns) - rows * columns,), sequence[0], down[0], across[0])
+        caption = tokens((caption_tokens,), sequence[1 : caption_tokens + 1], down[0], across[0])
+        return torch.cat([image, pads, caption])

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import torch
 
-# FP16 then reaches 16 million, and still has more bits than BF16 for any value above 0.004.
+# With this scale FP16 reaches 16 million, and still has more bits than BF16 for any value above 0.004.
 FP16_SCALE = 2.0**-8
 
 
 @dataclass(frozen=True)
 class Precision:
-    """In BF16 and FP32, all is of one type.
+    """With BF16 or FP32 weights, the activations have the same type.
 
-    Z-Image's activations pass FP16's range, so with FP16 weights they are FP32, unless `fused_fp16` is on. Then only
-    the residual stream and each branch's result need range, and are BF16. Inside a branch, the values that no norm
+    Z-Image's activations exceed FP16's range, so with FP16 weights they are FP32, unless `fused_fp16` is on. Then the
+    residual stream and each branch's result are BF16, and the rest is FP16. Inside a branch, the values that no norm
     bounds are scaled down in one product's epilogue, and up again in the next one's.
     """
 
@@ -23,7 +23,7 @@ class Precision:
 
     @property
     def wide(self) -> torch.dtype:
-        """The type of the small layers at a network's ends, which have no guard on their range."""
+        """The type of the small layers at a network's ends, where nothing keeps the values in FP16's range."""
         return torch.float32 if self.weights == torch.float16 else self.weights
 
     @property

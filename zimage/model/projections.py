@@ -1,4 +1,4 @@
-"""The kinds of weight behind a projection. Each turns its input into a GEMM op's first two arguments."""
+"""The forms that a projection's weight can have: dense, eight-bit, compressed, or of three to six bits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,12 +16,13 @@ from zimage.ops.core.operands import Operand
 
 class Projection:
     def operands(self, x: Operand) -> tuple[Operand, Operand]:
+        """Returns x and the weight, in the forms that a GEMM op takes as its first two arguments."""
         raise NotImplementedError
 
     def norm(
         self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None, gate: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Operand]:
-        """Runs `ops.rms_affine`, with the norm in the form that this matrix reads."""
+        """Runs `ops.rms_affine`, and returns the sum and the norm, the latter in the form that `operands` takes."""
         return ops.rms_affine(x, scale, eps, branch, gate, dtype=dtype)
 
 
@@ -49,13 +50,15 @@ def _eight_bit_norm(
 
 @dataclass(frozen=True)
 class EightBit(Projection):
-    """Its input takes eight bits too. The weight's rows have been rotated, so the input's are: the two cancel."""
+    """The input is quantised to eight bits too. Its rows get the same rotation as the weight's, and the two cancel."""
 
     weight: QuantizedTensor
     group: int
 
     def operands(self, x: Operand) -> tuple[Operand, Operand]:
-        return self.quantized(x) if isinstance(x, Tensor) else x, self.weight
+        if isinstance(x, Tensor):
+            x = self.quantized(x)
+        return x, self.weight
 
     def quantized(self, x: Tensor) -> QuantizedTensor:
         mode = self.weight.mode
@@ -75,7 +78,7 @@ class PackedRows:
     group: int = 1
     column_scale: Tensor | None = None
     low_bits: LowBits | None = None
-    """The fewer bits that INT8 rows were unpacked from."""
+    """If `rows` was unpacked to INT8 from three to six bits, this is its packed form."""
 
     def expand(self, out: Tensor) -> Tensor:
         if self.group == 1 and self.column_scale is None:
@@ -89,20 +92,23 @@ class PackedRows:
 
 @dataclass(frozen=True)
 class Compressed(Projection):
-    """Expanded for each product, so the picture is that of the dequantised weights. The pieces' formats may differ."""
+    """A weight that is expanded to floats for each product. Its pieces, such as q, k and v, may differ in format."""
 
     pieces: tuple[PackedRows | Tensor, ...]
     dtype: torch.dtype
-    amend: Callable[[Tensor], None]
-    """Adds any LoRA to the expanded weight."""
+    add_loras: Callable[[Tensor], None]
+    """Changes the expanded weight in place."""
 
     def operands(self, x: Operand) -> tuple[Operand, Operand]:
         shapes = [piece.shape if isinstance(piece, Tensor) else piece.rows.shape for piece in self.pieces]
         heights = [shape[0] for shape in shapes]
         weight = torch.empty(sum(heights), shapes[0][1], dtype=self.dtype, device=x.device)
         for piece, rows in zip(self.pieces, weight.split(heights), strict=True):
-            ops.cpy(piece, rows) if isinstance(piece, Tensor) else piece.expand(rows)
-        self.amend(weight)
+            if isinstance(piece, Tensor):
+                ops.cpy(piece, rows)
+            else:
+                piece.expand(rows)
+        self.add_loras(weight)
         return x, weight
 
 
@@ -115,21 +121,21 @@ class LowBit(Projection):
     depth: int
     group: int
     precision: Precision
-    amend: Callable[[Tensor], None]
-    is_amended: Callable[[], bool]
+    add_loras: Callable[[Tensor], None]
+    has_loras: Callable[[], bool]
 
     def operands(self, x: Operand) -> tuple[Operand, Operand]:
         codes = self.row_scales.new_empty((len(self.row_scales), self.depth), dtype=torch.int8)
         for piece, rows in zip(self.pieces, codes.split([len(piece.data) for piece in self.pieces]), strict=True):
             ops.unpack_low_bits(*piece, rows)
         weight = QuantizedTensor("int8", codes.shape, self.precision.inner, codes, self.row_scales)
-        if self.is_amended():
-            return Compressed((PackedRows(weight, self.group),), self.precision.weights, self.amend).operands(x)
+        if self.has_loras():
+            return Compressed((PackedRows(weight, self.group),), self.precision.weights, self.add_loras).operands(x)
         return EightBit(weight, self.group).operands(x)
 
     def norm(
         self, x: Tensor, scale: Tensor, eps: float, branch: Tensor | None, gate: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Operand]:
-        if self.is_amended():
+        if self.has_loras():
             return super().norm(x, scale, eps, branch, gate, dtype)
         return _eight_bit_norm(x, scale, eps, branch, gate, "int8", self.group, dtype)

@@ -16,7 +16,7 @@ class QwenConfig:
     vocabulary: int = 151_936
     dim: int = 2560
     layers: int = 35
-    """So many run, which is one fewer than the checkpoint has."""
+    """The number of layers that run, which is one fewer than the checkpoint has."""
     query_heads: int = 32
     key_heads: int = 8
     head_dim: int = 128
@@ -26,7 +26,7 @@ class QwenConfig:
 
 
 class Prompt(NamedTuple):
-    """A prompt between two layers. The last branch is not yet added, so that the next norm adds it in its own pass."""
+    """A prompt between two layers. Adding the last branch is left to the next norm, which reads x anyway."""
 
     x: Tensor
     branch: Tensor | None
@@ -47,7 +47,7 @@ class Layer:
         self.down = weights.projection("down", config.dim, config.ffn_dim)
 
     def __call__(self, prompts: list[Prompt]) -> list[Prompt]:
-        """Several prompts share one visit of the weights to the device. Each is computed as it would be alone."""
+        """Takes several prompts, so that a streamed layer is loaded once for all. Each is computed as if alone."""
         return [self._forward(*prompt) for prompt in prompts]
 
     def _forward(self, x: Tensor, branch: Tensor | None, rope: Tensor) -> Prompt:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zimage import ops
 
-# Of the device's spare bytes, what one picture may keep, and what one strip may take in FP32.
+# The shares of the device's spare memory that a whole picture, and one strip in FP32, may take.
 PICTURE_SHARE, STRIP_SHARE = 1 / 4, 1 / 16
 MAX_STRIP_BYTES = 128 << 20
 
@@ -30,11 +30,9 @@ class Strips:
 
     @staticmethod
     def of(x: Tensor, device: torch.device, spare_bytes: float) -> "Strips":
-        strips = Strips(x, device, spare_bytes, x)
-        runs = strips._strips(x[0].numel())
-        return replace(
-            strips, moments=torch.stack([_moments(strips.rows(a, b)) * (b - a) for a, b in runs]).sum(0) / len(x)
-        )
+        strips = Strips(x, device, spare_bytes, moments=torch.empty(0))
+        sums = [_moments(strips.rows(start, end)) * (end - start) for start, end in strips._strips(x[0].numel())]
+        return replace(strips, moments=torch.stack(sums).sum(0) / len(x))
 
     def odd_pixels(self) -> "Strips":
         return Strips.of(self.data[1::2, 1::2].contiguous(), self.device, self.spare_bytes)
@@ -53,7 +51,7 @@ class Strips:
         return replace(self, pending=lambda x: ops.silu(torch.addcmul(shift, x, factor)).to(x.dtype))
 
     def conv(self, weight: Tensor, bias: Tensor, residual: "Strips | None", enlarge: bool) -> "Strips":
-        """The result takes the residual's place, if there is one."""
+        """If there is a residual, the result overwrites it."""
         height, width, _ = self.data.shape
         features, taps = weight.shape[:2]
         zoom = 2 if enlarge else 1
@@ -66,13 +64,14 @@ class Strips:
             bottom = min(height, end + taps // 2)
             y = ops.conv(self.rows(top, bottom), weight, bias, None, enlarge)[zoom * (start - top) : zoom * (end - top)]
             y = ops.add(y, residual.rows(start, end)) if residual else y
-            # Through pinned memory, since the driver fills any other on one thread. The moments wait for the copy.
+            # A copy that does not block goes through pinned memory, which is faster. `_moments` waits for it to end.
             arriving = y.to(out.device, non_blocking=y.is_cuda)
             moments += _moments(y) * (end - start) / height
             out[zoom * start : zoom * end] = arriving
         return Strips(out, self.device, self.spare_bytes, moments)
 
     def _strips(self, row_values: int) -> Iterator[tuple[int, int]]:
+        """Returns the start and end of each strip, where one row needs room for `row_values` values."""
         step = max(1, int(min(STRIP_SHARE * self.spare_bytes, MAX_STRIP_BYTES)) // (4 * row_values))
         return ((start, min(start + step, len(self.data))) for start in range(0, len(self.data), step))
 

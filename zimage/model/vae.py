@@ -17,7 +17,7 @@ Activations = Tensor | Strips
 @dataclass(frozen=True)
 class VaeConfig:
     widths: tuple[int, ...] = (512, 512, 256, 128)
-    """Each level has one, in the order in which the decoder runs them."""
+    """The channels of each level, in the order in which the decoder runs them."""
     blocks: int = 3
     latent_channels: int = 16
     groups: int = 32
@@ -36,7 +36,7 @@ class VaeConfig:
 
     @property
     def zoom(self) -> int:
-        return 1 << len(self.widths) - 1
+        return 2 ** (len(self.widths) - 1)
 
 
 class Conv:
@@ -64,11 +64,11 @@ class Norm:
 
 class Resnet:
     def __init__(self, config: VaeConfig, weights: Weights, channels: int, features: int) -> None:
-        self.norm1 = Norm(config, weights / "norm1", channels)
-        self.conv1 = Conv(weights / "conv1", channels, features)
-        self.norm2 = Norm(config, weights / "norm2", features)
-        self.conv2 = Conv(weights / "conv2", features, features)
-        self.shortcut = Conv(weights / "shortcut", channels, features, taps=1) if channels != features else None
+        self.norm1 = Norm(config, weights.within("norm1"), channels)
+        self.conv1 = Conv(weights.within("conv1"), channels, features)
+        self.norm2 = Norm(config, weights.within("norm2"), features)
+        self.conv2 = Conv(weights.within("conv2"), features, features)
+        self.shortcut = Conv(weights.within("shortcut"), channels, features, taps=1) if channels != features else None
 
     def __call__(self, x: Activations) -> Activations:
         y = self.norm2(self.conv1(self.norm1(x)))
@@ -79,9 +79,9 @@ class Attention:
     """One head, as wide as the picture has channels."""
 
     def __init__(self, config: VaeConfig, weights: Weights, channels: int) -> None:
-        self.norm = Norm(config, weights / "norm", channels)
-        self.qkv = Conv(weights / "qkv", channels, 3 * channels, taps=1)
-        self.out = Conv(weights / "out", channels, channels, taps=1)
+        self.norm = Norm(config, weights.within("norm"), channels)
+        self.qkv = Conv(weights.within("qkv"), channels, 3 * channels, taps=1)
+        self.out = Conv(weights.within("out"), channels, channels, taps=1)
 
     def __call__(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x, activate=False)).flatten(0, 1)[:, None].chunk(3, dim=-1)
@@ -89,8 +89,10 @@ class Attention:
 
 
 def _middle(config: VaeConfig, weights: Weights, width: int) -> list[Resnet | Attention]:
-    first, second = (Resnet(config, weights / f"middle.{index}", width, width) for index in range(2))
-    return [first, Attention(config, weights / "attention", width), second] if config.attention else [first, second]
+    first, second = (Resnet(config, weights.within(f"middle.{index}"), width, width) for index in range(2))
+    return (
+        [first, Attention(config, weights.within("attention"), width), second] if config.attention else [first, second]
+    )
 
 
 class Encoder:
@@ -98,20 +100,21 @@ class Encoder:
         self.config = config
         width = config.widths[-1]
         moments = 2 * config.latent_channels
-        self.conv_in = Conv(weights / "conv_in", 3, width)
+        self.conv_in = Conv(weights.within("conv_in"), 3, width)
         self.levels: list[tuple[list[Resnet], Conv | None]] = []
         for level, features in enumerate(reversed(config.widths)):
-            scope = weights / f"levels.{level}"
+            scope = weights.within(f"levels.{level}")
             last = level == len(config.widths) - 1
             blocks = [
-                Resnet(config, scope / str(i), features if i else width, features) for i in range(config.blocks - 1)
+                Resnet(config, scope.within(str(i)), features if i else width, features)
+                for i in range(config.blocks - 1)
             ]
-            self.levels.append((blocks, None if last else Conv(scope / "shrink", features, features)))
+            self.levels.append((blocks, None if last else Conv(scope.within("shrink"), features, features)))
             width = features
         self.middle = _middle(config, weights, width)
-        self.norm_out = Norm(config, weights / "norm_out", width)
-        self.conv_out = Conv(weights / "conv_out", width, moments)
-        self.quant = Conv(weights / "quant", moments, moments, taps=1) if config.quant_conv else None
+        self.norm_out = Norm(config, weights.within("norm_out"), width)
+        self.conv_out = Conv(weights.within("conv_out"), width, moments)
+        self.quant = Conv(weights.within("quant"), moments, moments, taps=1) if config.quant_conv else None
 
     def __call__(self, picture: Tensor, noise: Tensor | None = None, spare_bytes: float | None = None) -> Tensor:
         """picture: [height, width, 3] from 0 to 1. Returns a latent: the posterior's mean, or its sample at `noise`."""
@@ -121,7 +124,7 @@ class Encoder:
         for blocks, shrink in self.levels:
             for block in blocks:
                 x = block(x)
-            if shrink:  # A stride of 2, padded below and on the right, keeps the odd pixels of a stride of 1.
+            if shrink:  # The odd pixels equal a convolution with a stride of 2 that is padded below and on the right.
                 x = shrink(x)
                 x = x[1::2, 1::2].contiguous() if isinstance(x, Tensor) else x.odd_pixels()
         x = x if isinstance(x, Tensor) else x.data.to(device)
@@ -138,30 +141,28 @@ class Decoder:
         self.config = config
         latent = config.latent_channels
         width = config.widths[0]
-        self.post_quant = Conv(weights / "post_quant", latent, latent, taps=1) if config.post_quant_conv else None
-        self.conv_in = Conv(weights / "conv_in", latent, width)
+        self.post_quant = Conv(weights.within("post_quant"), latent, latent, taps=1) if config.post_quant_conv else None
+        self.conv_in = Conv(weights.within("conv_in"), latent, width)
         self.middle = _middle(config, weights, width)
         self.levels: list[tuple[list[Resnet], Conv | None]] = []
         for level, features in enumerate(config.widths):
-            scope = weights / f"levels.{level}"
+            scope = weights.within(f"levels.{level}")
             last = level == len(config.widths) - 1
-            blocks = [Resnet(config, scope / str(i), features if i else width, features) for i in range(config.blocks)]
-            self.levels.append((blocks, None if last else Conv(scope / "enlarge", features, features)))
+            blocks = [
+                Resnet(config, scope.within(str(i)), features if i else width, features) for i in range(config.blocks)
+            ]
+            self.levels.append((blocks, None if last else Conv(scope.within("enlarge"), features, features)))
             width = features
-        self.norm_out = Norm(config, weights / "norm_out", width)
-        self.conv_out = Conv(weights / "conv_out", width, 3)
+        self.norm_out = Norm(config, weights.within("norm_out"), width)
+        self.conv_out = Conv(weights.within("conv_out"), width, 3)
 
     def __call__(self, latent: Tensor, spare_bytes: float | None = None) -> Tensor:
         """latent: [channels, height, width]. Returns [zoom * height, zoom * width, 3], from about -1 to 1.
 
         With `spare_bytes`, it works in strips to stay within them, and the result may be in main memory.
         """
-        x: Any = (
-            ops.scale(latent, 1 / self.config.scale, self.config.shift)
-            .permute(1, 2, 0)
-            .to(self.conv_in.weight.dtype)
-            .contiguous()
-        )
+        x: Any = ops.scale(latent, 1 / self.config.scale, self.config.shift)
+        x = x.permute(1, 2, 0).to(self.conv_in.weight.dtype).contiguous()
         x = self.conv_in(self.post_quant(x) if self.post_quant else x)
         for block in self.middle:
             x = block(x)

@@ -34,7 +34,7 @@ class Weights:
     precision: Precision
     prefix: str = ""
 
-    def __truediv__(self, scope: str) -> "Weights":
+    def within(self, scope: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{scope}.")
 
     def matrix(self, name: str, *shape: int) -> Tensor:
@@ -55,11 +55,13 @@ class Weights:
         return self.provider.tensor(self.prefix + name, shape, torch.float32)
 
     def table(self, name: str, *shape: int) -> RowLookup:
-        """Gives rows in main memory, for a matrix of which only a few are ever read."""
+        """Returns a function that gives rows in main memory. It suits a matrix of which few rows are ever read."""
         return self.provider.table(self.prefix + name, shape, self.precision.weights)
 
     def layer(self, name: str, build: Callable[["Weights"], Callable[Inputs, Output]]) -> Callable[Inputs, Output]:
-        """Returns a layer that can only be called, so that on a small card its weights may come and go."""
-        # The layer keeps the function, which must not keep this provider and all that it holds.
-        rest = self.device, self.precision, (self / name).prefix
-        return self.provider.layer(self.prefix + name, lambda provider: build(Weights(provider, *rest)))
+        """Builds a layer, and returns only a callable, so that on a small card its weights can come and go."""
+        # The layer keeps the lambda. If that referred to `self`, it would keep this provider and all that it holds.
+        device, precision, prefix = self.device, self.precision, self.within(name).prefix
+        return self.provider.layer(
+            self.prefix + name, lambda provider: build(Weights(provider, device, precision, prefix))
+        )
