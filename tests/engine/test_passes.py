@@ -51,6 +51,7 @@ SETTINGS = {
     "variation_seed": ([7], {"variation": 0.3}),
     "variety": ([0.5], {}),
     "strength": ([0, 0.3], {"init_image": PHOTO}),
+    "denoise": ([0.4, 1], {}),
     "mask_fit": (["nearest"], MASKED),
     "only_masked": ([True], MASKED | {"init_image": from_python("init_image", photo(224, 160))}),
     "mask_padding": ([2], MASKED | {"only_masked": True}),
@@ -61,6 +62,7 @@ SETTINGS = {
     "hires_steps": ([1, 3], {"hires": 1.5}),
     "hires_sampler": (list(SAMPLERS), {"hires": 1.5}),
     "hires_scheduler": (list(SCHEDULERS), {"hires": 1.5}),
+    "hires_seed": ([0, 5], {"hires": 1.5}),
     "hires_tile": ([64, 128], {"hires": 2.5}),
 }
 

@@ -25,13 +25,13 @@ FEATHER = 8
 class StartNoise(NamedTuple):
     latent: Tensor
     posterior: Tensor | None = None
-    """The noise at which the photo's latent is sampled. With none, sampling starts from `latent` as it is."""
+    """The noise at which the photo's latent is sampled. With none, only a pass that takes the mean reads the photo."""
 
 
 def draw_start_noise(runner: ModelRunner, this: Pass, generator: torch.Generator | None) -> StartNoise:
     """As in diffusers, the photo's random numbers come first."""
     draw = functools.partial(draw_noise, runner.checkpoint.latent_shape(*this.size), generator, runner.device)
-    posterior = draw() if this.from_picture else None
+    posterior = draw() if this.from_picture and not this.from_mean else None
     return StartNoise(draw(), posterior)
 
 
@@ -115,7 +115,7 @@ class Edit:
 
     @functools.cached_property
     def _clean(self) -> Tensor | None:
-        if self.photo is None or self.posterior_noise is None:
+        if self.photo is None or (self.posterior_noise is None and not self.this.from_mean):
             return None
         return self.runner.autoencoder.encode(to_tensor(self._fitted(self.photo)), self.posterior_noise)
 

@@ -27,6 +27,8 @@ def generate(runner: ModelRunner, request: Resolved, observer: Observer, overrid
         for this in request.passes:
             if picture is not None:
                 inputs, noise = inputs._replace(photo=resized(to_pil(picture), this.size)), None
+            if this.seed is not None:
+                overrides = replace(overrides, generator=seeded(this.seed))
             noise = noise or draw_start_noise(runner, this, overrides.generator)
             edit = Edit(runner, this, inputs, noise, request.seed, background)
             is_last = this is request.passes[-1]

@@ -8,6 +8,7 @@ from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.request.kinds import SIZE_MULTIPLE
 from zimage.request.request import in_whole_steps
 from zimage.request.resolved import Guidance, Pass, Resolved, Size, Variation
+from zimage.request.seeds import NO_SEED
 from zimage.sampling.caching import MIN_CACHED_STEPS
 from zimage.sampling.denoising import model_times
 from zimage.sampling.progressive import count_small_steps
@@ -45,7 +46,8 @@ def is_larger_than_trained(size: Size, checkpoint: Checkpoint) -> bool:
 
 def with_whole_steps(settings: Resolved) -> Resolved:
     """Rounds the strengths up to whole steps, as diffusers does."""
-    settings = replace(settings, strength=in_whole_steps(settings.strength, settings.steps))
+    if not settings.denoise:
+        settings = replace(settings, strength=in_whole_steps(settings.strength, settings.steps))
     if settings.hires_steps:  # Those are whole already.
         return settings
     return replace(settings, hires_strength=in_whole_steps(settings.hires_strength, settings.steps))
@@ -54,18 +56,23 @@ def with_whole_steps(settings: Resolved) -> Resolved:
 def _first_pass(settings: Resolved, checkpoint: Checkpoint) -> Pass:
     width, height = crop = settings.width, settings.height
     size = width + -width % SIZE_MULTIPLE, height + -height % SIZE_MULTIPLE
-    strength = settings.strength if settings.init_image else 1
+    strength = settings.denoise or (settings.strength if settings.init_image else 1)
     control_inpaints = bool(settings.mask) and settings.uses_control_net and checkpoint.control_can_inpaint
     first = Pass(
         size=size,
         crop=size if settings.repaints else crop,
         from_picture=bool(settings.init_image) and not (control_inpaints and strength == 1),
     )
-    sigmas = _sigmas(settings.steps, settings.shift, settings.scheduler, settings.sigmas, strength)
+    if settings.denoise and not settings.sigmas:
+        sigmas = _end_of_schedule(settings.steps, settings.shift, settings.scheduler, settings.denoise)
+    else:
+        sigmas = _sigmas(settings.steps, settings.shift, settings.scheduler, settings.sigmas, strength)
     if len(sigmas) == 1:
         return first
-    if SCHEDULERS[settings.scheduler].starts_below_one and not first.from_picture:
-        # ComfyUI, whose scheduler this is, scales the noise to the first sigma. diffusers does not, for `sigmas`.
+    if first.from_picture:
+        first = replace(first, from_mean=bool(settings.denoise))
+    elif settings.denoise or SCHEDULERS[settings.scheduler].starts_below_one:
+        # ComfyUI, whose settings these are, scales the noise to the first sigma. diffusers does not, for `sigmas`.
         first = replace(first, noise_scale=sigmas[0])
     zoom = checkpoint.vae.config.zoom
     small_steps = count_small_steps(sigmas, size[1] // zoom, size[0] // zoom) if settings.progressive else 0
@@ -81,17 +88,23 @@ def _hires_pass(settings: Resolved) -> Pass:
     sigmas = _hires_sigmas(settings)
     if len(sigmas) == 1:
         return hires
+    if settings.hires_seed != NO_SEED:
+        hires = replace(hires, from_mean=True, seed=settings.hires_seed)
     return _with_steps(hires, settings, sigmas, settings.hires_sampler or settings.sampler, settings.hires_tile)
 
 
 def _hires_sigmas(settings: Resolved) -> tuple[float, ...]:
     scheduler, strength = settings.hires_scheduler or settings.scheduler, settings.hires_strength
     if settings.hires_steps and strength:
-        # As in ComfyUI and AUTOMATIC1111, all of these steps run, as the end of a longer schedule.
-        whole = int(min(settings.hires_steps / strength, MAX_SCHEDULE))
-        return _sigmas(whole, settings.shift, scheduler, (), 1)[-settings.hires_steps - 1 :]
+        return _end_of_schedule(settings.hires_steps, settings.shift, scheduler, strength)
     levels = () if settings.hires_scheduler else settings.sigmas
     return _sigmas(settings.steps, settings.shift, scheduler, levels, strength)
+
+
+def _end_of_schedule(steps: int, shift: float, scheduler: str, share: float) -> tuple[float, ...]:
+    """As in ComfyUI, all of the steps run, and they are the last `share` of a longer schedule."""
+    whole = _sigmas(int(min(steps / share, MAX_SCHEDULE)), shift, scheduler, (), 1)
+    return whole if share == 1 else whole[-steps - 1 :]
 
 
 def _with_steps(base: Pass, settings: Resolved, sigmas: tuple[float, ...], sampler: str, tile: int) -> Pass:

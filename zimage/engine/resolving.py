@@ -48,7 +48,9 @@ def _with_passes(settings: Resolved, checkpoint: Checkpoint, whole_steps: bool) 
 def _with_defaults(given: dict[str, Any], checkpoint: Checkpoint) -> Resolved:
     values: dict[str, Any] = {name: each.default for name, each in Request.settings().items()}
     values |= checkpoint.defaults._asdict()
-    if "mask" in given or "outpaint" in given:
+    if "denoise" in given:
+        values["strength"] = given["denoise"]
+    elif "mask" in given or "outpaint" in given:
         values["strength"] = MASKED_STRENGTH
     elif "hires" in given:
         values["strength"] = 0

@@ -127,7 +127,7 @@ def with_noise(engine: Engine, pictures: list[Call], generator: Generators, late
 
     posteriors = None
     if latents is None:
-        if first.passes[0].from_picture:
+        if first.passes[0].from_picture and not first.passes[0].from_mean:
             photos = len({id(picture.request.init_image) for picture in pictures})
             posteriors = draw(photos if len(set(generators)) == 1 else count)
         latents = draw(count)

@@ -30,7 +30,13 @@ CONTROL_STRENGTH = 0.75
 # The control strength of a picture that asks nothing of a ControlNet.
 NO_CONTROL = -1
 # A newer value of each of these takes the place of an older value of the others.
-REPLACES = {"steps": ["sigmas"], "scheduler": ["sigmas"], "sigmas": ["scheduler"]}
+REPLACES = {
+    "steps": ["sigmas"],
+    "scheduler": ["sigmas"],
+    "sigmas": ["scheduler"],
+    "strength": ["denoise"],
+    "denoise": ["strength"],
+}
 SAMPLER = Choice(
     {
         "euler": "Euler",
@@ -179,6 +185,14 @@ class PictureSettings(Declared, Generic[Unset]):
         label="Denoising strength",
         group="Photos",
     )
+    denoise: float | Unset = setting(
+        Number(0.001, 1),
+        "ComfyUI's denoise, in the place of the strength: every step runs, as the end of a longer schedule.",
+        default=0,
+        off=True,
+        label="Denoise",
+        group="Photos",
+    )
     mask_fit: str | Unset = setting(
         Choice.of(("cover", "nearest")),
         "nearest samples the mask as diffusers does, and can miss thin strokes. [default: cover]",
@@ -254,6 +268,15 @@ class PictureSettings(Declared, Generic[Unset]):
         label="Hires schedule type",
         group="Photos",
     )
+    hires_seed: int | Unset = setting(
+        SEED,
+        "Refine as ComfyUI's second sampler does, with this seed. [default: go on with the first pass's noise]",
+        default=NO_SEED,
+        off=True,
+        needs="hires",
+        label="Hires seed",
+        group="Photos",
+    )
     hires_tile: int | Unset = setting(
         Integer(0, MAX_SIZE, "0 is off"),
         "Refine in tiles of this side. [default: 1024 for a photo enlarged past 2048x2048, and otherwise 0]",
@@ -327,6 +350,10 @@ class Request(PictureSettings[None]):
             raise InputError("a masked edit keeps the photo's size, so it cannot take `hires`; leave one of them out")
         if self.sigmas and self.scheduler not in (None, "even"):
             raise InputError("`sigmas` replace the `scheduler`; leave one of them out")
+        if self.sigmas and self.denoise not in (None, 1):
+            raise InputError("every one of `sigmas` runs, so they cannot take a `denoise` below 1; leave one out")
+        if self.progressive and self.denoise not in (None, 1):
+            raise InputError("`progressive` starts from noise alone, so it cannot take a `denoise` below 1")
         if self.outpaint and (self.only_masked or self.control_image):
             raise InputError("`outpaint` takes neither `only_masked` nor `control_image`; do one after the other")
         if self.progressive and self.images:

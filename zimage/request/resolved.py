@@ -32,6 +32,10 @@ class Pass:
     """The picture is this much of the middle."""
     from_picture: bool
     """Whether it starts from the photo or from the pass before it. Otherwise it starts from noise alone."""
+    from_mean: bool = False
+    """Whether it takes the VAE's mean of that picture, as ComfyUI does. Otherwise it samples the posterior."""
+    seed: int | None = None
+    """Its own seed. With none, it goes on with the picture's random numbers."""
     sigmas: tuple[float, ...] = (0.0,)
     """The noise level before each step, and then 0."""
     noise_scale: float = 1
