@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from zimage.pictures.metadata import read_metadata, request_of
+from zimage.request.lora_tags import with_tagged_loras
+from zimage.request.request import Request
+
 OLD = Path(__file__).with_name("version_1")
 PHOTO = ["-i", OLD / "photo.png"]
 
@@ -88,3 +92,10 @@ def test_a_picture_with_a_tag_as_words_is_drawn_again(zimage):
     assert Path("thrice.png").read_bytes() == Path("again.png").read_bytes()
     assert zimage(*generate, old, "--models-dir", "models", "--sweep", "steps=1,2").code == 0
     assert "would be drawn as words" in zimage(*generate, old, "-p", "a cat <lora:ink:1>").err
+
+
+def test_tags_stay_words_in_another_process():
+    [old] = OLD.glob("tagged/00001-*")
+    request = Request.from_json(request_of(read_metadata(old).record).to_json())
+    request.check()
+    assert with_tagged_loras(request, Path).prompt == "a red circle <lora:film:0.8>"

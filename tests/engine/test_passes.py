@@ -57,6 +57,7 @@ SETTINGS = {
     "mask_padding": ([2], MASKED | {"only_masked": True}),
     "outpaint": ([(16, 0, 0, 0)], {"init_image": PHOTO}),
     "control_strength": ([0, 0.4], {"control_image": from_python("control_image", photo(32, 32, 1))}),
+    "tags_as_words": ([True], {}),
     "hires": ([1.5], {}),
     "hires_strength": ([0, 0.8], {"hires": 1.5}),
     "hires_steps": ([1, 3], {"hires": 1.5}),

@@ -16,7 +16,7 @@ from zimage.engine import Engine, Observer
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record
 from zimage.pictures.saving import Destination
-from zimage.pictures.tags_as_words import with_tags_as_words
+from zimage.request.lora_tags import with_tags_as_words
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.service.background import Background

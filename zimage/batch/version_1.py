@@ -9,11 +9,11 @@ from zimage.batch.folder import BatchFolder, Keys
 from zimage.batch.prompt_files import Row
 from zimage.pictures.fitting import working_size
 from zimage.pictures.metadata import Record
-from zimage.pictures.tags_as_words import tagged_texts, with_tags_as_words
+from zimage.request.lora_tags import with_tags_as_words
 from zimage.request.request import Request, in_whole_steps
 from zimage.request.resolved import Resolved
 
-NEW_KEYS = ("weights", "control_weights", "hires_tile", "mask_fit")
+NEW_KEYS = ("weights", "control_weights", "tags_as_words", "hires_tile", "mask_fit")
 DEFAULT_STRENGTHS = {"strength": 0.6, "hires_strength": 0.35}
 
 
@@ -60,7 +60,7 @@ def find_pictures(folder: BatchFolder, rows: Sequence[tuple[int, Row]], records:
     attempts = {offset: _pictures(folder, rows, records, offset) for offset in offsets}
     offset = min(attempts, key=lambda offset: attempts[offset].count(None))
     drawn = (row.request for (_, row), picture in zip(rows, attempts[offset], strict=True) if picture)
-    return Found(attempts[offset], offset, any(map(tagged_texts, drawn)))
+    return Found(attempts[offset], offset, any(request.lora_tags for request in drawn))
 
 
 def _pictures(

@@ -11,7 +11,6 @@ from zimage.files import file_hash
 from zimage.notices import tell
 from zimage.pictures.metadata import IMAGE_SETTINGS, MODEL_FILES, Record, read_metadata, request_of, unknown_keys
 from zimage.pictures.other_tools import Recipe, recipe_of
-from zimage.pictures.tags_as_words import with_tags_as_words
 from zimage.request.dialects import SETTINGS
 from zimage.request.folders import NamedFiles
 from zimage.request.inputs import LORA_STRENGTH, LORA_TAG, InputLora
@@ -80,8 +79,9 @@ def _from_record(path: Path, record: Record, flags: Request, spec: ModelSpec) ->
     located = replace(
         located, **{name: value for name, value in recorded.items() if value and name not in spec.given()}
     )
-    # A record lists its LoRAs apart from its prompt, so any tag in that prompt was drawn as words.
-    request = with_tags_as_words(request_of(record))
+    request = request_of(record)
+    if flags.prompt is not None:
+        request = replace(request, tags_as_words=None)
     return request.overridden(flags.given() | {"loras": loras}), located, record
 
 

@@ -19,7 +19,6 @@ from zimage.pictures.encoding import SUFFIXES, Encoding
 from zimage.pictures.metadata import Record
 from zimage.pictures.reading import decode_images
 from zimage.pictures.saving import Destination, choose_destination
-from zimage.pictures.tags_as_words import with_loras_found
 from zimage.request.folders import NamedFiles
 from zimage.request.kinds import Choice, Integer
 from zimage.request.lora_tags import with_lora_files
@@ -170,7 +169,7 @@ def _requests(request: Request, texts: Sequence[str], count: int, axes: list[Axi
     texts = texts or [request.prompt or ""]
     seeds = consecutive_seeds(request.seed, count * len(texts))[::count]
     requests = [replace(request, prompt=text, seed=seed) for text, seed in zip(texts, seeds, strict=True)]
-    return swept(requests[0], axes, loras) if axes else [with_loras_found(each, loras) for each in requests]
+    return swept(requests[0], axes, loras) if axes else [with_lora_files(each, loras) for each in requests]
 
 
 def _model_for(requests: list[Request], spec: ModelSpec, use_defaults: bool) -> ModelSpec:

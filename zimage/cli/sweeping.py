@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from zimage.errors import InputError
 from zimage.notices import tell
-from zimage.pictures.tags_as_words import with_loras_found
 from zimage.request.dialects import FIELDS
 from zimage.request.folders import NamedFiles
 from zimage.request.inputs import LORA_STRENGTH
 from zimage.request.kinds import shown
+from zimage.request.lora_tags import with_lora_files
 from zimage.request.request import REPLACES, Request
 from zimage.request.settings import Spelling
 
@@ -56,7 +56,7 @@ def swept(request: Request, axes: list[Axis], lora_folder: NamedFiles) -> list[R
             if spelling := _spelling(name):
                 cell = cell.overridden({spelling.setting.name: spelling.parse(value)})
         # A swept seed of -1 asks for a random one, and a swept prompt may have LoRA tags.
-        cell = with_loras_found(replace(cell, seed=request.seed) if cell.seed is None else cell, lora_folder)
+        cell = with_lora_files(replace(cell, seed=request.seed) if cell.seed is None else cell, lora_folder)
         for name, value in typed.items():
             if not _spelling(name):
                 cell = _with_lora_strength(cell, name, value)

@@ -20,7 +20,7 @@ from zimage.sampling.caching import MIN_CACHED_STEPS
 
 MIN_TILE = 64
 # These say what is drawn, and the passes do not show them.
-OUTSIDE_PASSES = ("prompt", "seed", "outpaint")
+OUTSIDE_PASSES = ("prompt", "seed", "tags_as_words", "outpaint")
 # diffusers code gives these values to turn the settings off.
 OFF_IN_DIFFUSERS = {"cfg_normalization": 0, "cfg_truncation": 1}
 
@@ -136,6 +136,8 @@ def _without_effect(
     """Yields each setting that was given a value other than its default, and whose passes are the same without it."""
     if not resolved.total_steps:
         yield from (name for name in ("prompt", "loras") if given.get(name))
+    if resolved.tags_as_words and not resolved.lora_tags:
+        yield "tags_as_words"
     for name, value in given.items():
         if name in OUTSIDE_PASSES or not Request.settings()[name].kind.is_plain or OFF_IN_DIFFUSERS.get(name) == value:
             continue

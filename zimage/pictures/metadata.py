@@ -12,6 +12,7 @@ from zimage.pictures import version_1
 from zimage.pictures.reading import exif_of, open_image
 from zimage.request.inputs import ImageKind
 from zimage.request.kinds import Choice
+from zimage.request.lora_tags import with_tags_as_words
 from zimage.request.request import Request
 from zimage.request.resolved import Resolved
 
@@ -52,7 +53,8 @@ def make_record(request: Resolved, **model: str | None) -> Record:
 def request_of(record: Record) -> Request:
     """Returns the record's words and numbers. The files that it names are not opened."""
     plain = (name for name, each in Request.settings().items() if each.kind.is_plain)
-    return Request(**{name: record[name] for name in plain if name in record})
+    # A record lists its LoRAs apart from its prompt, so any tag in that prompt was drawn as words.
+    return with_tags_as_words(Request(**{name: record[name] for name in plain if name in record}))
 
 
 def parameters_text(record: Record) -> str:

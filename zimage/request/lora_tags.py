@@ -11,16 +11,25 @@ from zimage.request.inputs import LORA_STRENGTH, LORA_TAG, InputLora
 from zimage.request.request import Request
 
 
+def split_tags(prompt: str) -> tuple[str, dict[str, str]]:
+    """Returns the prompt without its tags, and the strength that is typed for each LoRA's name."""
+    # Of two strengths, the first is the text encoder's.
+    strengths = {name.strip(): typed.split(":")[-1] or "1" for name, typed in LORA_TAG.findall(prompt)}
+    return LORA_TAG.sub("", prompt).strip() if strengths else prompt, strengths
+
+
 def with_tagged_loras(request: Request, find: Callable[[str], Path]) -> Request:
     """Moves the prompt's tags into the request's LoRAs. `find` returns a name's file."""
-    if not (tags := LORA_TAG.findall(request.prompt or "")):
+    prompt, strengths = split_tags(request.prompt or "")
+    if request.tags_as_words or not strengths:
         return request
-    # Of two strengths, the first is the text encoder's.
-    strengths = {name.strip(): LORA_STRENGTH.parse("the strength", typed.split(":")[-1] or 1) for name, typed in tags}
-    loras = (InputLora(find(name), strength) for name, strength in strengths.items())
-    return replace(
-        request, prompt=LORA_TAG.sub("", request.prompt or "").strip(), loras=(*(request.loras or ()), *loras)
-    )
+    loras = (InputLora(find(name), LORA_STRENGTH.parse("the strength", typed)) for name, typed in strengths.items())
+    return replace(request, prompt=prompt, loras=(*(request.loras or ()), *loras))
+
+
+def with_tags_as_words(request: Request) -> Request:
+    """Returns a request that draws any tags as words, as the pictures of format version 1 were drawn."""
+    return replace(request, tags_as_words=True) if request.lora_tags else request
 
 
 def with_lora_files(request: Request, folder: NamedFiles) -> Request:

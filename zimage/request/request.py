@@ -293,6 +293,13 @@ class PictureSettings(Declared, Generic[Unset]):
         argument="load_lora_weights",
         group="Model",
     )
+    tags_as_words: bool | Unset = setting(
+        Switch(),
+        "Draw a prompt's <lora:...> as words, as ComfyUI does, and load no LoRA for it.",
+        default=False,
+        off=True,
+        group="Model",
+    )
     init_image: InputImage | None = setting(
         ImageKind(),
         "A photo to start from.",
@@ -313,6 +320,12 @@ class PictureSettings(Declared, Generic[Unset]):
     @property
     def images(self) -> dict[str, InputImage]:
         return {name: value for name, value in self.given().items() if isinstance(value, InputImage)}
+
+    @property
+    def lora_tags(self) -> dict[str, str]:
+        """The first `<lora:...>` of each prompt that has one, by the prompt's setting."""
+        matches = {name: LORA_TAG.search(getattr(self, name) or "") for name in ("prompt", "negative_prompt")}
+        return {name: match[0].strip() for name, match in matches.items() if match}
 
     @property
     def repaints(self) -> bool:
@@ -358,9 +371,9 @@ class Request(PictureSettings[None]):
             raise InputError("`outpaint` takes neither `only_masked` nor `control_image`; do one after the other")
         if self.progressive and self.images:
             raise InputError(f"`progressive` starts from noise alone, so it cannot take `{next(iter(self.images))}`")
-        for name in ("prompt", "negative_prompt"):
-            if tag := LORA_TAG.search(getattr(self, name) or ""):
-                raise InputError(
-                    f"`{name}` has {shown(tag[0].strip())}, which would be drawn as words; "
-                    "give its file with `loras`, or its folder with `models_dir`"
-                )
+        if self.lora_tags and not self.tags_as_words:
+            name, tag = next(iter(self.lora_tags.items()))
+            raise InputError(
+                f"`{name}` has {shown(tag)}, which would be drawn as words; "
+                "give its file with `loras`, or its folder with `models_dir`"
+            )
