@@ -112,7 +112,7 @@ def pipe(folder):
 @pytest.fixture
 def fused_fp16(monkeypatch):
     """Gives FP16 on a CPU the types that it has on a card with kernels."""
-    monkeypatch.setattr("zimage.engine.placement.why_no_kernels", lambda _: None)
+    monkeypatch.setattr("zimage.loading.arithmetic.why_no_kernels", lambda _: None)
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         ZImageInpaintPipeline,
     )
     from zimage.pipeline.pipeline import ZImagePipeline
+    from zimage.transformer import Transformer
 
 __all__ = [
     "AutoPipelineForImage2Image",
@@ -40,6 +41,7 @@ __all__ = [
     "DiffusionPipeline",
     "FlowMatchEulerDiscreteScheduler",
     "GGUFQuantizationConfig",
+    "Transformer",
     "ZImageControlNetInpaintPipeline",
     "ZImageControlNetModel",
     "ZImageControlNetPipeline",
@@ -51,14 +53,15 @@ __all__ = [
     "__version__",
     "save_picture",
 ]
+_MODULES = {"Transformer": "zimage.transformer", "save_picture": "zimage.pictures.saving"}
 
 
 def __getattr__(name: str) -> object:
     # Importing torch takes seconds, which `zimage --help` and a mistyped flag should not wait for.
-    if name == "save_picture":
-        from zimage.pictures.saving import save_picture
+    if name in _MODULES:
+        import importlib
 
-        return save_picture
+        return getattr(importlib.import_module(_MODULES[name]), name)
     if name in __all__:
         from zimage.pipeline import components, kinds
 

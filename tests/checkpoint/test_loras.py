@@ -181,7 +181,7 @@ def test_a_faint_lora_is_not_rounded_away(files, tensors, reference, tmp_path, d
     def weight():
         matrix = (
             pipe.engine._model.load(pipe.engine.prepare(Request(loras=pipe.loras, width=16, height=16)))
-            .networks.transformer.layers[0]
+            .networks.transformer.weights.dit.layers[0]
             ._layer.down
         )
         return matrix.operands(torch.empty(0, device=device))[1].float().cpu().clone()
@@ -283,7 +283,7 @@ def test_every_kind_of_weight_takes_the_full_effect_and_gives_it_back(folder, fi
 
     def weight_and_latents(pipe):
         latents = paint(pipe, num_inference_steps=1, output_type="latent")
-        block = pipe.engine._model.runner.networks.blocks[-1]
+        block = pipe.engine._model.runner.networks.transformer.weights.blocks[-1]
         with Reader(pipe.device) as own_reader:
             matrix = (block._layer if block.home == Home.DEVICE else block._read(block.builder, own_reader)).down
         identity = torch.eye(len(down.T), dtype=pipe.dtype, device=device)
@@ -321,7 +321,7 @@ def test_changes_use_the_same_few_threads(own, factors, monkeypatch):
 def test_a_change_that_is_cut_short_is_mended(own, factors, pipe, monkeypatch):
     own.engine.load()
     own.load_lora_weights(spelled(factors))
-    refills = own.engine._model.runner.networks.blocks[-1].refills
+    refills = own.engine._model.runner.networks.transformer.weights.blocks[-1].refills
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setitem(refills, list(refills)[-1], lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
         paint(own)

@@ -297,7 +297,7 @@ def test_comfys_rotated_int8_takes_eight_bit_products_as_stored(wide, tmp_path):
         picture = paint(pipe)
     assert "rms_affine_8bit" in {name for name, _ in calls}
     assert torch.equal(
-        pipe.engine._model.load().networks.transformer.layers[0]._layer.qkv.weight.data,
+        pipe.engine._model.load().networks.transformer.weights.dit.layers[0]._layer.qkv.weight.data,
         load_file(path)["layers.0.attention.qkv.weight"],
     )
     assert psnr(picture, paint(load(wide, diffusion_model=tiny.save(tmp_path / "dense", dense)))) > 45

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client
 from pathlib import Path
@@ -16,9 +17,11 @@ import pytest
 import tiny
 from tiny import ROOT
 
+from zimage.checkpoint.reader import Reader
 from zimage.cli.warm import client, contact
-from zimage.cli.warm.held import identity
+from zimage.cli.warm.held import HeldModel, identity
 from zimage.engine import Engine
+from zimage.pictures.reading import from_python
 from zimage.request.inputs import InputLora
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request
@@ -150,6 +153,28 @@ def test_a_suspended_command_holds_up_nothing_in_silence_and_stop_stops(zimage, 
     long.send_signal(signal.SIGCONT)
     assert "ended" in long.communicate()[1]
     assert long.returncode
+
+
+def test_another_control_net_is_all_that_is_loaded(deep, tmp_path, monkeypatch):
+    paths = [tiny.control_net(version, tmp_path / version)[1] for version in ("1", "2.1")]
+    specs = [ModelSpec(model=deep[1], device="cpu", control_net=path) for path in (*paths, None)]
+    plain = Request(prompt="a cat", width=32, height=32, steps=1, seed=1)
+    controlled = replace(plain, control_image=from_python("control_image", tiny.photo(32, 32)))
+    original = Reader.read
+    held = HeldModel(specs[-1])
+    held.engine.generate(plain)
+    for spec in specs:
+        request = controlled if spec.control_net else plain
+        expected = Engine.open(spec).generate(request)
+        assert held.can_serve(spec)
+        with monkeypatch.context() as patch:
+            read = []
+            patch.setattr(Reader, "read", lambda *inputs, read=read: read.extend(inputs[1]) or original(*inputs))
+            held.follow(spec)
+            held.engine.load(held.engine.prepare(request))
+        assert {stored.file.path for stored in read} == {spec.control_net} - {None}
+        drawn = held.engine.generate(request)
+        assert (drawn.record, drawn.to_pil().tobytes()) == (expected.record, expected.to_pil().tobytes())
 
 
 def test_a_folder_that_others_can_read_is_never_used(zimage):

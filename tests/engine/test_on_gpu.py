@@ -135,7 +135,7 @@ def test_a_large_step_is_a_graph_only_in_eight_bits_with_room(folder, monkeypatc
     monkeypatch.setattr(denoiser, "ROOM_FOR_LARGE_GRAPHS", 4 << 30)
     pipe = ZImagePipeline.from_pretrained(folder, quant=quant, attention=quant, max_vram=max_vram).to("cuda")
     runner, picture = pipe.engine._model.load(), paint(pipe, **LARGE)
-    assert any(key[0][0] is runner.networks.transformer for key in runner.graphs.cache.graphs) == graphed
+    assert any(key[0][0] is runner.networks.transformer.weights.dit for key in runner.graphs.cache.graphs) == graphed
     monkeypatch.setattr(runner.graphs, "run", lambda function, *inputs: function(*inputs))
     assert np.array_equal(paint(pipe, **LARGE), picture)
 

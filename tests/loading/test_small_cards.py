@@ -117,7 +117,7 @@ def test_the_plan_follows_the_picture_and_moves_only_what_it_must(folder, refere
         each.load_lora_weights(tiny.spelled(tiny.make_lora(reference)))
     large = {"width": 256, "height": 256, "num_inference_steps": 1, "output_type": "latent"}
     before, small_plan = paint(pipe), pipe.plan
-    blocks = {block: block._layer for block in pipe.engine._model.runner.networks.blocks}
+    blocks = {block: block._layer for block in pipe.engine._model.runner.networks.transformer.weights.blocks}
 
     pipe.engine.prepare(Request(width=256, height=256))
     assert pipe.plan is small_plan, "checking a request changes nothing"
@@ -235,11 +235,11 @@ def test_the_full_size_model_under_real_caps():
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_list_of_prompts_shares_one_pass_of_a_streamed_text_encoder(folder, device, monkeypatch):
     pipe, roomy = squeezed(folder, device, 3), ZImagePipeline.from_pretrained(folder).to(device)
-    passes, each = [], Qwen.each
+    passes, each = [], Qwen.encode_all
     prompts = [f"cat {'7' * 3 * count}" for count in range(MAX_PROMPTS_A_PASS + 2)]
     settings = {"prompt": prompts, "num_inference_steps": 1, "output_type": "latent"}
     expected = paint(roomy, **settings)
-    monkeypatch.setattr(Qwen, "each", lambda encoder, inputs: passes.append(len(inputs)) or each(encoder, inputs))
+    monkeypatch.setattr(Qwen, "encode_all", lambda encoder, inputs: passes.append(len(inputs)) or each(encoder, inputs))
     assert torch.equal(paint(pipe, **settings), expected)
     assert passes == [MAX_PROMPTS_A_PASS, 2]
     homes = {layer.home for layer in pipe.engine._model.runner.networks.text_layers}
@@ -271,5 +271,8 @@ def test_what_cannot_be_pinned_is_read_from_the_file(folder, allowed, monkeypatc
     pipe, roomy = squeezed(folder, "cuda", 1), ZImagePipeline.from_pretrained(folder).to("cuda")
     for prompt in ("a cat", "a dog", "a cow"):
         assert torch.equal(paint(pipe, prompt, output_type="latent"), paint(roomy, prompt, output_type="latent"))
-    assert sum(block.home == Home.HOST for block in pipe.engine._model.runner.networks.blocks) == allowed
+    assert (
+        sum(block.home == Home.HOST for block in pipe.engine._model.runner.networks.transformer.weights.blocks)
+        == allowed
+    )
     assert capsys.readouterr().err.count("could be pinned") == 1

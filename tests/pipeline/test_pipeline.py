@@ -62,9 +62,9 @@ def test_recent_prompts_are_remembered_and_old_ones_forgotten(pipe):
 
 
 def test_the_text_encoder_is_queued_once_and_before_the_noise_is_drawn(pipe, monkeypatch):
-    calls, each, randn = [], Qwen.each, torch.randn
+    calls, each, randn = [], Qwen.encode_all, torch.randn
     pipe.engine._model.load().prompts.forget()
-    monkeypatch.setattr(Qwen, "each", lambda *arguments: calls.append("text") or each(*arguments))
+    monkeypatch.setattr(Qwen, "encode_all", lambda *arguments: calls.append("text") or each(*arguments))
     monkeypatch.setattr(torch, "randn", lambda *shape, **options: calls.append("noise") or randn(*shape, **options))
     for prompt in ("a cat", "a dog"):
         request = Request(prompt=prompt, negative_prompt="blurred", guidance=2, width=32, height=32, steps=1)

@@ -14,8 +14,7 @@ from transformers import Qwen3Config, Qwen3Model
 
 from zimage import ZImagePipeline
 from zimage.devices import GIB
-from zimage.engine import Engine
-from zimage.engine.placement import why_unavailable
+from zimage.engine import Engine, why_unavailable
 from zimage.loading import planning
 from zimage.request.model import ModelSpec
 from zimage.request.request import Request

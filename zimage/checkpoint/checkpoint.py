@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from zimage.checkpoint.fingerprint import fingerprint
-from zimage.checkpoint.part import Part, checked_part, list_folder, list_named
+from zimage.checkpoint.part import Listing, Part, checked_part, list_folder, list_named
 from zimage.checkpoint.part_kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
 from zimage.checkpoint.sources import Folder, open_repository, read_json
 from zimage.checkpoint.tokenizer.gguf_vocabulary import has_tokenizer
@@ -126,8 +126,6 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
     defaults = VARIANTS[variant]._replace(shift=float(shift)) if shift and variant == found else VARIANTS[variant]
     source.all([name for listing in listings for name in listing.files])
     parts |= {listing.kind: listing.open() for listing in listings}
-    if control:
-        control = replace(control, settings=control.settings | {"transformer": parts[TRANSFORMER].config})
     index = read_json(source.first("model_index.json")) if isinstance(source, Folder) else {}
     names = {"model": source.path.resolve().name if isinstance(source, Folder) else str(model)}
     return Checkpoint(
@@ -141,9 +139,21 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
         default_variant=default_variant,
         variant_is_assumed=not (spec.variant or found),
         default_size=index.get("_default_size", DEFAULT_SIZE),
-        control=control.open() if control else None,
+        control=_open_control(control, parts[TRANSFORMER]) if control else None,
         names=names | {kind.setting: path.absolute().name for kind, path in named.items()},
     )
+
+
+def with_control_net(checkpoint: Checkpoint, path: Path | None) -> Checkpoint:
+    names = {key: name for key, name in checkpoint.names.items() if key != CONTROL_NET.setting}
+    if path is None:
+        return replace(checkpoint, control=None, names=names)
+    control = _open_control(list_named(CONTROL_NET, path), checkpoint.transformer)
+    return replace(checkpoint, control=control, names=names | {CONTROL_NET.setting: path.absolute().name})
+
+
+def _open_control(listing: Listing, transformer: Part) -> Part:
+    return replace(listing, settings=listing.settings | {"transformer": transformer.config}).open()
 
 
 def open_transformer(spec: ModelSpec) -> Part:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 
-from zimage.checkpoint.containers.stored import File, OpenFile
+from zimage.checkpoint.containers.stored import Container, OpenFile
 from zimage.checkpoint.part import Part
 
 SAMPLE_BYTES = 1024
@@ -13,7 +13,7 @@ DIGITS = 16
 def fingerprint(parts: Iterable[Part]) -> str:
     """Hashes a run from the middle of every tensor. Training changes whole tensors, and a file's name plays no part."""
     digest = hashlib.sha256()
-    opened: dict[File, OpenFile] = {}
+    opened: dict[Container, OpenFile] = {}
     for part in parts:
         for _, pieces in sorted((part.stored or {}).items()):
             for piece in pieces:

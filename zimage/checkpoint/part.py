@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from zimage.checkpoint.containers import comfy, llama_cpp
 from zimage.checkpoint.containers.headers import Header, read_header
+from zimage.checkpoint.containers.in_memory import header_of
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, Stored
 from zimage.checkpoint.part_kinds import PART_KINDS, TEXT_ENCODER, ConfigJson, PartKind, Tensors
 from zimage.checkpoint.sources import Folder, Repository, read_json
@@ -37,7 +38,7 @@ OTHER_ENGINES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     kind: PartKind
     config: Any
@@ -86,19 +87,27 @@ class Listing:
         origin = str(paths[0] if len(paths) == 1 else paths[0].parent)
         headers = [read_header(path) for path in paths]
         header = replace(headers[0], tensors={name: each for one in headers for name, each in one.tensors.items()})
-        try:
-            stored, settings = tensors_and_config(header)
-            _refuse_other_engines(stored)
-            prefix, mine = _select(self.kind, stored)
-            tensors = Tensors(
-                comfy.with_scales_attached(header, mine, prefix) if header.container == "safetensors" else mine
-            )
-            config = self.kind.config(tensors, settings | self.settings)
-            return replace(checked_part(self.kind, tensors, config, origin), metadata=header.metadata)
-        except CheckpointError as error:
-            raise CheckpointError(f"{origin}: {error}") from None
-        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-            raise CheckpointError(f"{origin}: its settings have a bad value ({error}); download it again") from error
+        return _part_of(self.kind, header, self.settings, origin)
+
+
+def part_in_memory(kind: PartKind, tensors: Mapping[str, torch.Tensor], config_json: ConfigJson) -> Part:
+    return _part_of(kind, header_of(tensors), config_json, "the model in memory")
+
+
+def _part_of(kind: PartKind, header: Header, config_json: ConfigJson, origin: str) -> Part:
+    try:
+        stored, settings = tensors_and_config(header)
+        _refuse_other_engines(stored)
+        prefix, mine = _select(kind, stored)
+        tensors = Tensors(
+            comfy.with_scales_attached(header, mine, prefix) if header.container == "safetensors" else mine
+        )
+        config = kind.config(tensors, settings | config_json)
+        return replace(checked_part(kind, tensors, config, origin), metadata=header.metadata)
+    except CheckpointError as error:
+        raise CheckpointError(f"{origin}: {error}") from None
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise CheckpointError(f"{origin}: its settings have a bad value ({error}); download it again") from error
 
 
 def tensors_and_config(header: Header) -> tuple[dict[str, Stored], ConfigJson]:

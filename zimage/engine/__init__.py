@@ -10,8 +10,8 @@ from zimage.engine.engine import Engine
 from zimage.engine.generated import Generated
 from zimage.engine.observers import Observer, ProgressBar, Step, StepCounter, StepTimer
 from zimage.engine.pixels import to_pil
-from zimage.engine.placement import why_unavailable
 from zimage.engine.sample import Overrides
+from zimage.loading.arithmetic import why_unavailable
 from zimage.loading.planning import Plan
 
 __all__ = [

@@ -11,9 +11,9 @@ from torch import Tensor
 from zimage import devices, ops
 from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.checkpoint.part import Part
+from zimage.engine.networks import Networks, load_alone
 from zimage.engine.pixels import require_finite
 from zimage.errors import NotEnoughMemoryError, NotFiniteError
-from zimage.loading.networks import Networks, load_alone
 from zimage.loading.planning import decoding_bytes
 from zimage.model.precision import Precision
 from zimage.model.vae import Decoder, Encoder

@@ -223,6 +223,9 @@ class Engine:
         if not description.has_random_weights:
             self._model = Model(open_checkpoint(description.spec), description.spec)
 
+    def replace_control_net(self, path: Path | None) -> None:
+        self._model.replace_control_net(path)
+
     def forget_prompts(self) -> None:
         """The next picture then encodes its prompt, as a benchmark needs."""
         if runner := self._model.runner:
@@ -240,9 +243,8 @@ class Engine:
         return runs_alike and (spec.variant or checkpoint.default_variant) == checkpoint.variant
 
     def weight_files(self) -> set[Path]:
-        checkpoint = self._model.checkpoint
-        parts = [*checkpoint.parts, checkpoint.control] if checkpoint.control else checkpoint.parts
-        return {tensor.file.path for part in parts for tensor in part.tensors.values()}
+        """Returns the files of the text encoder, the transformer and the VAE."""
+        return {tensor.file.path for part in self._model.checkpoint.parts for tensor in part.tensors.values()}
 
     def weight_bytes(self) -> int:
         return self._model.placement.weight_bytes(self._model.placement.precision)

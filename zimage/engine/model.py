@@ -6,17 +6,19 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 from typing import cast
 
 import torch
 
 from zimage import devices
-from zimage.checkpoint.checkpoint import Checkpoint
+from zimage.checkpoint.checkpoint import Checkpoint, with_control_net
 from zimage.checkpoint.lora.cache import LoraCache
+from zimage.engine.networks import Networks, load_networks
 from zimage.engine.placement import Placement
 from zimage.engine.runner import ModelRunner
 from zimage.loading.merging import ActiveLoras
-from zimage.loading.networks import Networks, load_networks
 from zimage.loading.planning import Plan
 from zimage.notices import tell
 from zimage.request.model import ModelSpec
@@ -75,6 +77,18 @@ class Model:
             if (placement.device, placement.precision) != (self.placement.device, self.placement.precision):
                 self.unload()
             self.placement = placement
+
+    def replace_control_net(self, path: Path | None) -> None:
+        """The other weights stay where they are."""
+        with self.lock:
+            self.checkpoint = with_control_net(self.checkpoint, path)
+            spec = replace(self.placement.spec, control_net=path)
+            self.placement = replace(self.placement, checkpoint=self.checkpoint, spec=spec)
+            if runner := self.runner:
+                self.runner = None  # After a failure here, the next picture loads everything.
+                with devices.working(runner.device, "loading the ControlNet", USE_LESS_MEMORY):
+                    runner.networks.replace_control(self.checkpoint.control)
+                self.runner = ModelRunner(self.checkpoint, runner.networks)
 
     def unload(self) -> None:
         with self.lock:

@@ -8,22 +8,14 @@ import torch
 
 from zimage import devices
 from zimage.checkpoint.checkpoint import Checkpoint
-from zimage.cuda.card import card, is_nvidia, why_no_kernels
 from zimage.errors import InputError
+from zimage.loading.arithmetic import precision_for, why_unavailable
 from zimage.loading.planning import Plan, footprints, make_plan
 from zimage.model.precision import Precision
-from zimage.ops.core.launching import TENSOR_CORE_SM
 from zimage.request.model import ModelSpec
 
 # The system and other programs leave us this share of main memory.
 HOST_SHARE = 0.85
-
-
-def why_unavailable(quant: str | None, device: torch.device) -> str | None:
-    too_old = is_nvidia(device) and card(device).sm < TENSOR_CORE_SM[torch.float8_e4m3fn]
-    if quant == "fp8" and (device.type == "mps" or too_old):
-        return f"{devices.device_name(device)} has no FP8 arithmetic; try `quant=int8`, which is also more exact"
-    return None
 
 
 @dataclass(frozen=True)
@@ -45,8 +37,8 @@ class Placement:
 
     @property
     def precision(self) -> Precision:
-        fused_fp16 = self.dtype == torch.float16 and not self.activations and why_no_kernels(self.device) is None
-        return Precision(self.dtype, fused_fp16, self.attention == "int8")
+        precision = precision_for(self.device, self.dtype, self.attention == "int8")
+        return replace(precision, fused_fp16=False) if self.activations else precision
 
     @property
     def activations(self) -> str | None:

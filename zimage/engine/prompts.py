@@ -8,11 +8,11 @@ from torch import Tensor
 
 from zimage import ops
 from zimage.checkpoint.checkpoint import Checkpoint
-from zimage.engine.graphs import Graphs
+from zimage.engine.networks import Networks
 from zimage.engine.pixels import require_finite
 from zimage.errors import InputError
-from zimage.loading.networks import Networks
 from zimage.model.positions import padded
+from zimage.transformer.graphs import Graphs
 
 RECENT_PROMPTS = 16
 # The most that share one pass of the text encoder's weights, and the most later prompts that are searched for them.
@@ -34,7 +34,11 @@ class PromptEncoder:
 
     def caption(self, prompt: str, embeds: Tensor | None = None) -> Tensor:
         """Returns what the transformer's main layers read of a prompt, or of its encoding. Recent prompts are kept."""
-        refine = self.networks.transformer.refine_caption
+        dit = self.networks.transformer.weights.dit
+
+        def refine(text: Tensor) -> Tensor:
+            return dit.refine_caption(dit.embed_caption(text))
+
         if embeds is not None:
             return refine(embeds.contiguous())
         key, recent = _key(prompt), self.captions

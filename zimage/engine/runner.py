@@ -5,11 +5,10 @@ from torch import Tensor
 
 from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.engine.autoencoder import Autoencoder
-from zimage.engine.graphs import Graphs
+from zimage.engine.networks import Networks
 from zimage.engine.pixels import is_finite, require_finite
 from zimage.engine.prompts import PromptEncoder
 from zimage.loading.merging import ActiveLoras
-from zimage.loading.networks import Networks
 from zimage.loading.planning import Plan
 from zimage.model.positions import padded, patchify
 
@@ -19,7 +18,7 @@ class ModelRunner:
         self.checkpoint, self.networks = checkpoint, networks
         self.device = networks.device
         self.autoencoder = Autoencoder(checkpoint, networks)
-        self.graphs = Graphs(self.device)
+        self.graphs = networks.transformer.graphs
         self.prompts = PromptEncoder(checkpoint, networks, self.graphs)
         self._largest_picture = 0
 
@@ -29,8 +28,6 @@ class ModelRunner:
 
     def follow(self, plan: Plan) -> None:
         """Moves the layers that this plan places elsewhere."""
-        if self.networks.must_move(plan):
-            self.graphs.clear()  # They hold the layers' addresses.
         self.networks.follow(plan)
         if self.device.type == "cuda" and plan.pixels > self._largest_picture:
             # Blocks cached for smaller pictures cannot serve this one, while its own will serve them.
@@ -38,18 +35,17 @@ class ModelRunner:
             self._largest_picture = plan.pixels
 
     def use_loras(self, active: ActiveLoras) -> None:
-        if self.networks.merger.holds(active):
-            return
-        self.prompts.captions.clear()
-        self.graphs.clear()
-        self.networks.merge(active)
+        transformer = self.networks.transformer
+        if not transformer.weights.merger.holds(active):
+            self.prompts.captions.clear()
+            transformer.use_loras(active)
 
     def warm_up(self) -> None:
         """Runs each network once on a small input, so that the libraries start up before the first picture."""
         if self.plan.streams:
             return  # That would read the streamed layers for nothing.
-        encoder, dit = self.networks.text_encoder, self.networks.transformer
-        caption = dit.refine_caption(encoder(encoder.embed([0] * padded(1))))
+        encoder, dit = self.networks.text_encoder, self.networks.transformer.weights.dit
+        caption = dit.refine_caption(dit.embed_caption(encoder(encoder.embed([0] * padded(1)))))
         affines, final_scales = dit.modulate(dit.embed_times(torch.zeros(8, device=self.device)))
         latent = torch.zeros(dit.config.latent_channels, 8, 8, device=self.device)
         patches = patchify(latent)

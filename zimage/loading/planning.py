@@ -1,8 +1,8 @@
 """Which layers stay on the device. It is arithmetic on sizes, so it is the same with no device at hand."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -12,6 +12,7 @@ from zimage.devices import GIB, dtype_name
 from zimage.errors import NotEnoughMemoryError
 from zimage.loading.builder import Build, Builder
 from zimage.loading.memory import Memory
+from zimage.model.dit import DiTConfig
 from zimage.model.positions import PATCH
 from zimage.model.precision import Precision
 
@@ -38,7 +39,18 @@ class Footprint:
         return max(self.layers.values(), default=0)
 
 
+_footprints = WeakKeyDictionary[Part, dict[tuple[Precision, str | None], Footprint]]()
+
+
 def footprint(part: Part, precision: Precision, quant: str | None = None) -> Footprint:
+    known = _footprints.setdefault(part, {})
+    if (precision, quant) not in known:
+        known[precision, quant] = _measured(part, precision, quant)
+    return known[precision, quant]
+
+
+def _measured(part: Part, precision: Precision, quant: str | None) -> Footprint:
+    """Builds the network from tensors that have no memory behind them, and counts their bytes."""
     layers = {}
     meta = torch.device("meta")
 
@@ -52,6 +64,17 @@ def footprint(part: Part, precision: Precision, quant: str | None = None) -> Foo
 
 
 @dataclass(frozen=True)
+class BlockPlan:
+    """Where the transformer's blocks are."""
+
+    streamed: frozenset[str] = frozenset()
+    pinned: bool = False
+    """Whether the streamed blocks wait in main memory. Otherwise they are read from their file."""
+    spare_bytes: float = 0
+    """What the device has beside the weights."""
+
+
+@dataclass(frozen=True)
 class Plan:
     text_encoder: Footprint
     transformer: Footprint
@@ -62,7 +85,10 @@ class Plan:
     streamed_text_layers: frozenset[str] = frozenset()
     streamed_blocks: frozenset[str] = frozenset()
     pinned: bool = False
-    """Whether the streamed blocks wait in main memory. Otherwise they are read from their file."""
+
+    @property
+    def blocks(self) -> BlockPlan:
+        return BlockPlan(self.streamed_blocks, self.pinned, self.spare_bytes)
 
     @property
     def streams(self) -> bool:
@@ -90,16 +116,19 @@ class Plan:
         return f"{summary}: {', and '.join(choices) or 'everything is resident'}"
 
 
-def sampling_bytes(checkpoint: Checkpoint, pixels: int, precision: Precision) -> int:
+def activation_bytes(config: DiTConfig, tokens: int, precision: Precision) -> int:
     """Returns a block's activations where no product is fused, and its largest matrix, expanded."""
-    config, size = checkpoint.transformer.config, precision.inner.itemsize
-    tokens = pixels // (PATCH * checkpoint.vae.config.zoom) ** 2 + LONG_CAPTION
     values = tokens * (6 * config.dim + 3 * config.ffn_dim) + 2 * config.ffn_dim * config.dim
-    return int(SLACK * size * values)
+    return int(SLACK * precision.inner.itemsize * values)
+
+
+def sampling_bytes(checkpoint: Checkpoint, pixels: int, precision: Precision) -> int:
+    tokens = pixels // (PATCH * checkpoint.vae.config.zoom) ** 2 + LONG_CAPTION
+    return activation_bytes(checkpoint.transformer.config, tokens, precision)
 
 
 def decoding_bytes(checkpoint: Checkpoint, pixels: int, precision: Precision) -> int:
-    """To decode at once: the last level's input, that normalised, and its first product."""
+    """Returns what decoding needs with no strips: the last level's input, its norm, and its first product."""
     widths = checkpoint.vae.config.widths
     return int(SLACK * pixels * (2 * widths[-2:][0] + widths[-1]) * precision.inner.itemsize)
 
@@ -127,7 +156,6 @@ def make_plan(
     return plan
 
 
-@functools.lru_cache(maxsize=4)
 def footprints(
     checkpoint: Checkpoint, precision: Precision, quant: str | None
 ) -> tuple[Footprint, Footprint, Footprint]:
@@ -155,25 +183,37 @@ def _fit(
     without_text = room - text.fixed - dit.total - vae.total
     with_text = without_text - sum(text.layers.values())
     too_large = device.type == "cpu" and text.total > CPU_TEXT_BYTES
-    # The text encoder goes first, and also makes way for a decoding that would then need no strips.
-    if with_text >= sampling and not with_text < decoding <= without_text and not too_large:
+    # The text encoder is the first to leave the device. It also leaves if that spares the VAE from decoding in strips.
+    forces_strips = with_text < decoding <= without_text
+    if with_text >= sampling and not forces_strips and not too_large:
         return Plan(text, dit, vae, room, pixels)
     working = max(sampling, 2 * text.largest_layer)
     if without_text >= working:
         return Plan(text, dit, vae, room, pixels, frozenset(text.layers))
 
-    for_blocks = room - text.fixed - dit.fixed - vae.total - SLOTS * dit.largest_layer
-    if for_blocks < working:
+    for_transformer = room - text.fixed - vae.total
+    least = dit.fixed + SLOTS * dit.largest_layer + working
+    if for_transformer < least:
         raise NotEnoughMemoryError(
             f"the model in {dtype_name(precision.weights)} with a picture of {pixels / 2**20:.2g} megapixels needs "
-            f"{(room - for_blocks + working) / GIB:.2f} GiB, but {device} has {room / GIB:.2f} GiB for it; "
+            f"{(room - for_transformer + least) / GIB:.2f} GiB, but {device} has {room / GIB:.2f} GiB for it; "
             "try a smaller size or `quant=int8`, or free some memory"
         )
-    for_blocks -= max(working, min(decoding, MAX_KEPT_FOR_DECODING))
-    count = max(0, int(for_blocks // dit.largest_layer))
+    spare = max(working, min(decoding, MAX_KEPT_FOR_DECODING))
+    blocks = plan_blocks(dit, for_transformer - spare, spare, device, host_room)
+    return Plan(text, dit, vae, room, pixels, frozenset(text.layers), blocks.streamed, blocks.pinned)
+
+
+def plan_blocks(
+    dit: Footprint, weight_bytes: float, spare_bytes: float, device: torch.device, host_room: float
+) -> BlockPlan:
+    """Keeps as many blocks as fit into `weight_bytes`, beside the slots that the others are streamed through."""
+    if dit.total <= weight_bytes:
+        return BlockPlan(spare_bytes=spare_bytes)
+    count = max(0, int((weight_bytes - dit.fixed) // dit.largest_layer) - SLOTS)
     streamed = frozenset(dit.layers) - set(_in_order_of_staying(dit)[:count])
     pinned = device.type == "cuda" and sum(dit.layers[name] for name in streamed) < 0.8 * host_room
-    return Plan(text, dit, vae, room, pixels, frozenset(text.layers), streamed, pinned)
+    return BlockPlan(streamed, pinned, spare_bytes)
 
 
 def _in_order_of_staying(dit: Footprint) -> list[str]:

@@ -85,7 +85,7 @@ class LayerPrefetcher:
     """Layers in pinned memory. While one runs, a second stream copies those that followed it last time."""
 
     def __init__(self, device: torch.device, slot_bytes: int) -> None:
-        self.device = device
+        self.device, self.slot_bytes = device, slot_bytes
         self.stream = torch.cuda.Stream(device)
         self.slots = [_Slot(torch.empty(slot_bytes, dtype=torch.uint8, device=device)) for _ in range(SLOTS)]
         for slot in self.slots:

@@ -194,11 +194,14 @@ class DiT:
         self.final_modulation = dense(weights, "final_modulation", dim, time_dim, fp32=True)
         self.image_out = dense(weights, "image_out", patch_dim, dim)
 
-    def refine_caption(self, text: Tensor) -> Tensor:
-        """Runs once for each prompt. text: [tokens, text_dim]. Returns [padded tokens, dim]."""
+    def embed_caption(self, text: Tensor) -> Tensor:
+        """text: [tokens, text_dim]. Returns [padded tokens, dim]."""
         _, normed = ops.rms_affine(text.to(self.caption_pad), self.caption_norm, self.config.eps)
-        stream = Stream(embed(normed, *self.caption_in, self.caption_pad, self.stream_dtype))
-        rope = self.rope(len(stream.x))
+        return embed(normed, *self.caption_in, self.caption_pad, self.stream_dtype)
+
+    def refine_caption(self, embedded: Tensor) -> Tensor:
+        """It depends on neither the picture nor the time, so the engine runs it once for each prompt."""
+        stream, rope = Stream(embedded), self.rope(len(embedded))
         for block, affine in zip(self.context_refiner, self.modulation.unmodulated, strict=True):
             stream = block(stream, rope, affine)
         return stream.total(self.config.eps)
@@ -214,6 +217,18 @@ class DiT:
     def modulate(self, time: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each step's affines, and the scale of its final norm."""
         return self.modulation(time), 1 + F.linear(ops.silu(time), *self.final_modulation)
+
+    def whole_step(
+        self,
+        patches: Tensor,
+        embedded_caption: Tensor,
+        rope: Tensor,
+        time: Tensor,
+        control: Callable[[Tensor, Tensor], Hints] | None = None,
+    ) -> Tensor:
+        """A step for a caller that keeps nothing from one step to the next. time: [1]."""
+        affines, final_scale = self.modulate(self.embed_times(time))
+        return self(patches, self.refine_caption(embedded_caption), rope, affines[0], final_scale[0], control)
 
     def __call__(
         self,

@@ -5,7 +5,7 @@ import os
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -27,6 +27,23 @@ class File(NamedTuple):
     path: Path
     version: tuple[int, int]
     """This is the file's size and time when its header was read. Offsets hold for no other version."""
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb")
+
+    def has_changed(self, stream: BinaryIO) -> bool:
+        return version_of(os.fstat(stream.fileno())) != self.version
+
+
+class Container(Protocol):
+    """A file, or a tensor in memory that stands for one."""
+
+    @property
+    def path(self) -> Any: ...
+
+    def open(self) -> Any: ...
+
+    def has_changed(self, stream: Any) -> bool: ...
 
 
 def version_of(status: os.stat_result) -> tuple[int, int]:
@@ -69,7 +86,7 @@ class Packing:
 
 @dataclass(frozen=True)
 class Stored:
-    file: File
+    file: Container
     dtype: str
     """The type is named as the container names it."""
     shape: tuple[int, ...]
@@ -90,15 +107,15 @@ class Stored:
 class OpenFile:
     """While it is held, the file may be deleted or replaced by another, but not written to."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: Container) -> None:
         self.file = file
         with reading(file.path):
-            self.stream = file.path.open("rb")
+            self.stream = file.open()
         self.close = weakref.finalize(self, self.stream.close)
         self.check()
 
     def check(self) -> None:
-        if version_of(os.fstat(self.stream.fileno())) != self.file.version:
+        if self.file.has_changed(self.stream):
             raise CheckpointError(f"{self.file.path} has changed since the model was opened; load the model again")
 
     def read_into(self, target: Any, start: int) -> None:

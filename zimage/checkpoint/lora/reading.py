@@ -90,7 +90,7 @@ def _deltas(tensors: dict[str, Tensor], scaling: Scaling, transformer: Part) -> 
     deltas = defaultdict(list)
     for name, roles in modules.items():
         if not _repeats_split_keys(name, modules):
-            deltas[known[name].tensor].append(_delta(name, roles, known[name], scaling))
+            deltas[known[name].tensor].append(make_delta(name, roles, known[name], scaling))
     return dict(deltas)
 
 
@@ -101,7 +101,7 @@ def _repeats_split_keys(name: str, modules: Mapping[str, object]) -> bool:
     return ending in twins and all(f"{block}_attention_{twin}" in modules for twin in twins[ending])
 
 
-def _delta(name: str, roles: dict[str, Tensor], target: TargetRows, scaling: Scaling) -> Delta:
+def make_delta(name: str, roles: dict[str, Tensor], target: TargetRows, scaling: Scaling) -> Delta:
     shape = target.rows, target.width
     described = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in roles.items())
     factors = dict(roles)

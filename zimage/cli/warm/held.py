@@ -14,6 +14,7 @@ from zimage.service.opening import open_engine
 VARIABLES = ("CUDA_", "HF_", "PYTORCH_")
 # One command may spell out what another leaves to the defaults, as `--from` does, so only the engine can compare these.
 CHOICES = ("variant", *PLACEMENT_SETTINGS)
+NOT_COMPARED = (*CHOICES, "control_net")
 MODEL_SUFFIXES = (".json", ".txt", ".safetensors", ".gguf")
 
 
@@ -24,6 +25,13 @@ class HeldModel:
         self.name = str(spec.diffusion_model or spec.model or DEFAULT_MODEL)
         self.identity = identity(spec)
         self.versions = {path: _version(path) for path in _files_of(spec, self.engine.weight_files())}
+        self.control_net = _control_net_of(spec)
+
+    def follow(self, spec: ModelSpec) -> None:
+        """Loads the command's ControlNet, if it is another, and nothing else."""
+        if (control_net := _control_net_of(spec)) != self.control_net:
+            self.engine.replace_control_net(spec.control_net and spec.control_net.absolute())
+            self.control_net = control_net
 
     def can_serve(self, spec: ModelSpec) -> bool:
         has_changed = any(_version(path) != version for path, version in self.versions.items())
@@ -37,7 +45,7 @@ class HeldModel:
 
 def identity(spec: ModelSpec) -> dict[str, Any]:
     """Returns what must be equal for two specs to name the same files."""
-    given = {name: _in_its_real_folder(value) for name, value in spec.to_json().items() if name not in CHOICES}
+    given = {name: _in_its_real_folder(value) for name, value in spec.to_json().items() if name not in NOT_COMPARED}
     return {"model": DEFAULT_MODEL} | given
 
 
@@ -57,13 +65,24 @@ def _files_of(spec: ModelSpec, weights: set[Path]) -> set[Path]:
     snapshots = {folder for path in weights for folder in path.parents if folder.name == "snapshots"}
     paths = weights | {branch for folder in snapshots for branch in folder.parent.glob("refs/*")}
     for name, value in spec.given().items():
-        if spec.settings()[name].kind.is_plain or not (named := Path(value)).is_absolute():
-            continue
-        if named.is_file():
-            paths.add(named)
-        else:
-            paths |= {path for path in (*named.glob("*"), *named.glob("*/*")) if path.suffix in MODEL_SUFFIXES}
+        names_files = not spec.settings()[name].kind.is_plain and name not in ("control_net", "models_dir")
+        if names_files and Path(value).is_absolute():
+            paths |= _files_in(Path(value))
     return paths
+
+
+def _files_in(named: Path) -> set[Path]:
+    if named.is_file():
+        return {named}
+    return {path for path in (*named.glob("*"), *named.glob("*/*")) if path.suffix in MODEL_SUFFIXES}
+
+
+def _control_net_of(spec: ModelSpec) -> object:
+    """Returns what tells one ControlNet from another."""
+    if not spec.control_net:
+        return None
+    named = Path(_in_its_real_folder(str(spec.control_net.absolute())))
+    return named, {path: _version(path) for path in _files_in(named)}
 
 
 def _version(path: Path) -> object:

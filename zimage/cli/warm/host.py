@@ -189,6 +189,7 @@ class Host:
 
     def _open(self, spec: ModelSpec) -> "Engine":
         if self.held:
+            self.held.follow(spec)
             self.held.engine.tell_assumptions()
         else:
             self.held = HeldModel(spec)
