@@ -25,6 +25,7 @@ def difference(*paths):
     [
         ("edit.png", PHOTO, ["--strength", 0.55]),
         ("masked.png", [*PHOTO, "--mask", OLD / "mask.png"], ["--mask-fit", "cover"]),
+        ("layered.png", [*PHOTO, "--mask", OLD / "layer.png"], ["--mask-marks", "opaque"]),
         ("hires.png", [], ["--hires-strength", 0.35]),
     ],
 )
@@ -52,6 +53,16 @@ def resume(zimage, name, *flags):
     return zimage(
         "generate", "--model", "demo", "--device", "cpu", "--steps", 2, "--prompts", OLD / name, *flags, "-o", "out"
     )
+
+
+def test_a_batch_with_a_mask_on_a_clear_layer_resumes(zimage):
+    shutil.copytree(OLD / "layered", "out")
+    flags = [*PHOTO, "--mask", OLD / "layer.png", "--mask-fit", "nearest"]
+    assert "0 of 2 pictures" in resume(zimage, "two.txt", *flags).err
+    [lost] = Path("out").glob("00002-*")
+    lost.unlink()
+    assert difference(resume(zimage, "two.txt", *flags).out.strip(), OLD / "layered" / lost.name) <= 1
+    assert "0 of 2 pictures" in resume(zimage, "two.txt", *flags).err
 
 
 @pytest.mark.parametrize("as_before", [[], ["-W", 368, "-H", 32, "--strength", 1, "--hires-strength", 0.5]])

@@ -203,10 +203,9 @@ def test_photos_as_people_have_them(tmp_path, write, grey):
     assert psnr(from_python("init_image", path).image, image.convert("L").convert("RGB") if grey else image, 255) > 28
 
 
-def test_transparency_is_white_in_a_photo_and_black_in_a_mask():
+def test_transparency_is_white_in_a_photo():
     (layer := Image.new("RGBA", (3, 1), (255, 0, 255, 0))).putpixel((1, 0), (255, 255, 255, 255))
     assert np.asarray(from_python("init_image", layer).image).min() == 255
-    assert np.asarray(from_python("mask", layer).image).tolist() == [[0, 255, 0]]
 
 
 def test_an_edit_keeps_the_photos_colour_profile_and_not_its_place(zimage):

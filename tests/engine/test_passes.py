@@ -31,6 +31,7 @@ from zimage.sampling.schedules import SCHEDULERS, scheduled_sigmas
 
 PHOTO = from_python("init_image", photo(56, 40))
 MASKED = {"init_image": PHOTO, "mask": from_python("mask", box_mask((56, 40), (3, 3, 21, 18)))}
+WHITE_ON_CLEAR = Image.merge("LA", [Image.new("L", (56, 40), 255), MASKED["mask"].image])
 PARTNERS = 2
 # For each setting: some values, and what it needs beside it.
 SETTINGS = {
@@ -52,6 +53,8 @@ SETTINGS = {
     "variety": ([0.5], {}),
     "strength": ([0, 0.3], {"init_image": PHOTO}),
     "denoise": ([0.4, 1], {}),
+    "mask_marks": (["clear"], MASKED | {"mask": from_python("mask", WHITE_ON_CLEAR)}),
+    "mask_blur": ([0, 4], MASKED),
     "mask_fit": (["nearest"], MASKED),
     "only_masked": ([True], MASKED | {"init_image": from_python("init_image", photo(224, 160))}),
     "mask_padding": ([2], MASKED | {"only_masked": True}),
@@ -113,7 +116,7 @@ def test_in_pairs_each_setting_changes_the_picture_or_says_that_it_cannot_and_th
             is_same = torch.equal(without.to_tensor(), pixels)
             says_so = any(notice.startswith(f"`{name}`") for notice in both.request.notices)
             assert is_same == says_so or (is_same and not both.request.total_steps), (name, base, pair)
-        again = request_of(json.loads(json.dumps(both.record))).overridden(both.request.images)
+        again = request_of(json.loads(json.dumps(both.record))).overridden(Request(**base).images)
         assert torch.equal(engine.generate(again).to_tensor(), pixels), (base, pair)
 
 

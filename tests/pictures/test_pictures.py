@@ -9,7 +9,7 @@ import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image, ImageDraw, PngImagePlugin
-from tiny import box_mask, photo, psnr
+from tiny import photo, psnr
 
 from zimage import save_picture
 from zimage.errors import InputError
@@ -20,50 +20,6 @@ from zimage.pictures.reading import from_python
 from zimage.pictures.threads import in_parallel
 
 SIZE = 120, 90
-
-
-def erased(picture, mask):
-    picture = picture.convert("RGBA")
-    picture.putalpha(mask.point(lambda value: 255 - value))
-    return picture
-
-
-def painted(colour, mask):
-    layer = Image.new("RGBA", SIZE)
-    layer.paste(colour, mask=mask)
-    return layer
-
-
-@pytest.mark.parametrize("box", [(30, 20, 70, 60), (0, 0, 30, 40), (5, 40, 115, 42)])
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda mask: mask.convert("RGBA"),
-        lambda mask: mask.convert("1"),
-        lambda mask: erased(mask, box_mask(SIZE, (119, 89, 120, 90))),
-        lambda mask: erased(photo(*SIZE), mask),
-        lambda mask: erased(Image.new("L", SIZE, 255), mask),
-        lambda mask: erased(Image.new("L", SIZE), mask).convert("LA"),
-        lambda mask: painted("black", mask),
-        lambda mask: painted("white", mask),
-        lambda mask: painted((255, 0, 0, 100), mask),
-        lambda mask: painted("blue", mask).quantize(),
-    ],
-)
-def test_every_way_to_paint_a_mask_means_the_same(make, box):
-    mask = box_mask(SIZE, box)
-    assert np.array_equal(from_python("mask", make(mask)).image, mask)
-
-
-@pytest.mark.parametrize("picture", [photo(*SIZE), Image.new("L", SIZE, 255)])
-def test_a_large_hole_is_still_a_hole(picture):
-    mask = box_mask(SIZE, (4, 4, 116, 86))
-    assert np.array_equal(from_python("mask", erased(picture, mask)).image, mask)
-
-
-def test_a_photo_without_its_background_asks_for_a_new_one():
-    background = box_mask(SIZE, (40, 30, 80, 60)).point(lambda value: 255 - value)
-    assert np.array_equal(from_python("mask", erased(photo(*SIZE), background)).image, background)
 
 
 def test_no_masked_pixel_is_lost_at_any_size():

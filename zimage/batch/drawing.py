@@ -10,6 +10,7 @@ from PIL import Image
 
 from zimage import files
 from zimage.batch import version_1
+from zimage.batch.earlier_masks import EarlierMasks
 from zimage.batch.folder import BatchFolder, has_picture, set_aside
 from zimage.batch.prompt_files import Row, by_line
 from zimage.engine import Engine, Observer
@@ -55,11 +56,13 @@ def plan_batch(
     check_memory: bool = True,
 ) -> list[Task]:
     """Checks every row against the model, and finds the pictures that the folder already has."""
+    masks = EarlierMasks(engine, folder, rows)
+    rows = [(line, row._replace(request=masks.continued(row.request))) for line, row in rows]
 
     def check(row: Row) -> tuple[Record, list[Record]]:
         # Whether its tags may really stay as words is known only once the folder has been searched.
         resolved = engine.prepare(with_tags_as_words(row.request), check_memory=check_memory)
-        record = engine.record(resolved)
+        record = masks.as_keyed(engine.record(resolved))
         encoding.check(record, resolved.output_size)
         return record, version_1.possible_records(record, row.request, resolved, engine.description.default_size)
 

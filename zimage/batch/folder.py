@@ -101,10 +101,7 @@ class BatchFolder:
 
     def place_named(self, name: str, record: Record, first_seed: int | None) -> tuple[Path, bool, Callable[[], None]]:
         """Like `place`, for a row that names its file. It also returns a function to call once the file is saved."""
-        suffix = Path(name).suffix.lower()
-        if suffix in SUFFIXES and Encoding(suffix).container != Encoding(self.suffix).container:
-            raise InputError(f"{name} is not a {self.suffix} file like the others; give them all one ending")
-        path = self.path / (name if suffix in SUFFIXES else name + self.suffix)
+        path = self._named_path(name)
         if path.name.casefold() in self._taken:
             raise InputError(f"an earlier row also has the filename {path.name}; give each its own")
         self._taken.add(path.name.casefold())
@@ -115,6 +112,13 @@ class BatchFolder:
         if not done:
             self._outdated.append(path)
         return path, done, functools.partial(self._note, {path.name: key})
+
+    def has(self, record: Record, first_seed: int | None, name: str | None, keys: Keys) -> bool:
+        """Returns whether this picture was drawn here, and gives it no place. `keys` counts the equal rows."""
+        if not name:
+            return keys.next_for(_content(record, first_seed)) in self.found
+        filename = self._named_path(name).name
+        return self.named.get(filename) == keys.next_for(_content(record, first_seed) | {"filename": filename})
 
     def is_own_name(self, name: str) -> bool:
         """Returns whether a batch in this folder gave a picture this name."""
@@ -127,6 +131,12 @@ class BatchFolder:
         if self._outdated:
             self._note({path.name: "" for path in self._outdated})
         return renamed
+
+    def _named_path(self, name: str) -> Path:
+        suffix = Path(name).suffix.lower()
+        if suffix in SUFFIXES and Encoding(suffix).container != Encoding(self.suffix).container:
+            raise InputError(f"{name} is not a {self.suffix} file like the others; give them all one ending")
+        return self.path / (name if suffix in SUFFIXES else name + self.suffix)
 
     def _note(self, keys: dict[str, str]) -> None:
         with files.writing(self.path), (self.path / NAMES_FILE).open("a", encoding="utf-8") as file:

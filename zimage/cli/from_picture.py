@@ -9,7 +9,15 @@ from zimage.cli.defaults import models_folder, with_defaults
 from zimage.errors import InputError
 from zimage.files import file_hash
 from zimage.notices import tell
-from zimage.pictures.metadata import IMAGE_SETTINGS, MODEL_FILES, Record, read_metadata, request_of, unknown_keys
+from zimage.pictures.metadata import (
+    IMAGE_SETTINGS,
+    MODEL_FILES,
+    Record,
+    read_metadata,
+    recorded_marks,
+    request_of,
+    unknown_keys,
+)
 from zimage.pictures.other_tools import Recipe, recipe_of
 from zimage.request.dialects import SETTINGS
 from zimage.request.folders import NamedFiles
@@ -79,7 +87,7 @@ def _from_record(path: Path, record: Record, flags: Request, spec: ModelSpec) ->
     located = replace(
         located, **{name: value for name, value in recorded.items() if value and name not in spec.given()}
     )
-    request = request_of(record)
+    request = replace(request_of(record), mask_marks=recorded_marks(record, flags.mask))
     if flags.prompt is not None:
         request = replace(request, tags_as_words=None)
     return request.overridden(flags.given() | {"loras": loras}), located, record

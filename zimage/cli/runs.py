@@ -17,7 +17,7 @@ from zimage.files import refuse_to_replace
 from zimage.notices import printable, tell
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record
-from zimage.pictures.reading import decode_images
+from zimage.pictures.reading import check_mask, decode_images
 from zimage.pictures.saving import Destination
 from zimage.pictures.sheets import save_grid
 from zimage.request.model import ModelSpec
@@ -77,6 +77,7 @@ class PromptRun:
             request.check()  # A mistake should not wait for a download.
         photos: dict[str, Any] = decode_images(self.requests[0]).images
         requests = [replace(request, **photos) for request in self.requests]
+        check_mask(requests[0])
         engine = open_engine()
         from zimage.batch.drawing import Task, draw_here
         from zimage.engine import ProgressBar

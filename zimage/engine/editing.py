@@ -19,8 +19,6 @@ from zimage.pictures.masks import covering
 from zimage.request.resolved import Pass
 from zimage.sampling.noise import add_noise, draw_noise, varied
 
-FEATHER = 8
-
 
 class StartNoise(NamedTuple):
     latent: Tensor
@@ -86,7 +84,7 @@ class Edit:
             self.background.submit(lambda: self._paste_weight if is_same_size else self._canvas)
 
     def finish(self, drawn: Tensor) -> Picture:
-        """Crops the picture, or pastes it into the photo. It fades out over 2 * FEATHER pixels beyond the mask."""
+        """Crops the picture, or pastes it into the photo. It fades out beyond the mask."""
         if not (self.photo and self.mask):
             return middle_of(drawn, self.this.crop)
         if self.this.size == self.photo.size:
@@ -99,12 +97,18 @@ class Edit:
 
     @functools.cached_property
     def _paste_weight(self) -> Tensor:
-        return _feathered(self._mask)
+        return _feathered(self._mask, self.this.mask_blur)
 
     @functools.cached_property
     def _canvas(self) -> tuple[Image.Image, Box, Image.Image]:
         """A copy of the photo, the part of it that changes, and how much each pixel there does."""
         assert self.photo
+        assert self.mask
+        if not self.this.mask_blur:
+            # The working size would coarsen the mask's edge, so it is taken at the photo's own.
+            marked = covering(self.mask, self.photo.size).point(lambda value: 255 * (value >= 128))
+            box = marked.getbbox() or (0, 0, 1, 1)
+            return self.photo.copy(), box, marked.crop(box)
         alpha = to_pil(self._paste_weight)
         box = _changed_box(alpha, self.photo.size)
         return self.photo.copy(), box, resized(alpha, self.photo.size, Image.Resampling.BILINEAR, box)
@@ -152,12 +156,14 @@ def _changed_box(alpha: Image.Image, size: tuple[int, int]) -> Box:
     )
 
 
-def _feathered(mask: Tensor) -> Tensor:
+def _feathered(mask: Tensor, width: int) -> Tensor:
+    """Returns weights that are 1 on the mask, and fall to 0 over `width` pixels beyond it."""
+    blur_radius = width // 2
+    # The mask first grows by at least the blur's radius, so that the blur takes nothing from a marked pixel.
+    growth = width - blur_radius
     weight = mask[None]
-    side = 2 * FEATHER + 1
-    windows = ((side, 1), (FEATHER, 0)), ((1, side), (0, FEATHER))
-    for window, padding in windows:
-        weight = F.max_pool2d(weight, window, 1, padding)
-    for window, padding in windows:
-        weight = F.avg_pool2d(weight, window, 1, padding, count_include_pad=False)
+    for rows, columns in ((growth, 0), (0, growth)):
+        weight = F.max_pool2d(weight, (2 * rows + 1, 2 * columns + 1), 1, (rows, columns))
+    for rows, columns in ((blur_radius, 0), (0, blur_radius)):
+        weight = F.avg_pool2d(weight, (2 * rows + 1, 2 * columns + 1), 1, (rows, columns), count_include_pad=False)
     return weight[0]

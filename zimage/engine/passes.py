@@ -77,6 +77,8 @@ def _first_pass(settings: Resolved, checkpoint: Checkpoint) -> Pass:
     zoom = checkpoint.vae.config.zoom
     small_steps = count_small_steps(sigmas, size[1] // zoom, size[0] // zoom) if settings.progressive else 0
     first = replace(first, small_steps=small_steps, control_inpaints=control_inpaints, mask_fit=settings.mask_fit)
+    if settings.repaints:
+        first = replace(first, mask_blur=settings.mask_blur)
     # A photo that is to be enlarged is redrawn at its own size, which may already be too large for the model.
     is_tiled = first.from_picture and is_larger_than_trained(size, checkpoint)
     return _with_steps(first, settings, sigmas, settings.sampler, settings.hires_tile if is_tiled else 0)

@@ -10,6 +10,7 @@ from zimage.engine.passes import enlarged_size, is_larger_than_trained, plan_pas
 from zimage.errors import InputError
 from zimage.pictures.fitting import Box, working_size
 from zimage.pictures.framing import extended_size, masked_box
+from zimage.pictures.mask_marks import read_mask
 from zimage.pictures.reading import decode_images
 from zimage.request.inputs import InputLora, LoadedLora
 from zimage.request.kinds import MAX_SIZE
@@ -20,7 +21,7 @@ from zimage.sampling.caching import MIN_CACHED_STEPS
 
 MIN_TILE = 64
 # These say what is drawn, and the passes do not show them.
-OUTSIDE_PASSES = ("prompt", "seed", "tags_as_words", "outpaint")
+OUTSIDE_PASSES = ("prompt", "seed", "tags_as_words", "outpaint", "mask_marks")
 # diffusers code gives these values to turn the settings off.
 OFF_IN_DIFFUSERS = {"cfg_normalization": 0, "cfg_truncation": 1}
 
@@ -32,10 +33,25 @@ def resolve(
     request.check()
     request = decode_images(request)
     given = {"seed": random_seed()} | request.given() | {"loras": _loaded_loras(request, read_lora)}
+    given |= _mask_settings(request)
     resolved = _with_passes(_with_defaults(given, checkpoint), checkpoint, whole_steps)
     _check(resolved, checkpoint)
-    notices = tuple(_notice(name, resolved) for name in _without_effect(given, resolved, checkpoint, whole_steps))
+    idle = _without_effect(given, resolved, checkpoint, whole_steps)
+    notices = tuple(_notice(name, resolved) for name in idle if name in request.given())
     return replace(resolved, notices=notices, negative_prompt=resolved.negative_prompt if resolved.guidance else "")
+
+
+def _mask_settings(request: Request) -> dict[str, Any]:
+    """Returns the mask as white on black, and the settings that follow from how it was painted."""
+    if not (request.mask and request.init_image):
+        return {}
+    mask, marks, is_cut_out = read_mask(request.mask, request.init_image, request.mask_marks)
+    # The white of an opaque mask goes without saying, so it is not recorded.
+    is_plain = request.mask.image.mode == "L" and marks == "white"
+    settings = {"mask": mask, "mask_marks": "" if is_plain else marks}
+    if is_cut_out and request.mask_blur is None:
+        settings["mask_blur"] = 0
+    return settings
 
 
 def _with_passes(settings: Resolved, checkpoint: Checkpoint, whole_steps: bool) -> Resolved:

@@ -9,11 +9,11 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from zimage.errors import InputError
 from zimage.pictures import version_1
-from zimage.pictures.reading import exif_of, open_image
-from zimage.request.inputs import ImageKind
+from zimage.pictures.reading import decode, exif_of, open_image
+from zimage.request.inputs import ImageKind, InputImage
 from zimage.request.kinds import Choice
 from zimage.request.lora_tags import with_tags_as_words
-from zimage.request.request import Request
+from zimage.request.request import MASK_BLUR, Request
 from zimage.request.resolved import Resolved
 
 Record = dict[str, Any]
@@ -53,8 +53,21 @@ def make_record(request: Resolved, **model: str | None) -> Record:
 def request_of(record: Record) -> Request:
     """Returns the record's words and numbers. The files that it names are not opened."""
     plain = (name for name, each in Request.settings().items() if each.kind.is_plain)
+    settings = {name: record[name] for name in plain if name in record}
+    if "mask" in record:
+        # A record leaves the usual blur out, but a cut-out would be given another.
+        settings.setdefault("mask_blur", MASK_BLUR)
     # A record lists its LoRAs apart from its prompt, so any tag in that prompt was drawn as words.
-    return with_tags_as_words(Request(**{name: record[name] for name in plain if name in record}))
+    return with_tags_as_words(Request(**settings))
+
+
+def recorded_marks(record: Record, mask: InputImage | None) -> str | None:
+    """Returns the `mask_marks` with which the record's picture read this mask. It says nothing of another mask."""
+    if mask is None or mask.sha256 != record.get("mask", {}).get("sha256"):
+        return None
+    from zimage.pictures.version_2 import guessed_marks  # NumPy is slow to import.
+
+    return record.get("mask_marks") or guessed_marks(decode("mask", mask).image)
 
 
 def parameters_text(record: Record) -> str:

@@ -8,7 +8,7 @@ import struct
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from PIL import ExifTags, Image
 
@@ -97,12 +97,19 @@ def decode_images(request: Request) -> Request:
     return replace(request, **decoded) if decoded else request
 
 
-def decode(setting: str, image: InputImage) -> InputImage:
+def check_mask(request: Request) -> None:
+    """Refuses a decoded mask whose meaning is in doubt, as `Engine.prepare` would, but with no need of a model."""
+    if request.mask and request.init_image:
+        from zimage.pictures.mask_marks import read_mask  # NumPy is slow to import.
+
+        read_mask(request.mask, request.init_image, request.mask_marks)
+
+
+def decode(setting: str, image: InputImage, max_pixels: int = MAX_PIXELS) -> InputImage:
     image = image.loaded()
     if image.data is None or image.pixels:
         return image
-    name = image.name or f"`{setting}`"
-    return replace(image, pixels=_converted(setting, open_image(io.BytesIO(image.data), name), name))
+    return _with_pixels(setting, image, open_image(io.BytesIO(image.data), image.name or f"`{setting}`", max_pixels))
 
 
 def from_python(setting: str, source: Any) -> InputImage:
@@ -110,20 +117,22 @@ def from_python(setting: str, source: Any) -> InputImage:
     if isinstance(source, str | Path):
         return decode(setting, InputImage.from_file(source))
     image = source if isinstance(source, Image.Image) else _from_values(source)
-    return InputImage(None, pixels=_converted(setting, image, f"`{setting}`"))
+    return _with_pixels(setting, InputImage(None), image)
 
 
-def _converted(setting: str, image: Image.Image, name: str) -> Image.Image:
-    return as_mask(image, name) if setting == "mask" else as_rgb(image)
+def _with_pixels(setting: str, target: InputImage, image: Image.Image) -> InputImage:
+    layer = _clear_layer(image)
+    if setting == "mask":
+        return replace(target, pixels=layer or _in_eight_bits(upright(image)).convert("L"))
+    return replace(target, pixels=as_rgb(image), alpha=layer.getchannel("A") if layer else None)
 
 
-def as_mask(image: Image.Image, name: str) -> Image.Image:
-    from zimage.pictures.masks import has_white, marked_part  # NumPy is slow to import.
-
-    grey = marked_part(_in_eight_bits(upright(image)))
-    if not has_white(grey):
-        raise InputError(f"{name} has no white and no hole, so it would change nothing; paint the part to redraw white")
-    return grey
+def _clear_layer(image: Image.Image) -> Image.Image | None:
+    """Returns the picture as RGBA, if any of it is more than half transparent."""
+    if not image.has_transparency_data:
+        return None
+    layer = _in_eight_bits(upright(image)).convert("RGBA")
+    return layer if cast(int, layer.getchannel("A").getextrema()[0]) < 128 else None
 
 
 def as_rgb(image: Image.Image) -> Image.Image:

@@ -32,6 +32,9 @@ class InputImage:
     name: str = ""
     data: bytes | None = field(default=None, repr=False)
     pixels: "Image.Image | None" = field(default=None, repr=False)
+    """RGB. A mask is grey, or RGBA if it has a clear part, until it has been read for what it marks."""
+    alpha: "Image.Image | None" = field(default=None, repr=False)
+    """A photo's transparency, which its pixels no longer have. It shows that a mask is this photo's cut-out."""
 
     @staticmethod
     def from_bytes(data: bytes, name: str = "") -> "InputImage":

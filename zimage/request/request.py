@@ -26,6 +26,7 @@ from zimage.request.settings import Declared, setting
 Unset = TypeVar("Unset")
 # diffusers repaints a masked part wholly by default.
 MASKED_STRENGTH = 1.0
+MASK_BLUR = 16
 CONTROL_STRENGTH = 0.75
 # The control strength of a picture that asks nothing of a ControlNet.
 NO_CONTROL = -1
@@ -193,6 +194,23 @@ class PictureSettings(Declared, Generic[Unset]):
         label="Denoise",
         group="Photos",
     )
+    mask_marks: str | Unset = setting(
+        Choice.of(("white", "clear", "opaque")),
+        "Which part of the mask is repainted. Strokes in colour on a clear layer need opaque.",
+        default="",
+        off=True,
+        needs="mask",
+        group="Photos",
+    )
+    mask_blur: int | Unset = setting(
+        Integer(0, 256, "0 keeps every unmarked pixel"),
+        "The repainting fades out over so many pixels beyond the mask. [default: 16; around a cut-out, 0]",
+        default=MASK_BLUR,
+        off=True,
+        needs="mask",
+        or_needs="outpaint",
+        group="Photos",
+    )
     mask_fit: str | Unset = setting(
         Choice.of(("cover", "nearest")),
         "nearest samples the mask as diffusers does, and can miss thin strokes. [default: cover]",
@@ -310,7 +328,7 @@ class PictureSettings(Declared, Generic[Unset]):
     )
     mask: InputImage | None = setting(
         ImageKind(),
-        "What to repaint: white on black, an erased hole, or strokes on a clear layer.",
+        "What to repaint: white on black or on a clear layer, an erased hole, or the photo's own cut-out.",
         needs="init_image",
         argument="mask_image",
         group="Photos",

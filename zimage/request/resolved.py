@@ -53,6 +53,7 @@ class Pass:
     control_inpaints: bool = False
     """Whether the ControlNet keeps the photo outside the mask. Otherwise the photo is put back after each step."""
     mask_fit: str = "cover"
+    mask_blur: int = 0
 
     @property
     def steps(self) -> int:

@@ -71,10 +71,10 @@ class DrawingResponse(Response):
         settings = body.settings()
         settings["loras"] = self.state.loras.find(body.lora_strengths())
         settings["seed"] = consecutive_seeds(settings.get("seed"), body.n)[0]
+        request = with_tagged_loras(Request(**settings), self.state.loras.file)
         if upload.files:
             async with self.state.decoding:
-                settings |= await asyncio.to_thread(upload.images)
-        request = with_tagged_loras(Request(**settings), self.state.loras.file)
+                request = await asyncio.to_thread(upload.attached_to, request)
         if len(request.loras or ()) > MAX_LORAS:
             raise ApiError(f"there are more than {MAX_LORAS} LoRAs; leave some out", "loras")
         return Job(request=request, count=body.n, limits=JOB_LIMITS, **details)

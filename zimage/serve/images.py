@@ -50,4 +50,4 @@ class Edit(Generation):
         upload = await uploads.receive_form(http, self.state.arriving)
         if not upload.files.keys() & {"init_image", "control_image"}:
             raise ApiError("an edit takes an uploaded file in `image` or `control_image`", "image")
-        return upload._replace(holes_are_mask=True)
+        return upload._replace(layer_marks="clear", holes_are_mask=True)

@@ -2,21 +2,20 @@
 
 import asyncio
 import contextlib
-import io
 import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 
-from zimage.pictures.encoding import Encoding
-from zimage.pictures.masks import holes
-from zimage.pictures.reading import as_mask, open_image, upright
+from zimage.pictures.reading import check_mask, decode, decode_images
 from zimage.request.inputs import InputImage
+from zimage.request.request import Request
 from zimage.serve.errors import ApiError
 
 UPLOAD_SECONDS = 120
@@ -33,30 +32,42 @@ FILE_FIELDS = {"image": "init_image", "image[]": "init_image", "mask": "mask", "
 class Upload(NamedTuple):
     fields: Any
     files: dict[str, bytes] = {}
+    layer_marks: str | None = None
+    """Which part this API repaints of a mask that has a clear part, unless the request gives `mask_marks`."""
     holes_are_mask: bool = False
     """Whether a hole in the photo serves as the mask when none is sent, as in OpenAI's API."""
 
-    def images(self) -> dict[str, Any]:
-        """Returns the request's pictures, checked but not kept decoded."""
-        images = {
-            name: InputImage.from_bytes(data, f"the {name.replace('init_', '')}") for name, data in self.files.items()
-        }
+    def decoded_into(self, request: Request) -> Request:
+        """Returns the request with the uploaded pictures, decoded."""
+        images: dict[str, Any] = {}
         for name, data in self.files.items():
-            opened = open_image(io.BytesIO(data), images[name].name, MAX_UPLOADED_PIXELS)
-            if name == "mask":
-                as_mask(opened, images[name].name)
-            elif name == "init_image" and self.holes_are_mask and "mask" not in images and opened.has_transparency_data:
-                hole = holes(upright(opened))
-                if np.mean(np.asarray(hole) >= 128) > MIN_HOLE_SHARE:
-                    images["mask"] = InputImage.from_bytes(Encoding().encode(hole))
-        return images
+            file = InputImage.from_bytes(data, f"the {name.replace('init_', '')}")
+            images[name] = decode(name, file, MAX_UPLOADED_PIXELS)
+        photo = images.get("init_image")
+        if self.holes_are_mask and "mask" not in images and photo and _has_hole(photo):
+            images["mask"] = decode("mask", replace(photo, pixels=None))
+        request = decode_images(replace(request, **images))
+        if request.mask and request.mask.image.mode == "RGBA":
+            return replace(request, mask_marks=request.mask_marks or self.layer_marks)
+        return request
+
+    def attached_to(self, request: Request) -> Request:
+        """Returns the request with the uploaded pictures. They are checked, but wait in the queue as files."""
+        request = self.decoded_into(request)
+        check_mask(request)
+        files: dict[str, Any] = {name: replace(each, pixels=None, alpha=None) for name, each in request.images.items()}
+        return replace(request, **files)
+
+
+def _has_hole(photo: InputImage) -> bool:
+    return photo.alpha is not None and bool(np.mean(np.asarray(photo.alpha) < 128) > MIN_HOLE_SHARE)
 
 
 class Arriving(dict[object, int]):
     """Counts the bytes received of each unfinished body, so that a stalled upload takes up only what it has sent."""
 
     @contextlib.asynccontextmanager
-    async def body(self, request: Request, max_bytes: int) -> AsyncIterator[AsyncGenerator[bytes, None]]:
+    async def body(self, request: HttpRequest, max_bytes: int) -> AsyncIterator[AsyncGenerator[bytes, None]]:
         key = object()
 
         async def chunks() -> AsyncGenerator[bytes, None]:
@@ -80,7 +91,7 @@ class Arriving(dict[object, int]):
             self.pop(key, None)
 
 
-async def receive_json(request: Request, arriving: Arriving, max_bytes: int = MAX_JSON_BYTES) -> Upload:
+async def receive_json(request: HttpRequest, arriving: Arriving, max_bytes: int = MAX_JSON_BYTES) -> Upload:
     async with arriving.body(request, max_bytes) as chunks:
         body = b"".join([chunk async for chunk in chunks])
     try:
@@ -89,7 +100,7 @@ async def receive_json(request: Request, arriving: Arriving, max_bytes: int = MA
         raise ApiError(f"the body is not JSON ({error})") from None
 
 
-async def receive_form(request: Request, arriving: Arriving) -> Upload:
+async def receive_form(request: HttpRequest, arriving: Arriving) -> Upload:
     if not request.headers.get("content-type", "").startswith("multipart/form-data"):
         raise ApiError("an edit is sent as multipart/form-data, with the picture as a file in `image`")
     try:
