@@ -246,6 +246,27 @@ def test_reuse_brings_back_the_photo_and_the_mask_or_their_absence(visit, server
         assert finished(page, count).read_bytes() == expected
 
 
+def test_a_masks_file_with_its_marks_and_its_blur(visit, server):
+    page, photo, subject = visit(server), tiny.photo(64, 48), tiny.box_mask((64, 48), (16, 16, 40, 32))
+    strokes, cut_out = Image.new("RGB", photo.size, "red"), photo.copy()
+
+    def choose(picture):
+        picture.putalpha(subject)
+        file = {"name": "mask.png", "mimeType": "image/png", "buffer": png(picture)}
+        page.get_by_label("Choose a mask's file").set_input_files(file)
+
+    send(page, png(photo))
+    expect(page.get_by_alt_text("The photo to edit")).to_be_visible()
+    choose(cut_out)
+    expect(page.get_by_label("Mask blur")).to_have_value("0")
+    assert np.array_equal(changed(draw(page, "a red circle", 1), photo), np.asarray(subject) == 0)
+
+    choose(strokes)
+    expect(page.get_by_role("alert")).to_contain_text("mask marks opaque or mask marks clear")
+    page.get_by_label("Mask marks").select_option("opaque")
+    assert np.array_equal(changed(draw(page, "a red circle", 2), photo), np.asarray(subject) > 0)
+
+
 def test_the_editor_on_a_phone(visit, server):
     page, photo = visit(server, **PHONE), tiny.photo(256, 256)
     (holed := photo.convert("RGBA")).paste((0, 0, 0, 0), (0, 0, 20, 20))

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastapi import APIRouter
+from PIL import Image
 from starlette.requests import Request as HttpRequest
 from starlette.responses import FileResponse, Response
 
 from zimage.errors import InputError
 from zimage.pictures.encoding import Encoding
+from zimage.pictures.mask_marks import read_mask
 from zimage.pictures.metadata import IMAGE_SETTINGS, Record, metadata_of, request_of, unknown_keys
 from zimage.pictures.other_tools import recipe_of
 from zimage.pictures.reading import open_image
@@ -21,6 +23,7 @@ from zimage.request.request import Request
 from zimage.serve import replies, uploads
 from zimage.serve.bodies import ImagesBody
 from zimage.serve.drawing import DrawingResponse
+from zimage.serve.errors import ApiError
 from zimage.serve.gallery import PAGE_SIZE, Details, Gallery
 from zimage.serve.state import ServerState
 from zimage.service.jobs import Progress
@@ -72,12 +75,13 @@ def router(state: ServerState, gallery: Gallery) -> APIRouter:
 
     @routes.get("/form")
     def form() -> dict[str, Any]:
-        plain = (each for each in Request.settings().values() if each.kind.is_plain)
+        # The page's masks are white on black. It needs `mask_marks` only while it reads one from a file.
+        plain = (each for each in Request.settings().values() if each.kind.is_plain and each.name != "mask_marks")
         fields = [
             {
                 "name": each.as_field.name,
                 "help": each.help,
-                "needs": each.needs,
+                "needs": each.needs_one_of,
                 "switch": isinstance(each.kind, Switch),
             }
             | {"choices": each.kind.titles if isinstance(each.kind, Choice) else None}
@@ -91,6 +95,16 @@ def router(state: ServerState, gallery: Gallery) -> APIRouter:
         data = (await uploads.receive_form(http, state.arriving)).files.get("init_image", b"")
         async with state.decoding:
             return await asyncio.to_thread(_settings_in, data, state.loras.namer())
+
+    @routes.post("/mask")
+    async def mask(http: HttpRequest) -> dict[str, Any]:
+        """Returns what a mask's file marks in a photo, as white on black for the brush to go on from."""
+        upload = await uploads.receive_form(http, state.arriving)
+        async with state.decoding:
+            try:
+                return await asyncio.to_thread(_marked_part, upload)
+            except InputError as error:
+                raise ApiError.of(error, Dialect.PAGE) from None
 
     @routes.get("/pictures")
     def pictures(search: str = "", favourites: bool = False, before: str | None = None) -> dict[str, Any]:
@@ -120,6 +134,16 @@ def router(state: ServerState, gallery: Gallery) -> APIRouter:
 
     routes.put("/pictures/{name}/favourite")(gallery.set_favourite)
     return routes
+
+
+def _marked_part(upload: uploads.Upload) -> dict[str, Any]:
+    request = upload.decoded_into(Request(mask_marks=upload.fields.get("mask_marks")))
+    if not (request.mask and request.init_image):
+        raise InputError("a mask is read with its photo; send both")
+    marked = read_mask(request.mask, request.init_image, request.mask_marks)
+    # The file's EXIF is left behind, since its turn has been made already.
+    grey = Image.frombytes("L", marked.mask.image.size, marked.mask.image.tobytes())
+    return {"png": base64.b64encode(Encoding().encode(grey)).decode(), "is_cut_out": marked.is_cut_out}
 
 
 def _entries(gallery: Gallery, details: Mapping[str, Details], state: ServerState) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 // A mask painted over a photo, with a pointer or with the arrow keys. Places are fractions of the photo's sides.
 
 const LONGEST_SIDE = 1024;
-const COLOUR = "#ff2e88";
+const COLOUR = [255, 46, 136];
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 export class Brush {
@@ -43,10 +43,17 @@ export class Brush {
     this.canvas.width = Math.ceil(photo.naturalWidth * scale);
     this.canvas.height = Math.ceil(photo.naturalHeight * scale);
     this.history = [];
-    if (!file) return;
-    this.pen.drawImage(await createImageBitmap(file), 0, 0, this.canvas.width, this.canvas.height);
+    if (file) await this.load(file);
+  }
+
+  // Puts a white-on-black mask in the place of what is painted.
+  async load(file) {
+    const bitmap = await createImageBitmap(file);
+    this.pen.globalCompositeOperation = "copy";
+    this.pen.drawImage(bitmap, 0, 0, this.canvas.width, this.canvas.height);
     const pixels = this.pixels();
-    for (let at = 0; at < pixels.data.length; at += 4) pixels.data.set([255, 46, 136, pixels.data[at]], at);
+    // Each pixel takes the brush's colour, and is as opaque as it was white.
+    for (let at = 0; at < pixels.data.length; at += 4) pixels.data.set([...COLOUR, pixels.data[at]], at);
     this.history.push({ file, pixels });
     this.repaint();
   }
@@ -97,7 +104,8 @@ export class Brush {
 
   paint({ points, width, erases }) {
     const { pen, canvas } = this;
-    Object.assign(pen, { strokeStyle: COLOUR, lineCap: "round", lineJoin: "round", lineWidth: width * canvas.width });
+    pen.strokeStyle = `rgb(${COLOUR.join(" ")})`;
+    Object.assign(pen, { lineCap: "round", lineJoin: "round", lineWidth: width * canvas.width });
     pen.globalCompositeOperation = erases ? "destination-out" : "source-over";
     pen.beginPath();
     // A line of no length would draw nothing.
@@ -115,6 +123,7 @@ export class Brush {
     if (this.history.at(-1).file) return this.history.at(-1).file;
     const pixels = this.pixels();
     const words = new Uint32Array(pixels.data.buffer);
+    // A pixel's last byte is its alpha, so the top bit says that it is more than half opaque.
     const isPainted = (word) => word >>> 31;
     if (!words.some(isPainted)) return undefined;
     words.forEach((word, at) => (words[at] = isPainted(word) ? 0xffffffff : 0xff000000));

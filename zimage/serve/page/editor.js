@@ -1,15 +1,22 @@
 // The form's pictures: the photo with its mask, and the control image.
 
+import { json, posting } from "./api.js";
 import { Brush } from "./brush.js";
-import { $, guarded, show } from "./dom.js";
+import { $, complain, guarded, show } from "./dom.js";
+import { field, setField } from "./form.js";
 import { save } from "./storage.js";
 
 const remember = async () => save("form", await readFiles());
 const brush = new Brush($("mask"), $("cursor"), $("brush"), $("eraser"), remember);
 let photo;
 let control;
+// The mask's file is kept as it was chosen, so that it can be read again with other marks.
+let maskFile;
+// A picture that is asked for while the server reads that file waits for the mask.
+let maskLoading;
 
 export async function readFiles() {
+  await maskLoading;
   return { image: photo, control_image: control, mask: photo && (await brush.mask()) };
 }
 
@@ -34,7 +41,24 @@ export async function setPhoto(file, mask) {
     await brush.fit($("photo"), mask);
   }
   photo = file;
+  maskFile = undefined;
+  $("mask-marks").value = "";
   [$("editor").hidden, $("drop").hidden] = [!file, Boolean(file)];
+  await remember();
+}
+
+// The server reads the file, so that it means what it does to every other front end.
+async function loadMaskFile() {
+  const marked = await json("mask", posting({ image: photo, mask: maskFile, mask_marks: $("mask-marks").value }));
+  const bytes = Uint8Array.from(atob(marked.png), (character) => character.charCodeAt(0));
+  await brush.load(new Blob([bytes], { type: "image/png" }));
+  if (marked.is_cut_out && !field("mask_blur").value) setField("mask_blur", "0");
+}
+
+async function useMaskFile() {
+  if (!maskFile) return;
+  complain(null);
+  maskLoading = loadMaskFile().catch(complain);
   await remember();
 }
 
@@ -55,6 +79,12 @@ export async function setFiles({ image, mask, control_image }) {
 $("undo").onclick = () => brush.undo();
 $("clear").onclick = () => brush.clear();
 $("remove").onclick = () => setPhoto(undefined).then(() => $("file").focus());
+$("mask-file").onchange = guarded(async ({ target }) => {
+  [maskFile] = target.files;
+  target.value = "";
+  await useMaskFile();
+});
+$("mask-marks").onchange = guarded(useMaskFile);
 $("control-remove").onclick = () => setControl(undefined);
 $("control-file").onchange = guarded(async ({ target }) => {
   const [file] = target.files;

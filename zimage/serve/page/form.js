@@ -6,7 +6,7 @@ import { loadText, saveText } from "./storage.js";
 // As multiples of the side of the model's own square picture.
 const RATIOS = { "1:1": [1, 1], "4:3": [9 / 8, 27 / 32], "3:4": [27 / 32, 9 / 8], "16:9": [5 / 4, 45 / 64], "9:16": [45 / 64, 5 / 4] };
 const LABELS = { cfg_scale: "CFG scale (1 is off)", cfg_truncation: "CFG truncation", cfg_normalization: "CFG normalisation" };
-// A setting is sent only with the picture or the setting that it needs.
+// A setting is sent only with one of the pictures or settings that it needs.
 const NEEDS = new Map();
 
 export const model = { side: 1024 };
@@ -37,14 +37,20 @@ export function writeSettings({ fields, loras }) {
 }
 
 export function applicable(fields, files) {
-  const present = (name) => (name === "init_image" ? files.image : files[name] ?? (fields[name] && applies(name)));
-  const applies = (name) => !NEEDS.get(name) || present(NEEDS.get(name));
+  const pictures = { ...files, init_image: files.image };
+  const isSent = (name) => pictures[name] || (fields[name] && applies(name));
+  const applies = (name) => !NEEDS.get(name)?.length || NEEDS.get(name).some(isSent);
   return Object.fromEntries(Object.entries(fields).filter(([name]) => applies(name)));
 }
 
-export function setSize(width, height) {
-  [field("width").value, field("height").value] = [width, height];
+export function setField(name, value) {
+  field(name).value = value;
   remember();
+}
+
+export function setSize(width, height) {
+  setField("width", width);
+  setField("height", height);
 }
 
 // Adds an input for each of the server's settings that has none, and a row for each LoRA.
