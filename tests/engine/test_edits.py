@@ -100,6 +100,13 @@ def test_single_files_a_photo_for_each_prompt_and_arrays(files, reference):
         assert psnr(paint(pipe, ["a", "b"], image=given), theirs) > 80
 
 
+def test_a_photo_of_another_shape_is_cropped_or_stretched(pipe):
+    wide, settings = photo(240, 48), {"strength": 0, "output_type": "pil"}
+    assert np.array_equal(paint(pipe, image=wide, **settings)[0], wide.crop((80, 0, 160, 48)))
+    stretched = wide.resize((80, 48), Image.LANCZOS)
+    assert np.array_equal(paint(pipe, image=wide, image_fit="stretch", **settings)[0], stretched)
+
+
 def test_strength_0_is_the_photo(pipe):
     assert np.array_equal(paint(pipe, image=photo(80, 48), strength=0, output_type="pil")[0], photo(80, 48))
 

@@ -10,6 +10,7 @@ from PIL import Image
 from serving import picture_of, png
 from tiny import box_mask, photo
 
+from zimage.pictures.masks import filled
 from zimage.pictures.metadata import read_metadata
 from zimage.sampling.noise import seeded
 
@@ -62,6 +63,20 @@ def test_the_fade_reaches_as_far_as_the_blur_and_takes_nothing_from_the_mask(dem
     is_changed = (faded != np.asarray(original, np.float32) / 255).any((0, 2))
     assert is_changed.tolist() == [column < 16 + reach for column in range(64)]
     assert np.array_equal(faded[:, :16], sharp[:, :16])
+
+
+def test_filling_from_the_surroundings_leaves_no_trace_of_what_was_masked(demo):
+    wall, mask = Image.new("RGB", (64, 48), (200, 120, 40)), box_mask((64, 48), (13, 9, 45, 33))
+    blue, green = (Image.composite(Image.new("RGB", wall.size, colour), wall, mask) for colour in ("blue", "green"))
+
+    def edit(picture, fill):
+        settings = {"strength": 0.5, "mask_image": mask, "mask_fill": fill, "generator": seeded(1)}
+        return demo("a red circle", num_inference_steps=2, image=picture, **settings).images[0]
+
+    assert np.array_equal(edit(blue, "surroundings"), edit(green, "surroundings"))
+    assert not np.array_equal(edit(blue, "original"), edit(green, "original"))
+    # Pillow rounds each colour that is partly clear.
+    assert np.abs(np.asarray(filled(blue, mask), int) - np.asarray(wall)).max() <= 4
 
 
 def test_every_front_end_takes_the_marks_and_the_blur(zimage, demo, server):

@@ -55,6 +55,8 @@ SETTINGS = {
     "denoise": ([0.4, 1], {}),
     "mask_marks": (["clear"], MASKED | {"mask": from_python("mask", WHITE_ON_CLEAR)}),
     "mask_blur": ([0, 4], MASKED),
+    "image_fit": (["stretch"], {"init_image": PHOTO, "height": 64}),
+    "mask_fill": (["surroundings"], MASKED | {"strength": 0.5}),
     "mask_fit": (["nearest"], MASKED),
     "only_masked": ([True], MASKED | {"init_image": from_python("init_image", photo(224, 160))}),
     "mask_padding": ([2], MASKED | {"only_masked": True}),

@@ -15,7 +15,7 @@ from zimage.engine.pixels import Picture, middle_of, to_pil, to_tensor
 from zimage.engine.runner import ModelRunner
 from zimage.model.positions import patchify
 from zimage.pictures.fitting import Box, fitted, resized
-from zimage.pictures.masks import covering
+from zimage.pictures.masks import covering, filled
 from zimage.request.resolved import Pass
 from zimage.sampling.noise import add_noise, draw_noise, varied
 
@@ -114,14 +114,16 @@ class Edit:
         return self.photo.copy(), box, resized(alpha, self.photo.size, Image.Resampling.BILINEAR, box)
 
     def _fitted(self, picture: Image.Image) -> Image.Image:
-        # A masked edit goes back into the whole photo, so nothing may be cropped.
-        return fitted(picture, self.this.size, stretch=self.mask is not None)
+        return fitted(picture, self.this.size, self.this.stretches)
 
     @functools.cached_property
     def _clean(self) -> Tensor | None:
         if self.photo is None or (self.posterior_noise is None and not self.this.from_mean):
             return None
-        return self.runner.autoencoder.encode(to_tensor(self._fitted(self.photo)), self.posterior_noise)
+        photo = self._fitted(self.photo)
+        if self.this.fills_mask:
+            photo = filled(photo, to_pil(self._mask))
+        return self.runner.autoencoder.encode(to_tensor(photo), self.posterior_noise)
 
     @functools.cached_property
     def _mask(self) -> Tensor:

@@ -5,6 +5,8 @@ import math
 from dataclasses import replace
 
 from zimage.checkpoint.checkpoint import Checkpoint
+from zimage.pictures.fitting import has_shape
+from zimage.request.inputs import InputImage
 from zimage.request.kinds import SIZE_MULTIPLE
 from zimage.request.request import in_whole_steps
 from zimage.request.resolved import Guidance, Pass, Resolved, Size, Variation
@@ -62,6 +64,7 @@ def _first_pass(settings: Resolved, checkpoint: Checkpoint) -> Pass:
         size=size,
         crop=size if settings.repaints else crop,
         from_picture=bool(settings.init_image) and not (control_inpaints and strength == 1),
+        stretches=_stretches(settings, size, settings.init_image, settings.control_image),
     )
     if settings.denoise and not settings.sigmas:
         sigmas = _end_of_schedule(settings.steps, settings.shift, settings.scheduler, settings.denoise)
@@ -78,7 +81,8 @@ def _first_pass(settings: Resolved, checkpoint: Checkpoint) -> Pass:
     small_steps = count_small_steps(sigmas, size[1] // zoom, size[0] // zoom) if settings.progressive else 0
     first = replace(first, small_steps=small_steps, control_inpaints=control_inpaints, mask_fit=settings.mask_fit)
     if settings.repaints:
-        first = replace(first, mask_blur=settings.mask_blur)
+        fills_mask = settings.mask_fill == "surroundings" and strength < 1
+        first = replace(first, mask_blur=settings.mask_blur, fills_mask=fills_mask)
     # A photo that is to be enlarged is redrawn at its own size, which may already be too large for the model.
     is_tiled = first.from_picture and is_larger_than_trained(size, checkpoint)
     return _with_steps(first, settings, sigmas, settings.sampler, settings.hires_tile if is_tiled else 0)
@@ -90,9 +94,16 @@ def _hires_pass(settings: Resolved) -> Pass:
     sigmas = _hires_sigmas(settings)
     if len(sigmas) == 1:
         return hires
+    hires = replace(hires, stretches=_stretches(settings, size, settings.control_image))
     if settings.hires_seed != NO_SEED:
         hires = replace(hires, from_mean=True, seed=settings.hires_seed)
     return _with_steps(hires, settings, sigmas, settings.hires_sampler or settings.sampler, settings.hires_tile)
+
+
+def _stretches(settings: Resolved, size: Size, *pictures: InputImage | None) -> bool:
+    if settings.repaints:  # The edit goes back into the whole photo, so nothing may be cropped.
+        return True
+    return settings.image_fit == "stretch" and not all(has_shape(each.image, size) for each in pictures if each)
 
 
 def _hires_sigmas(settings: Resolved) -> tuple[float, ...]:

@@ -26,8 +26,12 @@ def working_size(size: tuple[int, int], width: int | None, height: int | None, m
 
 def fitted(image: Image.Image, size: tuple[int, int], stretch: bool) -> Image.Image:
     """Returns the picture at this size. Unless it may be stretched, it is cropped to the shape."""
-    nearly_the_shape = abs(image.width * size[1] - image.height * size[0]) <= SIZE_MULTIPLE * max(image.size)
-    return resized(image, size) if stretch or nearly_the_shape else ImageOps.fit(image, size, LANCZOS)
+    return resized(image, size) if stretch or has_shape(image, size) else ImageOps.fit(image, size, LANCZOS)
+
+
+def has_shape(image: Image.Image, size: tuple[int, int]) -> bool:
+    """Returns whether the shapes differ by no more than rounding a side to a whole patch could make them."""
+    return abs(image.width * size[1] - image.height * size[0]) <= SIZE_MULTIPLE * max(image.size)
 
 
 def resized(

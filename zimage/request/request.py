@@ -194,6 +194,14 @@ class PictureSettings(Declared, Generic[Unset]):
         label="Denoise",
         group="Photos",
     )
+    image_fit: str | Unset = setting(
+        Choice.of(("crop", "stretch")),
+        "How a photo is given a width and height of another shape. [default: crop]",
+        default="crop",
+        off=True,
+        needs="init_image",
+        group="Photos",
+    )
     mask_marks: str | Unset = setting(
         Choice.of(("white", "clear", "opaque")),
         "Which part of the mask is repainted. Strokes in colour on a clear layer need opaque.",
@@ -209,6 +217,14 @@ class PictureSettings(Declared, Generic[Unset]):
         off=True,
         needs="mask",
         or_needs="outpaint",
+        group="Photos",
+    )
+    mask_fill: str | Unset = setting(
+        Choice.of(("original", "surroundings")),
+        "What the masked part starts from at a strength below 1. surroundings removes a thing. [default: original]",
+        default="original",
+        off=True,
+        needs="mask",
         group="Photos",
     )
     mask_fit: str | Unset = setting(

@@ -32,6 +32,8 @@ class Pass:
     """The picture is this much of the middle."""
     from_picture: bool
     """Whether it starts from the photo or from the pass before it. Otherwise it starts from noise alone."""
+    stretches: bool = False
+    """Whether a picture of another shape is stretched to the size. Otherwise it is cropped."""
     from_mean: bool = False
     """Whether it takes the VAE's mean of that picture, as ComfyUI does. Otherwise it samples the posterior."""
     seed: int | None = None
@@ -54,6 +56,8 @@ class Pass:
     """Whether the ControlNet keeps the photo outside the mask. Otherwise the photo is put back after each step."""
     mask_fit: str = "cover"
     mask_blur: int = 0
+    fills_mask: bool = False
+    """Whether the photo's masked part is first covered with the colours around it."""
 
     @property
     def steps(self) -> int:
