@@ -5,6 +5,7 @@ import re
 import ops_doc
 import performance_doc
 import pytest
+import sdapi_doc
 from tiny import ROOT
 from typer.main import get_command
 
@@ -13,7 +14,7 @@ from zimage.cli.app import make_app
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("script", [performance_doc, ops_doc], ids=["figures", "ops"])
+@pytest.mark.parametrize("script", [performance_doc, ops_doc, sdapi_doc], ids=["figures", "ops", "sdapi"])
 def test_generated_tables_are_not_stale(script):
     stale = [path.name for path, text in script.generated().items() if path.read_text("utf-8") != text]
     assert not stale, f"run scripts/{script.__name__}.py"

@@ -53,7 +53,7 @@ SAMPLER = Choice(
 )
 SCHEDULER = Choice(
     {
-        "even": "Automatic",
+        "even": "Even",
         "simple": "Simple",
         "beta": "Beta",
         "sgm_uniform": "SGM Uniform",

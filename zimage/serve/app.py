@@ -5,8 +5,8 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request
@@ -17,12 +17,13 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from zimage.errors import InputError, ZImageError
-from zimage.serve import page_routes, sdapi
+from zimage.serve import page_routes
 from zimage.serve.bodies import request_schema
 from zimage.serve.errors import ApiError
 from zimage.serve.gallery import Gallery
 from zimage.serve.guard import Guard
 from zimage.serve.images import Edit, Generation
+from zimage.serve.sdapi import routes as sdapi_routes
 from zimage.serve.state import ServerState
 from zimage.version import __version__
 
@@ -45,7 +46,7 @@ def make_app(
     app.add_middleware(Guard, api_key=api_key, gallery_token=gallery_token, allowed_origins=origins)
     if origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-    app.include_router(sdapi.router(state, model))
+    app.include_router(sdapi_routes.router(state, model))
     if gallery:
         app.include_router(page_routes.router(state, gallery))
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may call it plain text, which browsers refuse.
@@ -59,13 +60,16 @@ def make_app(
     state.metrics.queued.set_function(lambda: state.queued)
 
     @app.exception_handler(ApiError)
-    @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: Any) -> Response:
-        return (error if isinstance(error, ApiError) else ApiError(error.detail, status=error.status_code)).response
-
     @app.exception_handler(ZImageError)
     async def explain(_: Request, error: Exception) -> Response:
         return ApiError.of(error).response
+
+    @app.exception_handler(HTTPException)
+    async def refuse(request: Request, error: HTTPException) -> Response:
+        # Clients ask a route for its OPTIONS to learn whether the server is there.
+        if request.method == "OPTIONS" and error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
+            return Response(status_code=HTTPStatus.NO_CONTENT, headers=error.headers)
+        return ApiError(error.detail, status=error.status_code).response
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
