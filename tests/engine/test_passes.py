@@ -242,6 +242,7 @@ def test_the_server_says_what_has_no_effect_and_its_limits_read_the_passes():
         assert notice == "cfg_truncation has no effect without guidance_scale above 0."
         assert "limit of 100" in post(sigmas=np.linspace(1, 0.001, 1000).tolist())["error"]["message"]
         assert "4096 a side" in post(size="1024x16", hires=8)["error"]["message"]
+        assert "1,849 tiles" in post(size="256x256", hires=8, hires_tile=64)["error"]["message"]
 
 
 def test_each_tile_follows_its_own_part_of_the_control_image(engine, monkeypatch):

@@ -16,6 +16,7 @@ from zimage.sampling.denoising import model_times
 from zimage.sampling.progressive import count_small_steps
 from zimage.sampling.samplers import SAMPLERS
 from zimage.sampling.schedules import SCHEDULERS, get_schedule, scheduled_sigmas, shifted
+from zimage.sampling.tiling import count_tiles
 
 # The model was trained on sides of up to so many times its default.
 KNOWN_ZOOM = 2
@@ -126,16 +127,22 @@ def _with_steps(base: Pass, settings: Resolved, sigmas: tuple[float, ...], sampl
         sigmas = (max(shifted(0.9999, settings.shift), (1 + sigmas[1]) / 2), *sigmas[1:])
     # The small steps and the others are separate runs of the sampler, and the last step of all is always Euler's.
     longest_run = max(base.small_steps, steps - base.small_steps - 1)
+    if 0 < tile < max(base.size):
+        base = replace(base, tile=tile, tile_count=_tile_count(base.size, tile))
     return replace(
         base,
         sigmas=sigmas,
         sampler=sampler if longest_run > traits.first_steps_as_euler else "euler",
         guidance=_guidance(settings, sigmas),
         variety=settings.variety,
-        tile=tile if tile < max(base.size) else 0,
         cached=settings.cache and steps >= MIN_CACHED_STEPS and not traits.adds_noise,
         control_strength=settings.control_strength if settings.uses_control_net else 0,
     )
+
+
+def _tile_count(size: Size, tile: int) -> int:
+    width, height = (side // SIZE_MULTIPLE for side in size)
+    return count_tiles((height, width), max(1, tile // SIZE_MULTIPLE))
 
 
 @functools.lru_cache(maxsize=64)

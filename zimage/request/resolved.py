@@ -50,6 +50,7 @@ class Pass:
     """So many of the first steps are taken at half size."""
     tile: int = 0
     """The side of the tiles that the model sees, in pixels. With 0 it sees the whole picture."""
+    tile_count: int = 1
     cached: bool = False
     control_strength: float = 0
     control_inpaints: bool = False

@@ -38,6 +38,10 @@ def tiled(denoise_at: Callable[[Place], Denoise], grid: Grid, tile: Grid) -> Den
     return denoise_in_tiles
 
 
+def count_tiles(grid: Grid, side: int) -> int:
+    return math.prod(len(_spans(length, min(side, length))) for length in grid)
+
+
 def _spans(length: int, size: int) -> list[slice]:
     gaps = math.ceil((length - size) / (size * (1 - MIN_OVERLAP)))
     starts = (round((length - size) * index / max(1, gaps)) for index in range(gaps + 1))

@@ -22,7 +22,9 @@ MAX_SIDE = 4096
 MAX_LORAS = 8
 MAX_COUNT = 10
 MAX_STEPS = 100
-JOB_LIMITS = Limits(MAX_STEPS, MAX_SIDE, MAX_PIXELS, MAX_OUTPUT_PIXELS)
+# The largest picture has nine tiles of 1024. In tiles of 64 it would hold a GPU for hours.
+MAX_TILE_STEPS = 10 * MAX_STEPS
+JOB_LIMITS = Limits(MAX_STEPS, MAX_SIDE, MAX_PIXELS, MAX_TILE_STEPS, MAX_OUTPUT_PIXELS)
 # Where a server that others share allows less than the command does.
 LIMITS: dict[str, dict[str, Any]] = {
     "prompt": {"max_characters": 32_000},

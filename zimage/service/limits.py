@@ -11,7 +11,8 @@ class Limits(NamedTuple):
     steps: int
     side: int
     pixels: int
-    """These three hold for each pass."""
+    tile_steps: int
+    """The steps times the tiles. These four hold for each pass."""
     output_pixels: int
     """The most that all of a job's pictures may have together."""
 
@@ -21,6 +22,11 @@ class Limits(NamedTuple):
             size = "{}x{}".format(*each.size)
             if each.steps > self.steps:
                 raise InputError(f"{each.steps} steps are past the limit of {self.steps}; ask for fewer")
+            if each.steps * each.tile_count > self.tile_steps:
+                raise InputError(
+                    f"{each.steps} steps of {each.tile_count:,} tiles are past the limit of {self.tile_steps:,} in all; "
+                    "ask for a larger `hires_tile`"
+                )
             if math.prod(each.size) > self.pixels:
                 raise InputError(f"{size} is past the limit of {self.pixels:,} pixels; ask for a smaller picture")
             if max(each.size) > self.side:
