@@ -17,11 +17,10 @@ from zimage import ZImageError
 from zimage.batch.prompt_files import read_prompts
 from zimage.checkpoint.containers.headers import read_header
 from zimage.checkpoint.lora.reading import from_tensors
-from zimage.cli.from_picture import from_picture
+from zimage.cli.from_picture import Flags, from_picture
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import MODEL_KEYS, info_entries, read_metadata, request_of
 from zimage.request.dialects import FIELDS
-from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 
 seeded = settings(
@@ -117,7 +116,7 @@ def test_any_record(tmp_path, version, changes):
     (chunks := PngImagePlugin.PngInfo()).add_text("zimage", json.dumps(RECORD | {"version": version} | changes))
     Image.new("RGB", (1, 1)).save(path := tmp_path / "a.png", pnginfo=chunks)
     with contextlib.suppress(ZImageError):
-        assert isinstance(from_picture(path, Request(), ModelSpec())[0], Request)
+        assert isinstance(from_picture(path, Flags())[0], Request)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".webp"])

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from PIL import Image, PngImagePlugin
+from comfyui_graphs import graph, node, picture, wire
+from PIL import Image
 from tiny import box_mask, make_lora, photo, psnr, spelled
 
 from zimage import ZImagePipeline
 from zimage.cli.defaults import config_file
 from zimage.pictures.metadata import read_metadata
+from zimage.request.request import Request
 
 DEMO = ["generate", "--model", "demo", "--device", "cpu", "--seed", 1]
 QUICK = [*DEMO, "--steps", 2, "-W", 32, "-H", 32]
@@ -66,8 +68,8 @@ def test_it_remembers_and_flags_win(zimage, comfy, files, monkeypatch):
     pipe = ZImagePipeline.from_files(
         "z_image_turbo_bf16", "qwen_3_4b", "ae", tokenizer=files["tokenizer"], models_dir=comfy
     )
-    [picture] = pipe.to("cpu")("a cat <lora:film:0.8>", 32, 32, 2, generator=torch.Generator().manual_seed(1)).images
-    assert np.array_equal(picture, Image.open(tagged))
+    [drawn] = pipe.to("cpu")("a cat <lora:film:0.8>", 32, 32, 2, generator=torch.Generator().manual_seed(1)).images
+    assert np.array_equal(drawn, Image.open(tagged))
     config_file().write_text("models_dir = ''")
     assert "--models-dir" not in zimage("info").out
     config_file().write_text("quantt = 'int8'")
@@ -90,73 +92,46 @@ def test_a_command_line_of_stable_diffusion_cpp(zimage, comfy):
     assert "--diffusion-fa" not in zimage("generate", "--help").out
 
 
-def node(kind, **inputs):
-    return {"class_type": kind, "inputs": inputs}
-
-
-GRAPH = {
-    "1": node("UNETLoader", unet_name="z\\z_image_turbo_bf16.safetensors"),
-    "2": node("CLIPLoader", clip_name="qwen_3_4b.safetensors"),
-    "3": node("LoraLoaderModelOnly", model=["1", 0], lora_name="styles/film.safetensors", strength_model=0.5),
-    "4": node("ModelSamplingAuraFlow", model=["3", 0], shift=5),
-    "5": node("CLIPTextEncode", clip=["2", 0], text=["9", 0]),
-    "6": node("CLIPTextEncode", clip=["2", 0], text="blurry"),
-    "7": node("EmptySD3LatentImage", width=32, height=48, batch_size=1),
-    "8": node(
-        "KSampler",
-        model=["4", 0],
-        positive=["5", 0],
-        negative=["6", 0],
-        latent_image=["7", 0],
-        seed=12,
-        steps=3,
-        cfg=2,
-        sampler_name="dpmpp_2m",
-        scheduler="beta",
-        denoise=1,
-    ),
-    "9": node("PrimitiveStringMultiline", value="一只猫, asleep"),
-}
+GRAPH = graph(
+    unet={"unet_name": "z\\z_image_turbo_bf16.safetensors"},
+    lora=node("LoraLoaderModelOnly", model=wire("unet"), lora_name="styles/film.safetensors", strength_model=0.5),
+    shift={"model": wire("lora")},
+    text={"text": "一只猫, asleep"},
+    zero=node("CLIPTextEncode", clip=wire("clip"), text="blurry"),
+    sampler={"cfg": 2, "sampler_name": "dpmpp_2m", "scheduler": "beta"},
+)
 TEXT = (
     "一只猫, asleep <lora:film:0.5>\nNegative prompt: blurry\nSteps: 3, Sampler: DPM++ 2M, Schedule type: Beta, "
-    "CFG scale: 2, Shift: 5, Seed: 12, Size: 32x48, Model: z_image_turbo_bf16, "
-    'Lora hashes: "film: 1, other: 2", Version: neo'
+    'CFG scale: 2, Shift: 5, Seed: 31, Size: 48x32, Model: z_image_turbo_bf16, Lora hashes: "film: 1", RNG: CPU'
 )
 
 
-def written(name, key, text):
-    (chunks := PngImagePlugin.PngInfo()).add_text(key, text)
-    exif = Image.Exif()
-    if key == "prompt":
-        exif[0x0110] = f"prompt:{text}"
-    else:
-        exif[0x8769] = {0x9286: b"UNICODE\0" + text.encode("utf-16-le" if "webp" in name else "utf-16-be")}
-    Image.new("RGB", (8, 8)).save(name, **{"pnginfo": chunks} if "png" in name else {"exif": exif})
-    return name
+def test_other_tools_pictures_are_drawn_again_from_every_kind_of_file(zimage, comfy):
+    flags = "--steps 3 --sampler dpmpp_2m --scheduler beta --cfg-scale 2 --flow-shift 5 -s 31 -W 48 -H 32 -n blurry"
+    zimage("generate", *flags.split(), "--lora", "film:0.5", "-p", "一只猫, asleep", "-o", "expected.png")
+    Path("graph.json").write_text(json.dumps(GRAPH), "utf-8-sig")
+    files = ["graph.json"]
+    for suffix in ("png", "jpg", "webp"):
+        files += [picture(f"graph.{suffix}", prompt=GRAPH), picture(f"text.{suffix}", parameters=TEXT)]
+    for file in files:
+        run = zimage("generate", "--from", file)
+        assert (Path(run.out.strip()).read_bytes(), "differ" in run.err) == (Path("expected.png").read_bytes(), False)
 
 
-def test_other_tools_pictures_are_drawn_again(zimage, comfy):
-    flags = "--steps 3 --sampler dpmpp_2m --scheduler beta --cfg-scale 2 --flow-shift 5 -s 12 -W 32 -H 48 -n blurry"
-    expected = Path(
-        zimage("generate", *flags.split(), "--lora", "film:0.5", "-p", "一只猫, asleep").out.strip()
-    ).read_bytes()
-    for name in ("a.png", "a.jpg", "a.webp"):
-        for key, text in (("prompt", json.dumps(GRAPH)), ("parameters", TEXT)):
-            assert Path(zimage("generate", "--from", written(name, key, text)).out.strip()).read_bytes() == expected
-
-    written("a.png", "parameters", TEXT + ", ADetailer model: face")
-    assert "'ADetailer model', which zimage lacks" in zimage("generate", "--from", "a.png").err
-    assert (
-        Path(zimage("generate", "--from", "a.png", "--without", "adetailer model").out.strip()).read_bytes() == expected
-    )
-    for changes, message in [
-        ({"10": node("UltimateSDUpscale")}, "'UltimateSDUpscale'"),
-        ({"1": node("UNETLoader", unet_name=str(comfy / "vae/ae.sft"))}, "--diffusion-model /"),
-        ({"8": node("KSampler", **GRAPH["8"]["inputs"] | {"sampler_name": "lcm"})}, "--sampler 'lcm' is not known"),
-        ({"10": GRAPH["8"]}, "2 KSampler nodes"),
-        ({"7": 7}, "cannot be read"),
-    ]:
-        assert message in zimage("generate", "--from", written("a.png", "prompt", json.dumps(GRAPH | changes))).err
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--scheduler discrete --flow-shift 3 --steps 4", [3 * t / (1 + 2 * t) for t in (1, 0.667, 0.334, 0.001)]),
+        ("--sigmas 0.9,0.6,0.2,0 --flow-shift 1 --denoise 1", [0.9, 0.6, 0.2]),
+    ],
+)
+def test_the_documented_flags_give_stable_diffusion_cpps_sigmas(pipe, flags, expected):
+    """It spaces its steps evenly over the timesteps 1000 to 1, and takes `--sigmas` as they are."""
+    typed = dict(zip(flags.split()[::2], flags.split()[1::2], strict=True))
+    spellings = {each.as_flag.name: each.as_flag for each in Request.settings().values()}
+    request = Request(**{spellings[flag].setting.name: spellings[flag].parse(text) for flag, text in typed.items()})
+    [only] = pipe.engine.prepare(request).passes
+    assert (only.sigmas, only.noise_scale) == (pytest.approx([*expected, 0]), pytest.approx(expected[0]))
 
 
 def test_a_sweep_makes_a_labelled_grid(zimage):

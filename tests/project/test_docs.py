@@ -3,6 +3,7 @@
 import re
 
 import ops_doc
+import other_tools_doc
 import performance_doc
 import pytest
 import sdapi_doc
@@ -14,7 +15,9 @@ from zimage.cli.app import make_app
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("script", [performance_doc, ops_doc, sdapi_doc], ids=["figures", "ops", "sdapi"])
+@pytest.mark.parametrize(
+    "script", [performance_doc, ops_doc, sdapi_doc, other_tools_doc], ids=["figures", "ops", "sdapi", "tools"]
+)
 def test_generated_tables_are_not_stale(script):
     stale = [path.name for path, text in script.generated().items() if path.read_text("utf-8") != text]
     assert not stale, f"run scripts/{script.__name__}.py"

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from zimage.batch.prompt_files import Row, by_line, read_prompts
 from zimage.cli import options
-from zimage.cli.defaults import lora_folder, warm_minutes, with_defaults
-from zimage.cli.from_picture import from_picture
+from zimage.cli.defaults import lora_folder, models_folder, warm_minutes, with_defaults
+from zimage.cli.from_picture import Flags, from_picture
 from zimage.cli.options import choice_option, option
 from zimage.cli.other_flags import with_other_flags
 from zimage.cli.runs import Drawing, FileRun, PromptRun, Sheet
-from zimage.cli.sweeping import Axis, parse_sweeps, swept
+from zimage.cli.sweeping import Axis, parse_sweeps, swept, swept_settings
 from zimage.errors import InputError
 from zimage.files import home_expanded, refuse_to_replace
 from zimage.pictures.encoding import SUFFIXES, Encoding
@@ -46,11 +46,12 @@ def generate(
             "--from",
             group="Picture",
             metavar="FILE",
-            help="Draw this picture again, ours or another tool's. Any flag overrides.",
+            help="Draw this picture again, ours or another tool's, or a ComfyUI graph. Any flag overrides.",
         ),
     ] = None,
     without: Annotated[
-        list[str] | None, option(group="Picture", metavar="NAME", help="Drop this setting of --from's picture.")
+        list[str] | None,
+        option(group="Picture", metavar="NAME", help="Drop this setting, field or node of --from's picture."),
     ] = None,
     output: Annotated[
         str | None,
@@ -133,7 +134,9 @@ def generate(
     request = replace(with_lora_files(request, loras), prompt=texts[0] if texts else None)
     recorded: Record = {}
     if origin:
-        request, spec, recorded = from_picture(home_expanded(origin), request, spec, without or [])
+        varied = {"prompt"} if prompts else swept_settings(axes)
+        flags = Flags(request, replace(spec, models_dir=models_folder(spec)), loras, without or [], varied)
+        request, spec, recorded = from_picture(home_expanded(origin), flags)
     if (
         spec.control_net
         and request.mask

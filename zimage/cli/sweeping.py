@@ -64,6 +64,10 @@ def swept(request: Request, axes: list[Axis], lora_folder: NamedFiles) -> list[R
     return requests
 
 
+def swept_settings(axes: list[Axis]) -> set[str]:
+    return {spelling.setting.name for axis in axes if (spelling := _spelling(axis.name))}
+
+
 def _spelling(name: str) -> Spelling | None:
     """Returns None for the strength of a LoRA."""
     if name.partition(":")[0] == "lora":

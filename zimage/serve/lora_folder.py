@@ -35,7 +35,7 @@ class LoraFolder:
 
         def name_of(file_name: str) -> str:
             wanted = re.split(r"[/\\]", file_name)[-1]
-            fitting = [name for name, file in listing().items() if file.name == wanted]
+            fitting = [name for name, file in listing().items() if wanted in (file.name, file.stem)]
             return fitting[0] if len(fitting) == 1 else file_name
 
         return name_of

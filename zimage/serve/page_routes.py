@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastapi import APIRouter
@@ -15,7 +15,8 @@ from zimage.errors import InputError
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.mask_marks import read_mask
 from zimage.pictures.metadata import IMAGE_SETTINGS, Record, metadata_of, request_of, unknown_keys
-from zimage.pictures.other_tools import recipe_of
+from zimage.pictures.other_tools.reading import recipes_of
+from zimage.pictures.other_tools.recipe import Recipe
 from zimage.pictures.reading import open_image
 from zimage.request.dialects import Dialect
 from zimage.request.kinds import Choice, Switch
@@ -167,16 +168,24 @@ def _settings_in(data: bytes, lora_name: Callable[[str], str]) -> dict[str, Any]
     if metadata.record:
         return _settings_of(metadata.record, lora_name)
     try:
-        if recipe := recipe_of(metadata):
-            photo = ["the photo that it started from"] if "strength" in recipe.typed else []
-            lacking = [*sorted(recipe.obstacles), *photo]
-            return _for_the_form(recipe.request(), recipe.loras, lora_name) | {"sources": {}, "lacking": lacking}
+        recipes = recipes_of(metadata, "the file")
     except InputError as error:
         return {"error": Dialect.PAGE.respell(str(error))}
-    return None
+    if len(recipes) > 1:
+        return {"error": "its graph saves several pictures, and does not say which one this is"}
+    return _settings_of_recipe(recipes[0], lora_name) if recipes else None
 
 
-def _for_the_form(request: Request, loras: list[tuple[str, Any]], lora_name: Callable[[str], str]) -> dict[str, Any]:
+def _settings_of_recipe(recipe: Recipe, lora_name: Callable[[str], str]) -> dict[str, Any]:
+    lacking = [f"`{name}` ({reason})" for name, reason in recipe.needed.items()]
+    lacking += [*(each.description for each in recipe.refused.values()), *recipe.differences]
+    form = _for_the_form(recipe.request(), recipe.loras, lora_name)
+    return form | {"sources": {}, "lacking": [Dialect.PAGE.respell(each) for each in lacking]}
+
+
+def _for_the_form(
+    request: Request, loras: Sequence[tuple[str, Any]], lora_name: Callable[[str], str]
+) -> dict[str, Any]:
     """Every value is text, as the form holds it. A JavaScript number could not hold every seed."""
     spellings = {name: Request.settings()[name].as_field for name in request.given()}
     fields = {spelling.name: spelling.typed(getattr(request, name)) for name, spelling in spellings.items()}

@@ -1,0 +1,1 @@
+"""ComfyUI's graph. It is read by following its wires back from the saved picture."""
