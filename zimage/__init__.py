@@ -12,6 +12,7 @@ from zimage.errors import ZImageError
 from zimage.version import __version__
 
 if TYPE_CHECKING:
+    from zimage.hosts.diffusers.accelerator import accelerate
     from zimage.pictures.saving import save_picture
     from zimage.pipeline.components import (
         AutoencoderKL,
@@ -51,9 +52,14 @@ __all__ = [
     "ZImagePipeline",
     "ZImageTransformer2DModel",
     "__version__",
+    "accelerate",
     "save_picture",
 ]
-_MODULES = {"Transformer": "zimage.transformer", "save_picture": "zimage.pictures.saving"}
+_MODULES = {
+    "Transformer": "zimage.transformer",
+    "accelerate": "zimage.hosts.diffusers.accelerator",
+    "save_picture": "zimage.pictures.saving",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -233,6 +233,9 @@ class Transformer(torch.nn.Module):
         self.plan = plan
 
     def unload(self) -> None:
+        # A host may unload it in the middle of a step. That step then reads each block when it needs it.
+        for block in self._weights.blocks if self._weights else ():
+            block.release()
         self._weights = self._rope = None
         self._planned_tokens = 0
         self.plan = BlockPlan()
@@ -241,7 +244,7 @@ class Transformer(torch.nn.Module):
     def _fit_free_memory(self, tokens: int) -> None:
         free = devices.capacity(self.device) + (self.resident_bytes if self.device.type == "cuda" else 0)
         room, sizes = min(free, self.max_bytes), self.footprint
-        working = activation_bytes(self.config, padded(tokens), self.precision)
+        working: float = activation_bytes(self.config, padded(tokens), self.precision)
         if sizes.total + working > room:  # On a card this small, the caller's VAE needs room to be left for it.
             working = max(working, min(MAX_KEPT_FOR_DECODING, room / 4))
         self.fit(room - working, max(working, room - sizes.total))

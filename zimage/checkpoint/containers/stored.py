@@ -128,7 +128,9 @@ class OpenFile:
         """Returns flat values in main memory, in the stored type, or as bytes if that is a block format."""
         start, size = stored.span(first, stored.count if count is None else count)
         raw = torch.empty(size, dtype=torch.uint8, device="cpu")
-        self.read_into(raw.numpy(), start)
+        # A weight's scales may lie in another shard, or in another tensor in memory.
+        file = self if stored.file == self.file else OpenFile(stored.file)
+        file.read_into(raw.numpy(), start)
         return raw.view((FLOAT_TYPES | BYTE_TYPES).get(stored.dtype, torch.uint8))
 
     def piece(self, stored: Stored, raw: Tensor, first_row: int, shape: tuple[int, int]) -> PackedRows:

@@ -1,0 +1,108 @@
+"""The transformer as a torch module of its own, beside diffusers'."""
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from tiny import DEVICES, psnr
+
+from zimage import Transformer
+from zimage.devices import GIB
+from zimage.errors import CheckpointError, InputError
+
+
+def inputs(seed=0):
+    """Two pictures of different sizes, with prompts of different lengths."""
+    generator = torch.Generator().manual_seed(seed)
+    latents = [torch.randn(16, *size, generator=generator) for size in ((6, 10), (12, 8))]
+    return latents, torch.tensor([0.1, 0.7]), [torch.randn(length, 64, generator=generator) for length in (5, 40)]
+
+
+def flat(directions):
+    return torch.cat([each.flatten().float().cpu() for each in directions])
+
+
+@torch.no_grad()
+def theirs(reference, seed=0):
+    latents, times, texts = inputs(seed)
+    return flat(reference.transformer([each[:, None] for each in latents], times, texts)[0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_from_a_file_a_folder_or_live_tensors(reference, files, folder, device):
+    options = {"device": device, "dtype": torch.float32}
+    modules = [Transformer.from_file(path, **options) for path in (files["diffusion_model"], folder)]
+    modules.append(Transformer.from_tensors(reference.transformer.state_dict(), **options))
+    for module in modules:
+        assert isinstance(module, torch.nn.Module)
+        assert psnr(flat(module(*inputs())), theirs(reference)) > 90
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_buffer_that_is_filled_again_gives_the_new_values_result(reference, device):
+    module = Transformer.from_tensors(reference.transformer.state_dict(), device=device, dtype=torch.float32)
+    latents, times, texts = inputs()
+    for seed in (0, 0, 0, 1):  # By the third call a GPU replays a graph.
+        for buffer, values in zip([*latents, *texts], [*inputs(seed)[0], *inputs(seed)[2]], strict=True):
+            buffer.data.copy_(values)
+        assert psnr(flat(module(latents, times, texts)), theirs(reference, seed)) > 90
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("quant", ["int8", "fp8", "nvfp4"])
+def test_a_quantised_file_is_the_same_from_memory(zimage, folder, device, quant):
+    name = "converted.safetensors"
+    zimage("convert", "--model", folder, "--quant", quant, "--device", "cpu", "-o", name)
+    from_file = Transformer.from_file(name, device=device)
+    from_memory = Transformer.from_tensors(load_file(name), device=device)
+    assert torch.equal(flat(from_memory(*inputs())), flat(from_file(*inputs())))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_streaming_and_loras_together(reference, tmp_path, device):
+    lora = tiny.save(tmp_path / "film.safetensors", tiny.spelled(tiny.make_lora(reference)))
+    roomy = Transformer.from_tensors(reference.transformer.state_dict(), device=device)
+    small = Transformer.from_tensors(
+        reference.transformer.state_dict(), device=device, max_vram=roomy.footprint.total / GIB
+    )
+    plain = flat(roomy(*inputs()))
+    for strengths in ({}, {lora: 0.7}, {}):
+        for each in (roomy, small):
+            each.set_loras(strengths)
+        assert torch.equal(flat(small(*inputs())), flat(roomy(*inputs())))
+        assert torch.equal(flat(roomy(*inputs())), plain) == (not strengths)
+    assert small.plan.streamed
+    assert small.resident_bytes < roomy.resident_bytes
+
+
+def test_to_another_type_and_back_loses_nothing(reference):
+    module = Transformer.from_tensors(reference.transformer.state_dict(), device="cpu", dtype=torch.float32)
+    exact = flat(module(*inputs()))
+    assert 30 < psnr(flat(module.to(torch.bfloat16)(*inputs())), exact) < 70
+    assert torch.equal(flat(module.float()(*inputs())), exact)
+
+
+def test_an_overflow_of_fp16_is_drawn_again(fused_fp16):
+    reference = tiny.make_reference()
+    for name, weight in reference.transformer.state_dict().items():
+        if name.endswith(("w1.weight", "w3.weight")):
+            weight *= 2**12
+    module = Transformer.from_tensors(reference.transformer.state_dict(), device="cpu", dtype=torch.float16)
+    assert module.precision.fused_fp16
+    assert psnr(flat(module(*inputs())), theirs(reference)) > 40
+    assert not module.precision.fused_fp16
+
+
+def test_what_it_cannot_take_is_named(reference):
+    state = reference.transformer.state_dict()
+    module, (latents, times, texts) = Transformer.from_tensors(state, device="cpu"), inputs()
+    for arguments, message in [
+        ((latents, times[:1], texts), "give one of each"),
+        (([each[:, 1:] for each in latents], times, texts), "both even"),
+        ((latents, times, [each[:, 1:] for each in texts]), r"must be \[1 to 1504, 64\]"),
+        ((latents, times.clone().requires_grad_(), texts), "no gradients"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            module(*arguments)
+    with pytest.raises(CheckpointError, match="x_pad_token has no values"):
+        Transformer.from_tensors(state | {"x_pad_token": torch.empty(1, 384, device="meta")})

@@ -1,0 +1,1 @@
+"""Our transformer inside other programs. Only these modules import their host."""

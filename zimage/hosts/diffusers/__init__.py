@@ -1,0 +1,1 @@
+"""`zimage.accelerate`: our transformer inside a live diffusers pipeline."""
