@@ -19,6 +19,7 @@ COMMANDS = {
     "generate": "Draw pictures, 1024x1024 by default, and print their files' names.",
     "serve": "Keep the model warm behind the OpenAI images API, with a page to draw in.",
     "stop": "End the background process that --keep-warm left.",
+    "comfyui": "Put zimage's node into ComfyUI.",
     "bench": "Measure it/s, by default at 512x512 and 1024x1024, fused beside unfused.",
     "convert": "Write the transformer as a quantised file.",
     "inspect": "Say how a picture was made, or what a file of weights is and how much memory it needs.",
