@@ -1,1 +1,1 @@
-"""Files to named tensors: where they come from, what they are called, and how they are read."""
+"""Turns files into named tensors: where the files come from, what the tensors are called, and how they are read."""

@@ -11,7 +11,7 @@ DIGITS = 16
 
 
 def fingerprint(parts: Iterable[Part]) -> str:
-    """Hashes a run from the middle of every tensor. Training changes whole tensors, and a file's name plays no part."""
+    """Hashes 1 KiB from the middle of every tensor, which is enough since training changes whole tensors."""
     digest = hashlib.sha256()
     opened: dict[Container, OpenFile] = {}
     for part in parts:

@@ -1,4 +1,4 @@
-"""For each tensor that a network asks for, the stored tensors that are joined, row after row, to make it.
+"""Maps each tensor that a network asks for to the stored tensors that are joined, row after row, to make it.
 
 The transformer and the VAE each have two spellings: the hub's, and that of ComfyUI's single files.
 """
@@ -54,7 +54,8 @@ def qwen_names(config: QwenConfig) -> NameTable:
 
 
 def dit_names(config: DiTConfig, hub: bool) -> NameTable:
-    noise, context = ([f"{kind}_refiner.{i}" for i in range(config.refiner_layers)] for kind in ("noise", "context"))
+    noise = [f"noise_refiner.{index}" for index in range(config.refiner_layers)]
+    context = [f"context_refiner.{index}" for index in range(config.refiner_layers)]
     modulated = noise + [f"layers.{index}" for index in range(config.layers)]
     embedder, final = ("all_x_embedder.2-1", "all_final_layer.2-1") if hub else ("x_embedder", "final_layer")
     table = _weights_and_biases(

@@ -20,7 +20,7 @@ from zimage.errors import CheckpointError
 from zimage.model.precision import Precision
 from zimage.model.weights import Provider, Weights
 
-# Where a converted file keeps the keys of config.json that its shapes cannot tell.
+# Under this metadata key, a converted file keeps the values of config.json that its shapes do not show.
 SETTINGS_KEY = "zimage.config"
 # The endings of tensors' names that give away a format which we do not read.
 OTHER_ENGINES = {
@@ -44,15 +44,16 @@ class Part:
     config: Any
     origin: str
     stored: dict[str, list[Stored]] | None = None
-    """What each of the network's tensors is joined from. None stands for random weights."""
+    """For each of the network's tensors, the stored ones that it is joined from. None stands for random weights."""
     tensors: Tensors = field(default_factory=Tensors)
-    """The same, and any that go unused, by their names in the file."""
+    """All of the part's stored tensors, used or not, by their names in the file."""
     metadata: dict[str, Any] = field(default_factory=dict)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """These are the shapes of the network's own tensors."""
-        self.kind.network(self.config, Weights(shapes := _Shapes(), torch.device("meta"), Precision(torch.float32)))
+        """The shapes of the network's own tensors."""
+        shapes = _Shapes()
+        self.kind.network(self.config, Weights(shapes, torch.device("meta"), Precision(torch.float32)))
         return shapes
 
     @property
@@ -61,7 +62,7 @@ class Part:
 
 
 class _Shapes(dict[str, tuple[int, ...]]):
-    """What a network asks for, found by building it from tensors with no memory behind them."""
+    """A provider that records the shapes that a network asks for, and gives it tensors with no memory."""
 
     def tensor(self, name: str, shape: tuple[int, ...], _: object) -> Any:
         self[name] = shape
@@ -111,7 +112,7 @@ def _part_of(kind: PartKind, header: Header, config_json: ConfigJson, origin: st
 
 
 def tensors_and_config(header: Header) -> tuple[dict[str, Stored], ConfigJson]:
-    """The tensors under names that the tables know, and what the file itself says of the network."""
+    """Returns the tensors under the names that `names.py` knows, and any values of config.json in the header."""
     if llama_cpp.is_llama_cpp(header):
         return llama_cpp.in_transformers_terms(header)
     return header.tensors, json.loads(header.metadata.get(SETTINGS_KEY, "{}"))
@@ -153,16 +154,17 @@ def list_folder(kind: PartKind, source: Repository, folder: str) -> Listing:
         running = int(settings.get("num_hidden_layers", 0)) - 1
         shards = read_json(index)["weight_map"].items()
         needed = {shard for name, shard in shards if not kind.is_unused(name.removeprefix("model."), running)}
-        return Listing(
-            kind, source, [inside(PurePosixPath(shard).name) for shard in sorted(needed)] or [weights], settings
-        )
+        files = [inside(PurePosixPath(shard).name) for shard in sorted(needed)]
+        return Listing(kind, source, files or [weights], settings)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"{index} is not an index of shards ({error!r}); download it again") from error
 
 
 def _refuse_other_engines(stored: dict[str, Stored]) -> None:
     if engine := _other_engine(stored):
-        raise CheckpointError(f"it is quantised for {engine}, which zimage does not read; use BF16, ComfyUI's or GGUF")
+        raise CheckpointError(
+            f"it is quantised for {engine}, which zimage does not read; use a BF16, ComfyUI or GGUF file"
+        )
 
 
 def _other_engine(stored: dict[str, Stored]) -> str | None:
@@ -176,9 +178,11 @@ def _other_engine(stored: dict[str, Stored]) -> str | None:
 
 
 def _select(kind: PartKind, stored: dict[str, Stored]) -> tuple[str, dict[str, Stored]]:
+    """Returns this part's prefix in the file, and its tensors without that prefix."""
     prefixes = {other: prefix for other in PART_KINDS if (prefix := other.prefix_in(stored)) is not None}
     if kind not in prefixes:
-        for other in prefixes:
+        if prefixes:
+            other = next(iter(prefixes))
             raise CheckpointError(
                 f"this is a {other.title}, but `{kind.setting}` takes a {kind.title}; give it to `{other.setting}`"
             )
@@ -195,11 +199,12 @@ def _select(kind: PartKind, stored: dict[str, Stored]) -> tuple[str, dict[str, S
 
 
 def checked_part(kind: PartKind, tensors: Tensors, config: Any, origin: str) -> Part:
+    """Returns the part, unless a tensor is missing, left over, or of the wrong type or shape."""
     for name, tensor in tensors.items():
         if tensor.dtype not in FLOAT_TYPES and not tensor.packing and not kind.is_unused(name):
             raise CheckpointError(
-                f"the tensor {name} is {tensor.dtype}, which is not read, or not without its layer's settings; "
-                "models/README.md lists the formats"
+                f"the tensor {name} is {tensor.dtype}, which zimage does not read, or its layer's settings are "
+                "missing; models/README.md lists the formats"
             )
     table = kind.names(tensors, config)
     wanted = Part(kind, config, origin).shapes
@@ -222,14 +227,15 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], wanted: tuple[int, ...]) -
     """Axes of 1 do not count: pad tokens and 1x1 filters are stored both with and without them."""
     row = wanted[1:] if len(wanted) < 4 else (wanted[3], wanted[1], wanted[2])  # Filters are stored channels-first.
     for name, shape in shapes.items():
-        if _squeezed(shape[1:] if row else _squeezed(shape)[1:]) != _squeezed(row):
+        stored_row = shape[1:] if row else _squeezed(shape)[1:]
+        if _squeezed(stored_row) != _squeezed(row):
             raise CheckpointError(
                 f"the tensor {name} is {list(shape)}, but its rows must be {list(row)}; it is from another model"
             )
     if (count := sum(map(math.prod, shapes.values()))) != math.prod(wanted):
         sizes = list(shapes.values())
-        odd = sorted(shapes, key=lambda name: sizes.count(shapes[name]))
-        described = describe_tensors([f"{name} {list(shapes[name])}" for name in odd])
+        rarest_first = sorted(shapes, key=lambda name: sizes.count(shapes[name]))  # That is likely the wrong one.
+        described = describe_tensors([f"{name} {list(shapes[name])}" for name in rarest_first])
         raise CheckpointError(
             f"{math.prod(wanted):,} values are needed, not {count:,}, in {described}; it is from another model"
         )

@@ -15,10 +15,11 @@ from zimage.model.projections import PackedRows
 
 THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20
-# A run that is converted on its way is this small, since every thread holds a few copies of one on the device.
+# The values in a run of rows that has to be converted. It is small, since each thread holds a few copies of one.
 CONVERTED_VALUES = 4 << 20
-# So many rows are whole blocks in any format.
+# A multiple of this many rows is a whole number of blocks in every format.
 BLOCK_ROWS = 256
+# A function that receives a run of rows: which rows they are, and their data.
 Take = Callable[[slice, PackedRows | Tensor], object]
 
 
@@ -27,19 +28,20 @@ _streams = threading.local()
 
 @functools.cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    """All readers share the threads, and each keeps its streams: cuBLAS never frees the workspace of such a pair."""
+    """All readers share these threads and their streams: cuBLAS keeps a workspace for each pair, and never frees it."""
     return ThreadPoolExecutor(THREADS, "zimage-reader")
 
 
 def _stream(device: torch.device) -> torch.cuda.Stream:
-    own = vars(_streams)
-    if str(device) not in own:
-        own[str(device)] = torch.cuda.Stream(device)
-    return own[str(device)]
+    """Returns this thread's stream on the device."""
+    by_device = vars(_streams)
+    if str(device) not in by_device:
+        by_device[str(device)] = torch.cuda.Stream(device)
+    return by_device[str(device)]
 
 
-class _Lane:
-    """One thread's buffer, stream and open file. Every call that it saves is one wait fewer for Python's lock."""
+class _ThreadState:
+    """One thread's buffer, stream and open file. Reusing them saves calls, each of which waits for the GIL."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -78,12 +80,12 @@ class _Lane:
         # Only a copy that does not block converts the type on the GPU.
         rows.copy_(self.typed[part.dtype][: rows.numel()].view(rows.shape), non_blocking=self.stream is not None)
 
-    def hand_over(self, take: Take, part: Stored, rows: slice, width: int) -> None:
+    def pass_rows(self, take: Take, part: Stored, rows: slice, width: int) -> None:
         shape = rows.stop - rows.start, width
         size = self._read(part, rows.start * width, shape[0] * width)
         raw = self.buffer[:size].to(self.device, non_blocking=self.stream is not None)
         if part.packing:
-            take(rows, self._open(part).piece(part, raw, rows.start, shape))
+            take(rows, self._open(part).packed_rows(part, raw, rows.start, shape))
         else:
             take(rows, raw.view(FLOAT_TYPES[part.dtype]).view(shape))
 
@@ -91,31 +93,32 @@ class _Lane:
 class Reader:
     """Tensors are filled in the background, and are complete when the `with` block ends.
 
-    The host holds one buffer a thread, whatever the model's size.
+    Main memory holds one buffer for each thread, whatever the model's size.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.pool = _threads(os.getpid())  # A forked process has none of its parent's.
+        self.pool = _threads(os.getpid())  # A forked process does not inherit its parent's threads.
         self.jobs: list[Future[None]] = []
-        self.lanes: dict[int, _Lane] = {}
+        self.states: dict[int, _ThreadState] = {}
 
     def __enter__(self) -> Self:
         if self.device.type == "cuda":
-            # The lanes have their own streams, and the allocator may hand out memory that queued work still uses.
+            # The threads have their own streams, and the allocator may hand out memory that queued work still uses.
             torch.cuda.synchronize(self.device)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
-            for job in [] if failure else self.jobs:
-                job.result()
+            if not failure:
+                for job in self.jobs:
+                    job.result()
         finally:
             wait([job for job in self.jobs if not job.cancel()])
             self.jobs.clear()
-            self.lanes.clear()
+            self.states.clear()
         if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # What the lanes' streams cached is of no use to any other.
+            torch.cuda.empty_cache()  # Other streams cannot reuse the memory that the threads' streams cached.
 
     def read(self, parts: list[Stored], tensor: Tensor) -> Tensor:
         """Fills the tensor with the parts' values, one after another."""
@@ -127,14 +130,15 @@ class Reader:
                 continue
             step = max(1, BUFFER_BYTES // (row_values * FLOAT_TYPES[part.dtype].itemsize))
             for index, run in enumerate(rows.split(step)):
-                self._submit(_Lane.fill, run, part, index * step * row_values)
+                self._submit(_ThreadState.fill, run, part, index * step * row_values)
         return tensor
 
     def each_run(self, part: Stored, width: int, take: Take) -> None:
         """Calls `take` in the background with each run of rows, as stored, on the device."""
-        height, step = part.count // width, max(1, CONVERTED_VALUES // (width * BLOCK_ROWS)) * BLOCK_ROWS
+        height = part.count // width
+        step = max(1, CONVERTED_VALUES // (width * BLOCK_ROWS)) * BLOCK_ROWS
         for first in range(0, height, step):
-            self._submit(_Lane.hand_over, take, part, slice(first, min(first + step, height)), width)
+            self._submit(_ThreadState.pass_rows, take, part, slice(first, min(first + step, height)), width)
 
     def _expand(self, part: Stored, dense: Tensor) -> None:
         def take(rows: slice, run: PackedRows | Tensor) -> None:
@@ -148,9 +152,9 @@ class Reader:
             self.jobs.pop().result()
 
     def _run(self, job: Callable[..., None], *arguments: object) -> None:
-        if threading.get_ident() not in self.lanes:
-            self.lanes[threading.get_ident()] = _Lane(self.device)
-        lane = self.lanes[threading.get_ident()]
-        job(lane, *arguments)
-        if lane.stream is not None:
-            lane.stream.synchronize()
+        if threading.get_ident() not in self.states:
+            self.states[threading.get_ident()] = _ThreadState(self.device)
+        state = self.states[threading.get_ident()]
+        job(state, *arguments)
+        if state.stream is not None:
+            state.stream.synchronize()

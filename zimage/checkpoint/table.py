@@ -14,10 +14,9 @@ class StoredTable:
         self.stored = stored
         self.dtype = dtype
         self.file = OpenFile(stored.file)
-        block = (
-            BLOCK_FORMATS[stored.packing.mode].values if stored.packing and stored.packing.mode in BLOCK_FORMATS else 1
-        )
-        self.run = block // math.gcd(block, stored.shape[1])
+        mode = stored.packing.mode if stored.packing else ""
+        block = BLOCK_FORMATS[mode].values if mode in BLOCK_FORMATS else 1
+        self.rows_at_once = block // math.gcd(block, stored.shape[1])
         """The fewest rows that are whole blocks."""
 
     def __call__(self, ids: list[int]) -> Tensor:
@@ -26,8 +25,8 @@ class StoredTable:
         return torch.stack([rows[index] for index in ids])
 
     def _row(self, index: int) -> Tensor:
-        first = index - index % self.run
-        shape = (self.run, self.stored.shape[1])
+        first = index - index % self.rows_at_once
+        shape = (self.rows_at_once, self.stored.shape[1])
         raw = self.file.values(self.stored, first * shape[1], math.prod(shape))
-        rows = self.file.piece(self.stored, raw, first, shape) if self.stored.packing else raw
+        rows = self.file.packed_rows(self.stored, raw, first, shape) if self.stored.packing else raw
         return dense_rows(rows, shape, self.dtype)[index - first]

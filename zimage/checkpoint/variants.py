@@ -1,4 +1,4 @@
-"""Whether a transformer is Turbo or the base model. Their tensors are alike, so only what lies around them can tell."""
+"""Tells Turbo from the base model. Their tensors are alike, so this goes by metadata, scheduler and file name."""
 
 import re
 from pathlib import Path
@@ -25,24 +25,27 @@ BARE_NAME = re.compile(rf"z[-_ ]?image(?:[-_ .](?:{FORMAT_WORD}))*")
 
 
 def find_variant(spec: ModelSpec, source: Repository, named: Part | None) -> tuple[str | None, float | None]:
-    """Returns the variant, if anything tells it, and any shift of its own. `named` is a transformer given by itself."""
+    """Returns the variant and the scheduler's shift, each None if unknown. `named` is from `diffusion_model`."""
     if named and spec.diffusion_model:
         if (variant := named.metadata.get(VARIANT_KEY)) in tuple(VARIANTS):
             return variant, None
-        own = spec.diffusion_model.absolute()
-        folder = own if own.is_dir() else own.parent
-        folder = folder.parent if folder.name == "transformer" else own
-        if folder.is_dir() and (shift := _shift(Folder(folder))):
-            return _of_shift(shift), shift
-        if variant := _of_name(own, named):
+        path = spec.diffusion_model.absolute()
+        folder = path if path.is_dir() else path.parent
+        # The transformer of a hub folder has that folder's scheduler.
+        root = folder.parent if folder.name == "transformer" else path
+        if root.is_dir() and (shift := _read_shift(Folder(root))):
+            return _variant_of_shift(shift), shift
+        if variant := _variant_of_name(path, named):
             return variant, None
         if str(spec.model or DEFAULT_MODEL) == DEFAULT_MODEL:
             return None, None
-    shift = _shift(source)
-    return "base" if str(spec.model).lower() == BASE_MODEL.lower() else _of_shift(shift), shift
+    shift = _read_shift(source)
+    if str(spec.model).lower() == BASE_MODEL.lower():
+        return "base", shift
+    return _variant_of_shift(shift), shift
 
 
-def _of_name(path: Path, part: Part) -> str | None:
+def _variant_of_name(path: Path, part: Part) -> str | None:
     name = path.stem.lower()
     if "turbo" in name:
         return "turbo"
@@ -51,11 +54,11 @@ def _of_name(path: Path, part: Part) -> str | None:
     return "base" if is_published or re.search(r"z[-_ ]?image[-_ ]?base", name) else None
 
 
-def _of_shift(shift: float | None) -> str:
+def _variant_of_shift(shift: float | None) -> str:
     return "base" if shift == VARIANTS["base"].shift else "turbo"
 
 
-def _shift(source: Repository) -> float | None:
+def _read_shift(source: Repository) -> float | None:
     path = source.first(SCHEDULER)
     settings = read_json(path)
     if others := [key for key in OTHER_SCHEDULES if settings.get(key)]:

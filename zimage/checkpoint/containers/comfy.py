@@ -10,7 +10,7 @@ from zimage.errors import CheckpointError
 from zimage.formats.low_bits import PLANES
 from zimage.formats.tensor import NVFP4_BLOCK
 
-# Each format's mode, and the type of its stored weight.
+# For each of ComfyUI's formats, our mode and the type of the stored weight.
 LAYER_FORMATS = {
     "float8_e4m3fn": ("fp8", "F8_E4M3"),
     "float8_e5m2": ("fp8", "F8_E5M2"),
@@ -36,26 +36,29 @@ SETTINGS = {
     "quant_group_size",
     "linear_dtype",
 }
-# These serve only a fixed scale for activations, and ours are worked out for each row.
+# These tensors are a fixed scale for the activations. They are ignored, since we compute a scale for each row.
 ACTIVATION_SCALES = ("input_scale", "scale_input")
 MAX_SETTINGS_BYTES = 1 << 16
 
 
 def with_scales_attached(header: Header, tensors: dict[str, Stored], prefix: str) -> dict[str, Stored]:
-    """Returns one part's `tensors`, from whose names `prefix` has been taken, with the scales inside their weights."""
+    """Returns one part's tensors, with each scale moved into its weight's `Packing`. Their names lack `prefix`."""
     tensors = {name: each for name, each in tensors.items() if name.rpartition(".")[2] != "scaled_fp8"}
-    listed = _json(header.metadata.get("_quantization_metadata", "{}"), "_quantization_metadata").get("layers", {})
-    # Writers list a layer with all of the part's prefix, some of it, or none.
-    prefixes = [prefix[at:] for at in range(len(prefix) + 1) if not at or prefix[at - 1] == "."]
+    in_header = _json(header.metadata.get("_quantization_metadata", "{}"), "_quantization_metadata").get("layers", {})
+    # The header may name a layer with all of the part's prefix, its last few words, or none of it.
+    prefixes = [prefix[at:] for at in range(len(prefix) + 1) if at == 0 or prefix[at - 1] == "."]
     for name in list(tensors):
-        layer = name.removesuffix(".weight")
-        if name not in tensors or (layer == name and tensors[name].dtype not in PLAIN_FP8):
+        if name not in tensors:  # It was a scale, and an earlier weight has taken it.
             continue
-        own = tensors.pop(f"{layer}.comfy_quant", None)
-        settings = next((listed[start + layer] for start in prefixes if start + layer in listed), None)
-        if settings is None and own:
-            settings = _json(_text(own), f"{layer}.comfy_quant")
-        if settings is None and tensors[name].dtype in PLAIN_FP8:
+        is_fp8 = tensors[name].dtype in PLAIN_FP8
+        if not (name.endswith(".weight") or is_fp8):
+            continue
+        layer = name.removesuffix(".weight")
+        settings_tensor = tensors.pop(f"{layer}.comfy_quant", None)
+        settings = next((in_header[start + layer] for start in prefixes if start + layer in in_header), None)
+        if settings is None and settings_tensor:
+            settings = _json(_text(settings_tensor), f"{layer}.comfy_quant")
+        if settings is None and is_fp8:
             settings = {"format": PLAIN_FP8[tensors[name].dtype], "scaled": False}
         if settings is not None:
             tensors[name] = _packed(layer, tensors[name], dict(settings), tensors)
@@ -76,16 +79,18 @@ def _json(text: str | bytes, name: str) -> dict[str, Any]:
 
 
 def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[str, Stored]) -> Stored:
-    """Takes the scales that it uses out of `tensors`. Any that is left is refused by name later."""
+    """Returns the weight with its packing, and removes its scales from `tensors`. Unused ones are refused later."""
 
     def refuse(fault: str) -> CheckpointError:
         return CheckpointError(f"the layer {layer} {fault}; use a file in BF16, FP8, INT8, NVFP4, W4A8 or GGUF")
 
     def take(ending: str, *counts: int) -> Stored | None:
+        """Removes and returns a column of floats, which must have one of these lengths."""
         scale = tensors.pop(f"{layer}.{ending}", None)
-        if scale and (
-            scale.dtype not in FLOAT_TYPES or scale.count not in counts or max(scale.shape[1:], default=1) > 1
-        ):
+        if scale is None:
+            return None
+        is_column = max(scale.shape[1:], default=1) <= 1
+        if scale.dtype not in FLOAT_TYPES or scale.count not in counts or not is_column:
             raise refuse(f"has a {ending} of {list(scale.shape)} {scale.dtype}, which is not understood")
         return scale
 
@@ -104,7 +109,8 @@ def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[
         tensors.pop(f"{layer}.{ending}", None)
 
     def take_swizzled(block: int, dtypes: tuple[str, ...]) -> Stored | None:
-        scale, tiled = tensors.pop(f"{layer}.weight_scale", None), swizzled_shape(shape[0], shape[1] // block)
+        scale = tensors.pop(f"{layer}.weight_scale", None)
+        tiled = swizzled_shape(shape[0], shape[1] // block)
         if scale and (scale.shape != tiled or scale.dtype not in dtypes or shape[1] % block):
             raise refuse(f"has a weight_scale of {list(scale.shape)} {scale.dtype}, not {list(tiled)} {dtypes[0]}")
         return scale
@@ -114,7 +120,7 @@ def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[
     tensor_scale = low_bits = None
     block = {"nvfp4": NVFP4_BLOCK, "mxfp8": MXFP8_BLOCK}.get(name)
     if block and settings.get("group_size", block) != block:
-        raise refuse(f"has a group_size of {settings['group_size']!r}, but that of {name} is {block}")
+        raise refuse(f"has a group_size of {settings['group_size']!r}, but {name} always has {block}")
     if name == "nvfp4":
         shape = rows, 2 * shape[1]
         scale, tensor_scale = take_swizzled(NVFP4_BLOCK, ("F8_E4M3", "U8")), take("weight_scale_2", 1)
@@ -134,11 +140,13 @@ def _packed(layer: str, weight: Stored, settings: dict[str, Any], tensors: dict[
         scale = take("weight_scale", 1, rows) or take("scale_weight", 1, rows)
         if name == "convrot_w4a4":
             shape, low_bits = (rows, 2 * shape[1]), LowBitLayout(4)
-    if needs_scale and not (scale and (tensor_scale or mode != "nvfp4")):
-        raise refuse(f"is {name}, but lacks its weight_scale{'_2' if scale else ''}")
+    if needs_scale and not scale:
+        raise refuse(f"is {name}, but lacks its weight_scale")
+    if needs_scale and mode == "nvfp4" and not tensor_scale:
+        raise refuse(f"is {name}, but lacks its weight_scale_2")
     group = settings.get("convrot_groupsize", 256) if settings.get("convrot") or low_bits else 1
     if group not in [4**power for power in range(7)] or (group > 1 and shape[1] % group):
-        raise refuse(f"has a convrot_groupsize of {group!r}, which is no power of 4 that divides its rows")
+        raise refuse(f"has a convrot_groupsize of {group!r}, but that must be a power of 4 that divides its rows")
     packing = Packing(
         mode,
         scale,

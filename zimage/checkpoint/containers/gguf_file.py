@@ -4,21 +4,26 @@ import math
 import struct
 from typing import Any, BinaryIO
 
-from zimage.checkpoint.containers.stored import FLOAT_TYPES, File, Packing, Stored
+from zimage.checkpoint.containers.stored import FLOAT_TYPES, Packing, Stored, WeightsFile
 from zimage.errors import CheckpointError
 from zimage.formats.blocks import BLOCK_FORMATS
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
-# ggml's numbers for its types. Those that are not read are here so that a refusal can name them.
-TYPES = dict(
-    enumerate(
-        "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS IQ3_XXS IQ1_S IQ4_NL "  # noqa: SIM905
-        "IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - TQ1_0 TQ2_0 - - - MXFP4 NVFP4".split()
-    )
-)
+# ggml's numbers for its types. Those that we cannot read are listed so that an error can name them.
+# fmt: off
+TYPES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
+    10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K",
+    16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS",
+    24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16",
+    34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4",
+}
+# fmt: on
+# GGUF's numbers for the types of metadata. For those that are numbers, `NUMBERS` has the code that struct uses.
 STRING, ARRAY = 8, 9
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+# ComfyUI-GGUF reshapes some tensors so that blocks divide them, and keeps the shape under this key plus their name.
 TRUE_SHAPE = "comfy.gguf.orig_shape."
 
 
@@ -40,14 +45,30 @@ class _Cursor:
     def string(self) -> str:
         return self.take(int.from_bytes(self.take(8), "little")).decode()
 
-    def value(self, kind: int) -> Any:
-        if kind != ARRAY:
-            return self.string() if kind == STRING else self.numbers(NUMBERS[kind])[0]
-        kind, count = struct.unpack("<IQ", self.take(12))
-        return [self.string() for _ in range(count)] if kind == STRING else self.numbers(NUMBERS[kind], count)
+    def number(self, code: str) -> Any:
+        return self.numbers(code)[0]
+
+    def value(self) -> Any:
+        """Reads a metadata value, which starts with its type."""
+        value_type = self.number("I")
+        if value_type == STRING:
+            return self.string()
+        if value_type != ARRAY:
+            return self.number(NUMBERS[value_type])
+        item_type, count = self.number("I"), self.number("Q")
+        if item_type == STRING:
+            return [self.string() for _ in range(count)]
+        return self.numbers(NUMBERS[item_type], count)
+
+    def tensor_info(self) -> tuple[str, tuple[int, ...], int, int]:
+        """Reads a tensor's name, its shape in torch's order, its type and its offset."""
+        name = self.string()
+        sizes = self.numbers("Q", self.number("I"))
+        return name, sizes[::-1], self.number("I"), self.number("Q")
 
 
-def byte_count(dtype: str, values: int) -> int:
+def _byte_count(dtype: str, values: int) -> int:
+    """Returns 0 for a type that we cannot read. Such a tensor is refused later, if the model needs it."""
     layout = BLOCK_FORMATS.get(dtype.lower())
     if layout and values % layout.values:
         raise ValueError(f"{values} values are not whole blocks of {dtype}")
@@ -56,26 +77,23 @@ def byte_count(dtype: str, values: int) -> int:
     return values * FLOAT_TYPES[dtype].itemsize if dtype in FLOAT_TYPES else 0
 
 
-def read(file: File, stream: BinaryIO) -> tuple[dict[str, Stored], dict[str, Any]]:
-    cursor = _Cursor(stream, file.version[0])
-    if (version := cursor.numbers("I")[0]) not in (2, 3):
+def read(file: WeightsFile, stream: BinaryIO) -> tuple[dict[str, Stored], dict[str, Any]]:
+    """Returns the tensors and the metadata."""
+    cursor = _Cursor(stream, file.size)
+    if (version := cursor.number("I")) not in (2, 3):
         raise CheckpointError(f"{file.path} is GGUF version {version}, but only 2 and 3 are read; use another file")
     tensor_count, metadata_count = cursor.numbers("Q", 2)
-    metadata = {cursor.string(): cursor.value(*cursor.numbers("I")) for _ in range(metadata_count)}
-    entries: list[Any] = [
-        (cursor.string(), cursor.numbers("Q", *cursor.numbers("I")), *struct.unpack("<IQ", cursor.take(12)))
-        for _ in range(tensor_count)
-    ]
-    data = stream.tell() + -stream.tell() % (metadata.get("general.alignment") or ALIGNMENT)
+    metadata = {cursor.string(): cursor.value() for _ in range(metadata_count)}
+    infos = [cursor.tensor_info() for _ in range(tensor_count)]
+    header_end = stream.tell()
+    data_start = header_end + -header_end % (metadata.get("general.alignment") or ALIGNMENT)
     tensors = {}
-    for name, sizes, kind, offset in entries:
-        dtype = TYPES.get(kind, "-").replace("-", f"type {kind}")
-        shape = tuple(metadata.get(TRUE_SHAPE + name, sizes[::-1]))
-        if math.prod(shape) != math.prod(sizes):
-            raise ValueError(f"{name} has two shapes, {list(shape)} and {list(sizes[::-1])}")
-        end = data + offset + byte_count(dtype, math.prod(shape))
-        packing = Packing(dtype.lower())
-        tensors[name] = Stored(
-            file, dtype, shape, data + offset, end, packing if packing.mode in BLOCK_FORMATS else None
-        )
+    for name, stored_shape, type_number, offset in infos:
+        dtype = TYPES.get(type_number, f"type {type_number}")
+        shape = tuple(metadata.get(TRUE_SHAPE + name, stored_shape))
+        if math.prod(shape) != math.prod(stored_shape):
+            raise ValueError(f"{name} has two shapes, {list(shape)} and {list(stored_shape)}")
+        start = data_start + offset
+        packing = Packing(dtype.lower()) if dtype.lower() in BLOCK_FORMATS else None
+        tensors[name] = Stored(file, dtype, shape, start, start + _byte_count(dtype, math.prod(shape)), packing)
     return tensors, metadata

@@ -8,10 +8,11 @@ from typing import Any, BinaryIO
 from safetensors import SafetensorError, safe_open
 
 from zimage.checkpoint.containers import gguf_file
-from zimage.checkpoint.containers.stored import File, Stored, version_of
+from zimage.checkpoint.containers.stored import Stored, WeightsFile, version_of
 from zimage.errors import CheckpointError
 
-MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_HEADER_BYTES = 100_000_000  # This is safetensors' own limit.
+# What to say of a file that begins with these bytes.
 LOOKALIKES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull` or download the file itself",
     b"PK\x03\x04": "is a zip or pickle checkpoint, which could run code; use a safetensors file",
@@ -30,7 +31,7 @@ class Header:
 
 def read_header(path: Path) -> Header:
     try:
-        file = File(path, version_of(path.stat()))
+        file = WeightsFile(path, version_of(path.stat()))
         with path.open("rb") as stream:
             opening = stream.read(32)
             if opening.startswith(gguf_file.MAGIC):
@@ -52,11 +53,11 @@ def read_header(path: Path) -> Header:
         raise CheckpointError(f"{path} has a damaged header ({error}); download it again") from error
 
 
-def _read_safetensors(file: File, stream: BinaryIO, opening: bytes) -> Header:
+def _read_safetensors(file: WeightsFile, stream: BinaryIO, opening: bytes) -> Header:
     length = int.from_bytes(opening[:8], "little")
     if len(opening) > 8 and (length > MAX_HEADER_BYTES or opening[8:9] != b"{"):
-        kinds = (kind for magic, kind in LOOKALIKES.items() if opening.startswith(magic))
-        raise CheckpointError(f"{file.path} {next(kinds, UNKNOWN)}")
+        faults = (fault for magic, fault in LOOKALIKES.items() if opening.startswith(magic))
+        raise CheckpointError(f"{file.path} {next(faults, UNKNOWN)}")
     _require_bytes(file, 8 + length)
     stream.seek(8)
     entries = json.loads(stream.read(length))
@@ -68,8 +69,8 @@ def _read_safetensors(file: File, stream: BinaryIO, opening: bytes) -> Header:
     return Header("safetensors", tensors, metadata)
 
 
-def _require_bytes(file: File, needed: int) -> None:
-    if (size := file.version[0]) < needed:
+def _require_bytes(file: WeightsFile, needed: int) -> None:
+    if file.size < needed:
         raise CheckpointError(
-            f"{file.path} is cut short: it has {size:,} of at least {needed:,} bytes; download it again"
+            f"{file.path} is cut short: it has {file.size:,} of at least {needed:,} bytes; download it again"
         )

@@ -1,4 +1,4 @@
-"""llama.cpp's Qwen3: its names and its settings."""
+"""Translates the tensor names and the settings of llama.cpp's Qwen3 into those of transformers."""
 
 import re
 from typing import Any
@@ -40,7 +40,7 @@ def in_transformers_terms(header: Header) -> tuple[dict[str, Stored], dict[str, 
         return f"layers.{layer}.{name}" if layer else name
 
     settings = {ours: header.metadata[theirs] for theirs, ours in SETTINGS.items() if theirs in header.metadata}
-    settings["rope_scaling"] = {
-        "type": header.metadata.get("qwen3.rope.scaling.type", "none").replace("none", "default")
-    }
-    return {re.sub(r"^(?:blk\.(\d+)\.)?(\w+)", renamed, name): each for name, each in header.tensors.items()}, settings
+    scaling = header.metadata.get("qwen3.rope.scaling.type", "none")
+    settings["rope_scaling"] = {"type": "default" if scaling == "none" else scaling}
+    tensors = {re.sub(r"^(?:blk\.(\d+)\.)?(\w+)", renamed, name): each for name, each in header.tensors.items()}
+    return tensors, settings

@@ -23,10 +23,14 @@ BYTE_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I8"
 SWIZZLED_ROWS = 128
 
 
-class File(NamedTuple):
+class WeightsFile(NamedTuple):
     path: Path
     version: tuple[int, int]
-    """This is the file's size and time when its header was read. Offsets hold for no other version."""
+    """The file's size and modification time when its header was read. The offsets are valid only for this version."""
+
+    @property
+    def size(self) -> int:
+        return self.version[0]
 
     def open(self) -> BinaryIO:
         return self.path.open("rb")
@@ -52,7 +56,10 @@ def version_of(status: os.stat_result) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class LowBitLayout:
-    """With no group scales, values are signed nibbles. With no codebook, the levels are even around the middle."""
+    """How values of three to six bits are stored.
+
+    With no group scales they are signed nibbles. With no codebook, index i has the level i - 2 ** (bits - 1).
+    """
 
     bits: int
     group_scales: "Stored | None" = None
@@ -76,11 +83,11 @@ class Packing:
     tensor_scale: "Stored | None" = None
     column_scale: "Stored | None" = None
     group: int = 1
-    """The rotation mixes groups of so many values."""
+    """The size of the rotation's groups. 1 means no rotation."""
     weights_only: bool = False
     """The file asks that this layer's activations are not quantised."""
     block: int | None = None
-    """In MXFP8, so many values share a scale that is a power of two."""
+    """For MXFP8, the number of values that share a scale, which is a power of two."""
     low_bits: LowBitLayout | None = None
 
 
@@ -100,12 +107,13 @@ class Stored:
         return math.prod(self.shape)
 
     def span(self, first: int, count: int) -> tuple[int, int]:
-        """Returns where `count` values from `first` on start, and their bytes."""
-        return self.start + (self.end - self.start) * first // self.count, (self.end - self.start) * count // self.count
+        """Returns the file offset and the size in bytes of `count` values, starting at value number `first`."""
+        size = self.end - self.start
+        return self.start + size * first // self.count, size * count // self.count
 
 
 class OpenFile:
-    """While it is held, the file may be deleted or replaced by another, but not written to."""
+    """Keeps a file open, so it can still be read after it is deleted or replaced. Writing to it is an error."""
 
     def __init__(self, file: Container) -> None:
         self.file = file
@@ -133,9 +141,10 @@ class OpenFile:
         file.read_into(raw.numpy(), start)
         return raw.view((FLOAT_TYPES | BYTE_TYPES).get(stored.dtype, torch.uint8))
 
-    def piece(self, stored: Stored, raw: Tensor, first_row: int, shape: tuple[int, int]) -> PackedRows:
-        """Returns the bytes of some rows of a packed tensor, with their scales, on the bytes' device."""
-        packing, (rows, width) = stored.packing, shape
+    def packed_rows(self, stored: Stored, raw: Tensor, first_row: int, shape: tuple[int, int]) -> PackedRows:
+        """`raw` has the bytes of some rows of a packed tensor. Returns them with their scales, on the same device."""
+        packing = stored.packing
+        rows, width = shape
         assert packing
         if packing.mode in BLOCK_FORMATS:
             # A tensor that its writer reshaped has blocks that run on from one row to the next.
@@ -145,11 +154,11 @@ class OpenFile:
             )
         scales: tuple[Tensor, ...]
         low_bits = None
-        if packing.scale and packing.tensor_scale:
+        if packing.scale and packing.tensor_scale:  # NVFP4
             data = raw.view(torch.uint8).view(rows, width // 2)
             block_scales = self._unswizzled(packing.scale, first_row, rows)[:, : width // NVFP4_BLOCK].contiguous()
             scales = block_scales.view(torch.float8_e4m3fn), self.values(packing.tensor_scale).float().view(())
-        elif packing.scale and packing.block:
+        elif packing.scale and packing.block:  # MXFP8
             data = raw.view(BYTE_TYPES[stored.dtype]).view(shape)
             exponents = self._unswizzled(packing.scale, first_row, rows)[:, : width // packing.block, None]
             scales = ((exponents.float() - 127).exp2(),)
@@ -165,8 +174,8 @@ class OpenFile:
         return PackedRows(q, packing.group, columns, low_bits)
 
     def _low_bits(self, layout: LowBitLayout, data: Tensor, first_row: int) -> LowBits:
-        levels = torch.arange(1 << layout.bits, dtype=torch.float32, device="cpu") - (1 << layout.bits - 1)
-        if layout.group_scales is None:
+        levels = torch.arange(2**layout.bits, dtype=torch.float32, device="cpu") - 2 ** (layout.bits - 1)
+        if layout.group_scales is None:  # In two's complement, nibbles 8 to 15 are the negative levels.
             return LowBits(data, levels.roll(8).to(data.device), data.new_ones((len(data), 1), dtype=torch.float32))
         scales = self.values(layout.group_scales, first_row * layout.groups, len(data) * layout.groups)
         scales = scales.float() if layout.scale_type == torch.float32 else scales.view(layout.scale_type)
@@ -179,7 +188,10 @@ class OpenFile:
         return (self.values(scale) if scale.count == 1 else self.values(scale, first_row, rows)).float()
 
     def _unswizzled(self, scale: Stored, first_row: int, rows: int) -> Tensor:
-        """The scales of NVFP4 and MXFP8 lie as cuBLAS wants them, in tiles of 128 rows by 4 blocks."""
+        """Returns NVFP4's or MXFP8's scales row by row. They are stored for cuBLAS, in tiles of 128 rows by 4 blocks.
+
+        Within a tile, the scale of row r and block b is byte (r % 32) * 16 + (r // 32) * 4 + b.
+        """
         skipped = first_row % SWIZZLED_ROWS
         columns = scale.shape[1]
         tiled_rows = skipped + rows + -(skipped + rows) % SWIZZLED_ROWS
@@ -192,7 +204,7 @@ def swizzled_shape(rows: int, blocks: int) -> tuple[int, int]:
 
 
 def swizzled(scale: Tensor) -> Tensor:
-    """Returns the scales in the layout that `OpenFile` reads."""
+    """Returns the scales in cuBLAS's tiles. It is the inverse of `OpenFile._unswizzled`."""
     rows, columns = scale.shape
     padded = torch.nn.functional.pad(scale.view(torch.uint8), (0, -columns % 4, 0, -rows % SWIZZLED_ROWS))
     return padded.view(-1, 4, 32, padded.shape[1] // 4, 4).transpose(1, 3).reshape(padded.shape).view(scale.dtype)

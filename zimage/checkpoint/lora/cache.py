@@ -13,7 +13,7 @@ RECENT_LORAS = 16
 
 
 class LoraCache:
-    """A file gives the same object until it changes, so a model that holds it is not merged again."""
+    """A file gives the same `Lora` object until it changes, so a model can see that it has already merged that one."""
 
     def __init__(self, transformer: Part) -> None:
         self._read = functools.lru_cache(RECENT_LORAS)(lambda path, version: read_lora(path, transformer))

@@ -11,17 +11,18 @@ from torch import Tensor
 class Delta:
     kind: Literal["product", "kronecker", "hadamard", "whole"]
     factors: tuple[Tensor, ...]
-    """These are up and down, the two sides of a Kronecker product, two such pairs, or the difference itself."""
+    """The change is `up @ down` for a "product", `kron(left, right)` for a "kronecker", `(up1 @ down1) * (up2 @ down2)`
+    for a "hadamard", and the one factor itself for a "whole"."""
     scale: float
     first_row: int
     rows: int
     magnitude: Tensor | None = None
-    """A DoRA gives the changed rows these lengths, [rows, 1], or the changed columns these, [1, width]."""
+    """For a DoRA, the lengths that the changed rows must have, [rows, 1], or those of the columns, [1, width]."""
     gain: Tensor | None = None
-    """The factors that give those lengths, once the weight is known."""
+    """The factors that scale the changed rows or columns to `magnitude`. `fitted_to` sets them."""
     strength: float = 1
     share: float = 0
-    """Its size at strength 1 over the weight's, once that is known."""
+    """The size of the change at strength 1, relative to the weight's. It is set once the weight has been read."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Delta":
         return replace(self, factors=tuple(factor.to(device, dtype) for factor in self.factors))
@@ -31,11 +32,12 @@ class Delta:
         assert self.magnitude is not None
         changed = weight[self.first_row : self.first_row + self.rows].clone()
         self._add_difference(changed, 0, self.scale)
-        lengths = changed.norm(dim=int(self.magnitude.shape[1] == 1), keepdim=True)
+        by_rows = self.magnitude.shape[1] == 1
+        lengths = changed.norm(dim=1 if by_rows else 0, keepdim=True)
         return replace(self, gain=self.magnitude.to(weight) / lengths.clamp_min(torch.finfo(weight.dtype).tiny))
 
     def add_to(self, weight: Tensor, first_row: int = 0) -> None:
-        """`weight` is the whole one's rows from `first_row` on, of which any number may be ours."""
+        """`weight` holds some rows of the whole weight, from `first_row` on. Those in this delta's range change."""
         start = max(first_row, self.first_row)
         end = min(first_row + len(weight), self.first_row + self.rows)
         if start >= end:
@@ -51,17 +53,22 @@ class Delta:
         target.copy_(torch.lerp(target.float(), changed, self.strength))
 
     def _add_difference(self, target: Tensor, start: int, scale: float) -> None:
-        own = slice(start, start + len(target))
-        left, *right = self.factors
+        """Adds `scale` times the change to `target`, which has this delta's rows from `start` on."""
+        rows = slice(start, start + len(target))
         if self.kind == "product":
-            target.addmm_(left[own].to(target), right[0].to(target), alpha=scale)
+            up, down = self.factors
+            target.addmm_(up[rows].to(target), down.to(target), alpha=scale)
         elif self.kind == "whole":
-            target.add_(left[own].to(target), alpha=scale)
+            target.add_(self.factors[0][rows].to(target), alpha=scale)
         elif self.kind == "hadamard":
-            first, second = (up[own].to(target) @ down.to(target) for up, down in (self.factors[:2], self.factors[2:]))
+            up1, down1, up2, down2 = self.factors
+            first = up1[rows].to(target) @ down1.to(target)
+            second = up2[rows].to(target) @ down2.to(target)
             target.addcmul_(first, second, value=scale)
         else:
-            rows = torch.arange(own.start, own.stop, device=target.device)
-            height = len(right[0])
-            outer, inner = left.to(target)[rows // height, :, None], right[0].to(target)[rows % height, None]
+            # Row r of the Kronecker product is the outer product of left[r // len(right)] and right[r % len(right)].
+            left, right = self.factors
+            indices = torch.arange(rows.start, rows.stop, device=target.device)
+            outer = left.to(target)[indices // len(right), :, None]
+            inner = right.to(target)[indices % len(right), None]
             target.view(len(target), left.shape[1], -1).addcmul_(outer, inner, value=scale)

@@ -6,7 +6,11 @@ from typing import NamedTuple
 from zimage.checkpoint import names
 from zimage.checkpoint.part import Part
 
-PREFIX = r"(?:base_model\.model\.)?(?:model\.diffusion_model\.|diffusion_model\.|transformer\.|lora_unet__?|lora_transformer_|lycoris_)?"  # noqa: E501
+PREFIX = (
+    r"(?:base_model\.model\.)?"
+    r"(?:model\.diffusion_model\.|diffusion_model\.|transformer\.|lora_unet__?|lora_transformer_|lycoris_)?"
+)
+# For each role that a tensor can have, a pattern for the end of its key.
 ROLES = {
     "down": r"(?:lora_A|lora_down|lora\.down)(?:\.\w+)?\.weight",
     "up": r"(?:lora_B|lora_up|lora\.up)(?:\.\w+)?\.weight",
@@ -15,7 +19,8 @@ ROLES = {
     **{f"hada{side}{end}": rf"hada_w{side}{end}(?:\.default)?" for side in "12" for end in ("_a", "_b")},
     "magnitude": r"(?:dora_scale|magnitude|lora_magnitude_vector(?:\.\w+){0,2})",
 }
-KEY = re.compile(rf"{PREFIX}(?P<module>.+?)\.(?:{'|'.join(f'(?P<{role}>{ending})' for role, ending in ROLES.items())})")
+ANY_ROLE = "|".join(f"(?P<{role}>{ending})" for role, ending in ROLES.items())
+KEY = re.compile(rf"{PREFIX}(?P<module>.+?)\.(?:{ANY_ROLE})")
 
 
 class TargetRows(NamedTuple):
@@ -28,15 +33,16 @@ class TargetRows(NamedTuple):
 
 
 def targets(part: Part) -> dict[str, TargetRows]:
-    """By each stored tensor's name in either naming, with underscores for dots."""
+    """Returns the rows of each stored tensor, by its name in the hub's or ComfyUI's files with underscores for dots."""
     found = {}
     shapes = part.shapes
     for hub in (False, True):
         for own, stored in names.dit_names(part.config, hub).items():
-            height, *width = shapes[own]
+            shape = shapes[own]
+            rows = shape[0] // len(stored)
+            width = shape[1] if len(shape) > 1 else 1
             for index, name in enumerate(stored):
-                rows = height // len(stored)
-                found[name.replace(".", "_")] = TargetRows(own, index * rows, rows, *width or [1])
+                found[name.replace(".", "_")] = TargetRows(own, index * rows, rows, width)
     return found
 
 

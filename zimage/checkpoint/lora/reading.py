@@ -1,4 +1,4 @@
-"""A LoRA file as deltas. Every key is applied, or the file is refused."""
+"""Reads a LoRA file into deltas. Every key is applied, or the file is refused."""
 
 import hashlib
 from collections import defaultdict
@@ -29,7 +29,7 @@ class Lora:
     name: str
     sha256: str
     deltas: dict[str, list[Delta]]
-    """By the name of the network's tensor."""
+    """The changes to each of the network's tensors, by its name."""
 
 
 def read_lora(path: Path, transformer: Part) -> Lora:
@@ -62,18 +62,22 @@ def from_tensors(tensors: Mapping[str, Tensor], transformer: Part) -> Lora:
 def _deltas(tensors: dict[str, Tensor], scaling: Scaling, transformer: Part) -> dict[str, list[Delta]]:
     known = keys.targets(transformer)
     parsed = {key: keys.parse(key) or ("", "") for key in tensors}
-    # Extracting a LoRA from two checkpoints also yields what never differed, and a norm that the model does not run.
-    idle = {
+    zero_modules = {
         module for key, (module, role) in parsed.items() if role in ("up", "down") and not tensors[key].float().any()
     }
     unplaced = []
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         module, role = parsed[key]
-        name = f"{module}_{'bias' if role == 'diff_b' else 'weight'}"
-        name = module if role == "diff" and module in known else name
+        if role == "diff" and module in known:  # A pad token has no "weight" in its name.
+            name = module
+        else:
+            name = f"{module}_bias" if role == "diff_b" else f"{module}_weight"
         if name not in known:
-            if not (module in (*idle, "norm_final") or (role.startswith("diff") and not tensor.float().any())):
+            # A LoRA that was extracted from two checkpoints also has zeros for whatever did not differ, such as the
+            # text encoder, and a norm that the model never runs.
+            is_zero = module in zero_modules or (role.startswith("diff") and not tensor.float().any())
+            if not is_zero and module != "norm_final":
                 unplaced.append(key)
         elif role in modules[name]:
             unplaced.append(key)
@@ -112,7 +116,7 @@ def make_delta(name: str, roles: dict[str, Tensor], target: TargetRows, scaling:
     lengths_fit = magnitude is None or magnitude.shape in ((target.rows, 1), (1, target.width))
     if form is None or not lengths_fit or (alpha is not None and alpha.numel() != 1):
         raise CheckpointError(
-            f"{name.removesuffix('_weight')} has {described}, which do not make this model's {list(shape)}; the LoRA "
+            f"{name.removesuffix('_weight')} has {described}, which do not fit this model's {list(shape)}; the LoRA "
             "is incomplete, or for another model"
         )
     kind, tensors, rank = form
@@ -134,6 +138,7 @@ def _form(factors: dict[str, Tensor], shape: tuple[int, int]) -> tuple[Any, tupl
             pairs = zip(tensors[::2], tensors[1::2], strict=True)
             fits = all((len(up), down.shape[1]) == shape and up.shape[1] == len(down) for up, down in pairs)
             return (kind, tensors, len(tensors[1])) if fits else None
+    # What is left must be a LoKr. Each of its two sides is stored whole, or as two factors of low rank.
     sides, rank = [], None
     for side in ("w1", "w2"):
         if side in factors:

@@ -15,9 +15,8 @@ ALPHA_KEYS = ("lora_alpha", "alpha")
 
 @dataclass(frozen=True)
 class Scaling:
-    """It holds the keys of PEFT's config."""
-
     settings: Mapping[str, Any] = field(default_factory=dict)
+    """The LoRA's settings, under the keys of PEFT's config."""
 
     @staticmethod
     def of_file(path: Path, metadata: Mapping[str, Any]) -> "Scaling":
@@ -33,7 +32,7 @@ class Scaling:
                 raise CheckpointError(f"its alpha_pattern names {pattern}, which is none of its modules")
 
     def factor(self, module: str, stored_alpha: float | None, rank: int | None) -> float:
-        """Returns alpha over the rank. A Kronecker product of two whole sides has no rank, unless PEFT gave it one."""
+        """Returns alpha / rank. A Kronecker product of two whole sides has no rank, unless PEFT gave it one."""
         if rank is None and self.settings.get("peft_type") == "LOKR":
             rank = self._setting(module, "rank_pattern", "r")
         alpha = self._setting(module, "alpha_pattern", *ALPHA_KEYS) if stored_alpha is None else stored_alpha
@@ -44,8 +43,11 @@ class Scaling:
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def _setting(self, module: str, patterns: str, *keys: str) -> Any:
-        own = (value for pattern, value in (self.settings.get(patterns) or {}).items() if _matches(pattern, module))
-        return next(own, next((self.settings[key] for key in keys if key in self.settings), None))
+        """Returns the module's own value from the setting `patterns`, or else the first of `keys` that is set."""
+        for pattern, value in (self.settings.get(patterns) or {}).items():
+            if _matches(pattern, module):
+                return value
+        return next((self.settings[key] for key in keys if key in self.settings), None)
 
 
 def _matches(pattern: str, module: str) -> bool:

@@ -1,1 +1,1 @@
-"""Prompts to token ids."""
+"""Turns prompts into token ids."""

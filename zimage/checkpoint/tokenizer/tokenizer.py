@@ -13,7 +13,7 @@ from zimage.checkpoint.sources import Repository
 from zimage.checkpoint.tokenizer import gguf_vocabulary, tokenizer_file
 from zimage.errors import CheckpointError
 
-# A smaller file is read sooner than a process starts.
+# A smaller file takes less time to read than another process takes to start.
 SLOW_FILE_BYTES = 1 << 20
 
 
@@ -31,23 +31,23 @@ class Tokenizer:
         if prompts and unread and self.path.stat().st_size > SLOW_FILE_BYTES:
             command = [sys.executable, "-P", tokenizer_file.__file__, str(self.path)]
             result = subprocess.run(command, input=json.dumps(prompts).encode(), capture_output=True, check=False)
-            if result.returncode == 0:  # Otherwise the first call meets the fault again, and explains it.
+            if result.returncode == 0:  # After a failure, the first call reads the file here and reports the error.
                 self.prepared = dict(zip(prompts, json.loads(result.stdout), strict=True))
 
     @functools.cached_property
     def _tokenize(self) -> Callable[[str], list[int]]:
         try:
             if self.gguf_metadata:
-                return tokenizer_file.in_chat(gguf_vocabulary.make_tokenizer(self.gguf_metadata))
+                return tokenizer_file.chat_encoder(gguf_vocabulary.make_tokenizer(self.gguf_metadata))
             return tokenizer_file.read_tokenizer(self.path)
-        except Exception as error:  # tokenizers raises the base class.
+        except Exception as error:  # The tokenizers package raises plain Exceptions.
             raise CheckpointError(
                 f"cannot read the tokenizer {self.path} ({error}); download it again, or use `tokenizer`"
             ) from error
 
 
 class WordTokenizer:
-    """It serves random weights: a word counts as one token, and the chat template as 8."""
+    """A stand-in for use with random weights. A word counts as one token, and the chat template as 8."""
 
     def __call__(self, prompt: str) -> list[int]:
         return [0] * 8 + [zlib.crc32(word.encode()) & 0xFFFF for word in prompt.split()]

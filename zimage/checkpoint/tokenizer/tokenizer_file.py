@@ -34,10 +34,11 @@ def read_tokenizer(path: Path) -> Callable[[str], list[int]]:
             tokenizer.add_tokens(ADDED_TOKENS)
     else:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    return in_chat(tokenizer)
+    return chat_encoder(tokenizer)
 
 
-def in_chat(tokenizer: tokenizers.Tokenizer) -> Callable[[str], list[int]]:
+def chat_encoder(tokenizer: tokenizers.Tokenizer) -> Callable[[str], list[int]]:
+    """Returns a function that puts a prompt into the chat template, and gives its ids."""
     if tokenizer.token_to_id("<|im_start|>") is None:
         raise ValueError("it lacks the chat's markers, so it is not Qwen3's")
     tokenizer.no_padding()
@@ -46,4 +47,5 @@ def in_chat(tokenizer: tokenizers.Tokenizer) -> Callable[[str], list[int]]:
 
 
 if __name__ == "__main__":
-    json.dump(list(map(read_tokenizer(Path(sys.argv[1])), json.load(sys.stdin))), sys.stdout)
+    tokenize = read_tokenizer(Path(sys.argv[1]))
+    json.dump([tokenize(prompt) for prompt in json.load(sys.stdin)], sys.stdout)
