@@ -12,7 +12,6 @@ from zimage.conformance.support import BACKENDS, support
 from zimage.ops import OPS
 
 PAGE = ROOT / "docs/ops.md"
-LEAST_OF_A_COPY = 0.9
 
 
 def _call(name: str) -> str:
@@ -26,9 +25,11 @@ def calls() -> str:
     return table(["call", "what it gives"], *rows).replace("---:", "---")
 
 
-def _kinds(variants: list[str]) -> str:
-    """Every pairing of two sets of types is written as the two sets."""
-    firsts, seconds = (dict.fromkeys(each.partition("/")[side] for each in variants) for side in (0, 2))
+def _types(variants: list[str]) -> str:
+    """Lists the variants. If they pair every type of one set with every type of another, it lists the two sets."""
+    pairs = [variant.partition("/") for variant in variants]
+    firsts = dict.fromkeys(first for first, _, _ in pairs)
+    seconds = dict.fromkeys(second for _, _, second in pairs)
     if len(variants) > 3 and len(variants) == len(firsts) * len(seconds):
         return f"{', '.join(firsts)} with {', '.join(seconds)}"
     return ", ".join(variants)
@@ -41,8 +42,8 @@ def backends() -> str:
         for variant, cells in support(OPS[name]).items():
             variants[cells].append(variant)
         for cells, some in variants.items():
-            alike[_kinds(some), cells].append(f"`{name}`")
-    rows = ([", ".join(names), kinds, *cells] for (kinds, cells), names in alike.items())
+            alike[_types(some), cells].append(f"`{name}`")
+    rows = ([", ".join(names), types, *cells] for (types, cells), names in alike.items())
     return table(["ops", "types", *BACKENDS], *rows).replace("---:", "---")
 
 
@@ -51,7 +52,8 @@ def _spread(ratios: list[float]) -> str:
 
 
 def speeds() -> str:
-    results, cases = json.loads((ROOT / "benchmarks/ops.json").read_text()), defaultdict(list)
+    results = json.loads((ROOT / "benchmarks/ops.json").read_text())
+    cases = defaultdict(list)
     for row in results["rows"]:
         cases[row[0]].append(dict(zip(results["columns"], row, strict=True)))
 
@@ -60,17 +62,15 @@ def speeds() -> str:
 
     rows = []
     for name, own in cases.items():
-        copies = ratios(own, "copy_seconds")
-        slow = sum(ratio < LEAST_OF_A_COPY for ratio in copies)
-        rows.append(
-            [f"`{name}`", str(len(own)), _spread(ratios(own, "torch_seconds")), _spread(copies), str(slow or "")]
-        )
-    header = ["op", "cases", "over torch: least, median", "over a copy: least, median", "under 0.9 of a copy"]
+        spreads = [_spread(ratios(own, rival)) for rival in ("torch_seconds", "copy_seconds")]
+        rows.append([f"`{name}`", str(len(own)), *spreads])
+    header = ["op", "cases", "against torch: worst, median", "against a copy: worst, median"]
     return f"Measured on one {results['card']}, with torch {results['versions']['torch']}.\n\n{table(header, *rows)}"
 
 
 def generated() -> dict[Path, str]:
-    return {PAGE: filled(PAGE, lambda name: globals()[name]())}
+    tables = {"calls": calls, "backends": backends, "speeds": speeds}
+    return {PAGE: filled(PAGE, lambda name: tables[name]())}
 
 
 if __name__ == "__main__":

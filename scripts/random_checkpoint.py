@@ -2,9 +2,9 @@
 
     python scripts/random_checkpoint.py FOLDER
 
-FOLDER/hub is the hub's layout, and the three single files beside it hold the same weights. Two GGUF
-transformers hold others. The names and shapes come from diffusers and transformers, not from zimage.
-The tests use the same code at a tiny size.
+FOLDER/hub has the hub's layout, and the three single files beside it hold the same weights. Two GGUF transformers, for
+timing, hold other weights. The names and shapes come from diffusers and transformers, not from zimage. The tests use
+the same code at a tiny size.
 """
 
 import functools
@@ -85,7 +85,7 @@ VAE_RENAMES = {
 
 
 def single_file_names(hub_names: list[str], renames: dict) -> dict[str, list[str]]:
-    """Each single-file name, with the hub tensors that are joined to make it."""
+    """Returns each single-file name, with the hub tensors that are joined to make it."""
     joined: dict[str, list[str]] = {}
     for hub_name in hub_names:
         name = hub_name
@@ -101,7 +101,7 @@ def single_file_shape(name: str, shapes: list[torch.Size]) -> list[int]:
 
 
 def random_values(name: str, shape: torch.Size, device: str = "cpu") -> Tensor:
-    """The same for the same name, exact in BF16, and never a neutral 0 or 1."""
+    """Returns BF16 values that depend only on the name. Biases and norms are not 0 or 1, which would hide faults."""
     noise = torch.randn(shape, generator=torch.Generator(device).manual_seed(zlib.crc32(name.encode())), device=device)
     if len(shape) == 1:
         return (0.1 * noise if name.endswith("bias") else 1 + 0.2 * noise).bfloat16()
@@ -110,7 +110,7 @@ def random_values(name: str, shape: torch.Size, device: str = "cpu") -> Tensor:
 
 
 def make_tokenizer(size: int) -> Qwen2Tokenizer:
-    """Qwen's kind of tokenizer, with runs of letters for words. A full-size one takes as long to read as Qwen's."""
+    """Returns Qwen's kind of tokenizer, with runs of letters for words. At full size it is as slow to read."""
     letters = string.ascii_lowercase
     runs = ("".join(run) for length in range(1, 5) for run in itertools.product(letters, repeat=length))
     words = (word for run in runs for word in (run, f"Ġ{run}") if len(word) > 1)
@@ -125,7 +125,7 @@ def make_tokenizer(size: int) -> Qwen2Tokenizer:
 
 
 def write_file(path: Path, joined: dict[str, list[str]], shapes: dict[str, torch.Size], dtype: torch.dtype) -> None:
-    """One tensor at a time, since the safetensors library would hold the whole file in memory."""
+    """Writes a tensor at a time, since the safetensors library would hold the whole file in memory."""
     header, end = {}, 0
     for name in sorted(joined):
         shape = single_file_shape(name, [shapes[part] for part in joined[name]])
@@ -138,11 +138,10 @@ def write_file(path: Path, joined: dict[str, list[str]], shapes: dict[str, torch
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for part in (part for name in header for part in joined[name]):
-            for piece in (
-                random_values(part, shapes[part], device).to(dtype).flatten().view(torch.uint8).split(len(buffer))
-            ):
+            data = random_values(part, shapes[part], device).to(dtype).flatten().view(torch.uint8)
+            for piece in data.split(len(buffer)):
                 file.write(buffer[: len(piece)].copy_(piece).numpy())
-    if path.stat().st_size != PUBLISHED_BYTES.get(path.name, path.stat().st_size):
+    if path.name in PUBLISHED_BYTES and path.stat().st_size != PUBLISHED_BYTES[path.name]:
         raise SystemExit(
             f"{path} has {path.stat().st_size} bytes, but the published file has {PUBLISHED_BYTES[path.name]}"
         )
@@ -221,19 +220,21 @@ def write_checkpoint(folder: Path) -> None:
         (vae, "", "vae/diffusion_pytorch_model", 1, half, "ae.sft", VAE_RENAMES, full),
     ):
         shapes = {name: tensor.shape for name, tensor in model.state_dict(prefix=prefix).items()}
-        jobs.append((folder / single, single_file_names(list(shapes), renames), shapes, single_dtype))
+        joined = single_file_names(list(shapes), renames)
+        jobs.append((write_file, folder / single, joined, shapes, single_dtype))
+        if model is dit:
+            jobs += [(write_gguf, folder / name, joined, shapes, kinds) for name, kinds in GGUF_FILES.items()]
         homes = {}
         for shard in range(shards):
             numbering = f"-{shard + 1:05}-of-{shards:05}" if shards > 1 else ""
             path = hub / f"{stem}{numbering}.safetensors"
             names = list(shapes)[shard * len(shapes) // shards : (shard + 1) * len(shapes) // shards]
             homes |= dict.fromkeys(names, path.name)
-            jobs.append((path, {name: [name] for name in names}, shapes, dtype))
+            jobs.append((write_file, path, {name: [name] for name in names}, shapes, dtype))
         if shards > 1:
             (hub / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
-    with ThreadPoolExecutor(len(jobs) + len(GGUF_FILES)) as pool:
-        written = [pool.submit(write_file, *job) for job in jobs]
-        written += [pool.submit(write_gguf, folder / name, *jobs[0][1:3], kinds) for name, kinds in GGUF_FILES.items()]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        written = [pool.submit(*job) for job in jobs]
         make_tokenizer(151_669).save_pretrained(hub / "tokenizer")
         for job in written:
             job.result()

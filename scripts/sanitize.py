@@ -3,7 +3,7 @@
     python scripts/sanitize.py memcheck|racecheck|synccheck|initcheck [75|80|86|89] [OP ...]
 
 With a number, the kernels are those of that older card, as with `--as-sm`.
-Only the kernels run, without their references, so that no report is a library's.
+The references do not run, so that every report is about our own kernels.
 """
 
 import os
@@ -43,12 +43,13 @@ if __name__ == "__main__":
     if tool == "--inside":
         from zimage.cuda.card import imitating
 
-        with imitating(int(names.pop(0)) if names and names[0].isdigit() else None):
+        sm = int(names.pop(0)) if names and names[0].isdigit() else None
+        with imitating(sm):
             launch_all(names)
     else:
-        # API errors are off: cuda-python learns what a driver can do from calls that fail.
+        # API errors are not reported, since cuda-python probes the driver with calls that may fail.
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        # Only the libraries' kernels have mangled names. initcheck must see what they write.
+        # The libraries' kernels are left out by their mangled names, except for initcheck, which must see their writes.
         if tool != "initcheck":
             sanitizer += ["--kernel-name-exclude", "kns=_Z"]
         # Without torch's caching every tensor is an allocation of its own, so no stray access lands in a neighbour.

@@ -50,7 +50,7 @@ def random_scene(rng: random.Random) -> Scene:
 
 
 def draw(scene: Scene, rng: random.Random) -> Image.Image:
-    """The scene, with a size and a small offset that no caption states: the seed's part of a picture."""
+    """Draws the scene with a random size and offset. No caption states those, so the model leaves them to the seed."""
     side = SIZE * SUPERSAMPLING
     x, y = (side * (0.5 + 0.25 * step + rng.uniform(-0.015, 0.015)) for step in POSITIONS[scene.position])
     radius = side * rng.uniform(0.18, 0.22)
@@ -63,11 +63,13 @@ def draw(scene: Scene, rng: random.Random) -> Image.Image:
 
 
 def caption(scene: Scene, rng: random.Random) -> str:
-    """One of the ways to ask for the scene. With no position, the shape is in the centre."""
+    """Returns one of the ways to ask for the scene. With no position, the shape is in the centre."""
     words = [rng.choice(OPENINGS), scene.colour if rng.random() < 0.97 else "", scene.shape]
     if scene.position != "centre" or rng.random() < 0.35:
         place = [rng.choice([word, word, *SYNONYMS.get(word, [])]) for word in scene.position.split()]
-        words += [rng.choice(PREPOSITIONS), rng.choice("    -").join(place)]
+        preposition = rng.choice(PREPOSITIONS)
+        separator = rng.choice([" "] * 4 + ["-"])
+        words += [preposition, separator.join(place)]
         if len(place) == 2 and rng.random() < 0.2:
             words.append("corner")
     if rng.random() < 0.05:

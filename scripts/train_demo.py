@@ -26,7 +26,7 @@ TEXT_DIM = 64
 
 
 def orthogonalised(update: Tensor) -> Tensor:
-    """The Muon direction, by Newton-Schulz iteration. torch's own Muon takes no convolutions."""
+    """Returns Muon's direction, by Newton-Schulz iteration. torch's own Muon takes no convolutions."""
     x = update.flatten(1).bfloat16()
     tall = x.shape[0] > x.shape[1]
     x = (x.T if tall else x) / (x.norm() + 1e-7)
@@ -37,7 +37,7 @@ def orthogonalised(update: Tensor) -> Tensor:
 
 
 def fit(name: str, model: nn.Module, loss_of_batch: Callable[[], Tensor], steps: int, rate: float) -> None:
-    """Muon for hidden matrices and Adam for the rest, with a warm-up and a linear decay."""
+    """Trains with Muon for hidden matrices and Adam for the rest, with a warm-up and a linear decay."""
     momenta = {
         weight: torch.zeros_like(weight)
         for key, weight in model.named_parameters()
@@ -105,7 +105,7 @@ def train_tokenizer(rng: random.Random) -> Qwen2Tokenizer:
 
 
 def predict(dit: ZImageTransformer2DModel, patches: Tensor, sigma: Tensor, text: Tensor, real: Tensor) -> Tensor:
-    """diffusers' forward for a batch of equal lengths, without its loops over the pictures."""
+    """Runs diffusers' forward pass for a batch of equal lengths, without its loops over the pictures."""
     grid = dit.create_coordinate_grid
     image_rope = dit.rope_embedder(grid((1, GRID, GRID), (CAPTION_TOKENS + 1, 0, 0), text.device).flatten(0, 2))
     text_rope = dit.rope_embedder(grid((CAPTION_TOKENS, 1, 1), (1, 0, 0), text.device).flatten(0, 2))
@@ -156,7 +156,7 @@ def train_transformer(
         text = encoder(tokens.input_ids, output_hidden_states=True).hidden_states[-2]
         clean = patches[chosen]
         noise = torch.randn_like(clean)
-        # Mostly high noise, where only the caption can tell what to draw, and exactly 1, where sampling starts.
+        # Most sigmas are high, where only the caption tells what to draw. Some are exactly 1, where sampling starts.
         level = (0.08 + torch.rand(len(clean), device=device)).clamp(max=1)
         sigma = 4 * level / (1 + 3 * level)
         output = predict(dit, clean.lerp(noise, sigma[:, None, None]), sigma, text, tokens.attention_mask.bool())

@@ -16,7 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    # A shell that runs the tests in the background has them ignore Ctrl-C, which their own children would inherit.
+    # A shell makes a background job ignore Ctrl-C. The commands that the tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -53,6 +53,7 @@ def own_cache_and_config(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference():
+    """diffusers' pipeline, with a tiny random model."""
     import tiny
 
     return tiny.make_reference()
@@ -87,6 +88,7 @@ def files(tensors, folder, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def harsh(tmp_path_factory):
+    """A reference with outlier channels and activations beyond FP16's range, as trained weights have."""
     import tiny
 
     pipe, path = tiny.make_harsh(tiny.make_reference()), tmp_path_factory.mktemp("harsh")
@@ -96,7 +98,7 @@ def harsh(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def deep(tmp_path_factory):
-    """With layers enough for a ControlNet."""
+    """A reference with enough layers for a ControlNet, and its folder."""
     import tiny
 
     pipe = tiny.make_reference(transformer={"n_layers": 6})

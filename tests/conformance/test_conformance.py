@@ -1,4 +1,4 @@
-"""The runner notices what it is there to notice, and the command says what it found."""
+"""The checks catch planted faults, and `zimage ops` reports what they found."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Every declared case, as `zimage ops test` runs it. On a GPU the kernel is demanded, so no fallback passes."""
+"""Every declared case, as `zimage ops test` runs it. On a GPU the kernel is demanded, so a fallback fails."""
 
 import math
 from collections import Counter
@@ -94,7 +94,7 @@ AWKWARD_PRODUCTS = [
 
 @pytest.mark.parametrize("trial", on_gpu(trial for trial in AWKWARD_PRODUCTS if "edge" in trial.case.name))
 def test_every_tiling_of_mma_sync(trial, compiled, monkeypatch):
-    """Heights and splits are tried for a small and a large card. Sums of integers are the same in any order."""
+    """Tries the tilings of a small card and a large one. In INT8 all must give the same bits, since sums are exact."""
     trial = replace(trial, hopper=card(GPU).sm != 90)
     shapes, results = [], []
     with monkeypatch.context() as patch:
@@ -213,7 +213,7 @@ STEP_OPS = *PICTURE_OPS, *EIGHT_BIT_OPS, ops.attention_int8, ops.unpack_low_bits
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", STEP_OPS, ids=lambda op: op.name)
 def test_a_steps_references_can_be_captured(op):
-    """A step that is a graph falls back to them for a type or a card that has no kernel."""
+    """A captured step runs the references wherever the type or the card has no kernel."""
     small = [t for t in trials(op, CPU) if not (t.case.large or t.case.huge or t.case.raises)]
     if op is ops.cpy:  # A step only expands weights.
         small = [t for t in small if t.case.name == ("from nvfp4" if t.variant.other == "bf16" else "from")]
