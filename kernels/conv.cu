@@ -2,13 +2,13 @@
 //
 // x: [height, width, channels] OPERAND. weight: [features, taps, taps, channels] OPERAND. bias: [features] FP32.
 // out, residual: [height, width, features rounded up to 8] OPERAND, dense. TMA's zeros outside x are the padding.
-// With 2 taps, x counts as enlarged twice: weight has a [features, 2, 2, channels] filter for each of the four
-// places in a 2x2 square of out, which is then twice as high and wide.
+// With 2 taps, x counts as enlarged 2x. Then out is twice as high and wide, and weight has a [features, 2, 2, channels]
+// filter for each of the four places in a 2x2 square of out.
 //
-// Blocks are persistent, and a tile is 128 features of a 16x16 patch. The two of a cluster take patches side by side
-// and share the weights. Warpgroup 0 loads. A patch comes with two extra rows, once for each column of taps: the taps
-// below are the same box, read 16 pixels further on. Warpgroups 1 and 2 each multiply eight rows of the patch, stage
-// them, and write them out during the next tile.
+// Blocks are persistent, and a tile is 128 features of a 16x16 patch. The two blocks of a cluster take neighbouring
+// patches and share the weights. Warpgroup 0 loads a box of 18 rows by 16 pixels for each column of taps. The three
+// taps of that column all read this box, each one row further down. Warpgroups 1 and 2 each multiply eight rows of the
+// patch, stage them in shared memory, and write them out during the next tile.
 //
 // Shared memory, 217 KiB: a ring of patches 72, a ring of weights 80, staging 64, barriers.
 #include "primitives/wgmma.cuh"
@@ -71,7 +71,7 @@ struct Backlog {
     int pass = PASSES;
     Packed<Operand> ahead[2];
 
-    // Where this thread's fragment of a pass lies in out, or -1.
+    // Returns where this thread's fragment of a pass goes in out, or -1 if it lies outside.
     DEVICE i64 index(const Convolution& conv, int pass) const {
         const int row = tile.row + pass / 2, column = tile.column + pass % 2 * 8 + threadIdx.x % WARPGROUP / 16;
         const int feature = tile.feature + threadIdx.x % 16 * 8, zoom = conv.zoom();

@@ -1,7 +1,7 @@
 // GroupNorm, with or without SiLU, of one channels-last picture, in three launches with a fixed order of summation.
 //
 // x, y: [pixels, channels] of T, dense, with channels a multiple of 8 up to N * THREADS.
-// weight, bias: [channels] FP32. A thread keeps to the same N channels, and a block takes runs of pixels.
+// weight, bias: [channels] FP32. A thread always has the same N channels, and a block takes runs of pixels.
 #include "primitives/activations.cuh"
 
 using T = ELEMENT;
@@ -59,7 +59,7 @@ group_sums(const T* x, double2* partials, i64 pixels, int channels, int groups) 
     }
 }
 
-// One warp a group. affine: [2, channels], such that the norm of x is x * affine[0] + affine[1].
+// One warp takes each group. affine: [2, channels], such that the norm of x is x * affine[0] + affine[1].
 extern "C" __global__ void group_affine(const double2* partials, int blocks, const float* weight, const float* bias,
                                         float* affine, i64 pixels, int channels, float eps) {
     const int group = blockIdx.x, width = channels / gridDim.x;

@@ -1,21 +1,22 @@
 // out = FORMULA, an expression in FP32 of x, of y if there are two OPERANDS, and of the numbers a, b, c and d.
 //
-// x and y are of ELEMENT and out of RESULT, all of one shape, with any strides: 0 broadcasts. Each row has the same
-// number of threads, which cross it side by side. `pointwise_runs` takes RUN_ITERATIONS runs of 16 bytes of out,
-// from aligned rows of whole runs with a stride of 1, or of 0 for y.
-// `pointwise_values` takes VALUE_ITERATIONS single values, from any rows.
+// x and y are of ELEMENT, and out is of RESULT. All have one shape and any strides, where a stride of 0 broadcasts.
+// Each row has the same number of threads, and neighbouring threads take neighbouring values.
+// In `pointwise_runs`, a thread writes RUN_ITERATIONS runs of 16 bytes. Rows must be aligned and made of whole runs,
+// with a stride of 1; y's may also be 0. In `pointwise_values`, a thread writes VALUE_ITERATIONS values of any rows.
 #include "primitives/activations.cuh"
 #include "primitives/indexing.cuh"
 
 struct Layout {
     i64 threads, width;
     int outer_axes;
-    Divisor sizes[OUTER_AXES];  // From the inside: the threads of a row, then each outer axis but the last.
-    i64 strides[1 + OUTER_AXES][3];  // From the inside, of out, x and y.
+    Divisor sizes[OUTER_AXES];  // Innermost first: the threads of a row, then each outer axis but the last.
+    i64 strides[1 + OUTER_AXES][3];  // For each axis, innermost first: the strides of out, x and y.
     float numbers[4];
 };
 
-// The library's would not keep up with memory for 16-bit results, which get these, far inside their own rounding.
+// For 16-bit results, the maths library's expm1f and erff are too slow to keep up with memory. These approximations
+// take their place, with an error far below the result's own rounding.
 DEVICE float expm1_of(float x) {
     return sizeof(RESULT) == 4 ? expm1f(x) : fabsf(x) < 0x1p-7f ? x + x * x / 2 : exp2_approx(x * LOG2_E) - 1;
 }
@@ -58,7 +59,7 @@ DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Lay
         if (column(it) < layout.width) xs[it] = load_packed<N>(x + offset(it, 1));
         if (column(it) < layout.width && OPERANDS == 2 && !y_repeats) ys[it] = load_packed<N>(y + offset(it, 2));
     }
-    // Conversions and broadcasts measure slower with it.
+    // Prefetching makes conversions and broadcasts slower, so they do without it.
     if (N > 1 && sizeof(ELEMENT) == sizeof(RESULT) && !layout.outer_axes && threadIdx.x == 0)
         NO_UNROLL for (int it = 0; it < ITERATIONS; ++it)
             prefetch_ahead<1 << 20>(x + column(it), N * blockDim.x, layout.width - column(it));

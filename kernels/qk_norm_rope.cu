@@ -3,7 +3,7 @@
 // qkv: [tokens, q_width + k_width + ...] of T. weights: [2, head_dim] FP32, for q and k.
 // rope: [tokens, head_dim / 2, 2] FP32, cos and sin.
 // RoPE pairs neighbours or, if `half_split`, value i with value i + head_dim / 2.
-// head_dim is a power of two from 16 to 256. A row has `row_blocks` neighbouring blocks. A thread takes the same
+// head_dim is a power of two from 16 to 256. Each row has `row_blocks` neighbouring blocks. A thread takes the same
 // fragment of ITERATIONS heads, so that it loads RoPE's table once.
 #include "primitives/rope.cuh"
 
@@ -17,7 +17,7 @@ extern "C" __global__ void qk_norm_rope(T* qkv, i64 stride, const float* weights
     qkv += row * stride, rope += i64(row) * head_dim;
     await_previous_kernel();
 
-    // Lanes past the end stay for the shuffles.
+    // Lanes past the row's end do not return, since the shuffles need the whole warp.
     Packed<T> runs[ITERATIONS] = {};
     UNROLL for (int it = 0; it < ITERATIONS; ++it)
         if (column(it) < end) runs[it] = load_packed(qkv + column(it));

@@ -3,8 +3,8 @@
 //
 // x, branch, x_out: [tokens, dim] of T, rows 16-byte aligned; x_out may be null. gate, scale: [dim] FP32.
 // y is of NORMED, which is as wide as T.
-// One block a row, which it reads once and keeps in registers: dim <= VALUES_PER_THREAD * blockDim.x.
-// With CODE, y is rounded to NORMED and then takes its eight-bit form: see rotation.cuh.
+// Each block reads one row once, and keeps it in registers: dim <= VALUES_PER_THREAD * blockDim.x.
+// With CODE, y is rounded to NORMED and then rotated and quantised to eight bits: see rotation.cuh.
 #ifdef CODE
 #include "quant/rotation.cuh"
 #define MY_FRAGMENT rotation_fragment()
@@ -17,7 +17,7 @@ using T = ELEMENT;
 
 constexpr int N = 16 / sizeof(T), FRAGMENTS = VALUES_PER_THREAD / N;
 using Run = Values<N>;
-// A block waits at up to three barriers with no read in flight, so it asks L2 for the row that is this far on.
+// A block waits at up to three barriers with no read in flight, so it prefetches the row this far ahead into L2.
 constexpr u32 BYTES_AHEAD = 3 << 19;
 
 #define FOR_EACH_FRAGMENT \

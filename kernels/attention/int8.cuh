@@ -1,13 +1,14 @@
 // Attention in eight bits, for unmasked heads of 128: what its kernels share.
 //
-// q and k get the same fixed signs and Hadamard matrix, which spread outliers and leave the scores as they are. A query
-// has a scale of its own. Keys and values are cut into tiles of KEYS tokens, and a tile's keys have four scales. Each
-// channel of the values is cut into 255 steps from its lowest to its highest, which is undone once, at the end.
-// p is unsigned, and relative to the row's largest score in that tile, so a few large scores elsewhere cost it no
-// precision. The integer sums of a tile are exact, and are added up in FP32.
+// q and k are multiplied by the same fixed signs and Hadamard matrix, which spreads outliers and leaves the scores as
+// they are. Each query has its own scale. Keys and values are cut into tiles of KEYS tokens. A tile has four scales for
+// its keys, and key j uses scale (j % 16) / 4. Each channel of the values is rounded to 255 steps from its lowest value
+// to its highest, and that is undone once, at the end.
+// p, the softmax's numerator, is an unsigned byte relative to the row's largest score in the same tile, so large scores
+// in other tiles cost it no precision. The integer sums of a tile are exact, and are added up in FP32.
 //
-// A warp has 16 queries. A thread has rows l / 4 and l / 4 + 8 of them, where l is its lane, and a quarter of the keys
-// or channels. Tiles are laid out so that the quarter is made of runs, and no value moves between lanes.
+// A warp has 16 queries. Lane l has rows l / 4 and l / 4 + 8 of them, and a quarter of the keys or channels. Tiles are
+// laid out so that this quarter is made of contiguous runs, and no value has to move between lanes.
 #pragma once
 #include "attention/work.cuh"
 #include "primitives/mma.cuh"
@@ -23,22 +24,22 @@ constexpr float SCORE_SCALE = LOG2_E / 11.313708498984761f / HEAD_DIM;
 // Rows of 128 codes, with the 128-byte swizzle that both ldmatrix and wgmma read without bank conflicts.
 DEVICE u32 swizzled(u32 row, u32 column) { return row * 128 + (column ^ row % 8 * 16); }
 
-// A tile lies in global memory just as it does in shared memory.
+// A tile has the same layout in global and in shared memory. Below, c is from 0 to 3, and e is 0 or 1.
 struct alignas(1024) Tile {
     u8 keys[KEYS * HEAD_DIM];  // Of each 16 keys, key 4c + 2n + e is in row 8n + 2c + e.
-    u8 values[HEAD_DIM * KEYS];  // They are transposed. Of each 32 channels, 8c + 2n + e is in row 8n + 2c + e.
+    u8 values[HEAD_DIM * KEYS];  // Transposed. Of each 32 channels, channel 8c + 2n + e is in row 8n + 2c + e.
 };
 static_assert(KEYS == 128 && sizeof(Tile) == TILE_BYTES, "the launcher allocates the tiles");
 
 struct Quantized {
-    Tile* tiles;  // These are [heads, tiles of a head].
-    float* key_scales;  // Each tile has four, one for each c.
-    float *lowest, *steps;  // These are [heads, HEAD_DIM].
+    Tile* tiles;  // Its shape is [heads, tiles of a head].
+    float* key_scales;  // Each tile has four, and its key j uses number (j % 16) / 4.
+    float *lowest, *steps;  // Each is [heads, HEAD_DIM].
 };
 
 DEVICE int quad_lane() { return threadIdx.x % 4; }
 
-// A head is spread over four lanes: run j holds the eight channels from this one on.
+// A head is spread over four lanes, each with four runs of eight channels. Returns the first channel of a run.
 DEVICE int first_channel(int run) { return 32 * run + 8 * quad_lane(); }
 
 // One head of two tokens, rotated. The whole warp makes them together.
@@ -75,7 +76,7 @@ struct Heads {
                         head[i + bit] = low - high;
                     }
     }
-    // Returns the bits of this lane's largest size. The rotation has spread any NaN over all the values.
+    // Returns the bits of this lane's largest absolute value. The rotation spreads a NaN, so one value shows it.
     DEVICE u32 peak(int token) const {
         float size = 0;
         UNROLL for (float value : x[token].values) size = fmaxf(size, fabsf(value));
@@ -101,7 +102,7 @@ DEVICE u32 to_unsigned_codes(const Quad& x) {
 #endif
 }
 
-// An item's place. A unit with no real query is left out.
+// An item's head, first query, units and key tiles. Units that lie wholly past the last query are not counted.
 struct Item {
     int head, first, units, tiles;
 
@@ -131,7 +132,7 @@ struct Rows {
     }
 
     // Makes p, as the first operand of the next product, from the scores of a tile that has `keys` real keys.
-    // BIASED sums started from the bits of ROUNDER, so they are already floats: that number plus the score.
+    // With BIASED, the integer sums started from the bits of ROUNDER, so read as floats they are ROUNDER + score.
     template <bool BIASED, int WIDTH>
     DEVICE void softmax(const int (&scores)[WIDTH / 2], float key_scale, int keys, u32 (&p)[WIDTH / 32][4]) {
         constexpr float BIAS = BIASED ? ROUNDER : 0;
@@ -145,7 +146,7 @@ struct Rows {
             float high = (to_float(max(highest[0], highest[1])) - BIAS) * scale;
             high = fmaxf(high, exchange(high, 1));
             tile_max[row] = high = fmaxf(high, exchange(high, 2));
-            row_sum[row] = fmaf(scale, 0, row_sum[row]);  // A NaN would not survive being made a byte.
+            row_sum[row] = fmaf(scale, 0, row_sum[row]);  // This carries a NaN on, which a byte of p could not.
             // The shift is rounded down, so that no p can reach 256 however large the scores are.
             const float shift = __fmaf_rd(-BIAS, scale, __fadd_rd(LOG2_255, -__fmaf_ru(fabsf(high), 0x1p-23f, high)));
             UNROLL for (int i = 0; i < WIDTH / 16; ++i) {
@@ -176,7 +177,7 @@ struct Rows {
         }
     }
 
-    // Adds sums of p times the values. A sum is below 2^23, so its bits are those of a float: itself times 2^-149.
+    // Adds sums of p times the values. A sum is below 2^23, so its bits, read as a float, equal sum * 2^-149.
     template <int COUNT>
     DEVICE void accumulate(int first, const int (&sums)[COUNT]) {
         UNROLL for (int i = 0; i < COUNT; ++i)

@@ -3,8 +3,8 @@
 // q: [tokens, heads * 128] with 16-byte aligned rows; out is dense. A block takes one item, with four warps for each
 // unit of 64 queries. SM75, and cards from FIRST_SHORT_SM on, need more registers and get only short items.
 //
-// All warps both copy and multiply. They meet once a tile, the second unit's after its softmax and the others' before,
-// so that some use the tensor cores while the rest use the other units.
+// All warps both copy and multiply, and meet at a barrier once for each tile. The second unit's warps meet after their
+// softmax and the others before it, so that some use the tensor cores while the rest compute their softmax.
 //
 // Shared memory: STAGES windows, and the queries' codes. SM75 has room for one, and holds the next in registers.
 #include "attention/int8.cuh"
@@ -23,7 +23,7 @@ struct Windows {
     Packed<u8, 16> on_the_way[RUNS];
 
     DEVICE static u8* stage(int window) { return shared_memory + window % STAGES * TILE_BYTES; }
-    // Warps come to this from two places in the code, which named_wait's instruction does not allow.
+    // Warps reach this barrier from two places in the code, which the instruction in named_wait does not allow.
     DEVICE void meet() const { asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory"); }
     DEVICE void start(int window) {
         const int me = thread();

@@ -10,7 +10,7 @@
 #include "primitives/wgmma.cuh"
 
 // When the first warpgroup has its turn for a tile's keys, all have finished with the tile two before it. So the turns
-// protect a slot from being overwritten, and nobody releases one.
+// already keep a slot from being overwritten too early, and slots need not be released.
 constexpr int STAGES = 4, TILES_AHEAD = STAGES - 2, BARRIERS = SHARED_BYTES - 1024;
 using Tiles = Ring<STAGES, TILE_BYTES, 0, BARRIERS>;
 static_assert(CLUSTER == 1 && Tiles::END + 3 * UNIT_QUERIES * HEAD_DIM <= BARRIERS, "the queries must fit");
@@ -30,7 +30,7 @@ DEVICE void for_each_tile(int keys, Attend attend) {
     else attend(Width<KEYS>{}, index, keys);
 }
 
-// `earlier` tiles have passed through the ring before this piece's first.
+// `earlier` is the number of tiles that have passed through the ring before this piece.
 DEVICE void attend_piece(const T* q, i64 stride, const Quantized& quantized, T* out, Work work,
                          const Schedule& schedule, Piece piece, int earlier) {
     const Item item(work, piece.item);

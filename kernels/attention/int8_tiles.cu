@@ -1,7 +1,7 @@
-// Keys and values to the tiles of int8.cuh: first what that needs to know of each head, and then the tiles.
+// Quantises keys and values into the tiles of int8.cuh. One kernel finds each head's statistics, and one makes tiles.
 //
 // k, v: [tokens, heads * 128] with 16-byte aligned rows.
-// Keys are centred, which softmax ignores. The mean of MEAN_SAMPLES evenly spaced ones is close enough for that.
+// The keys' mean is subtracted, which does not change the softmax. It is taken over MEAN_SAMPLES evenly spaced keys.
 // Tokens past the end repeat the last one, so that they change no scale and no maximum.
 #include "attention/int8.cuh"
 

@@ -9,7 +9,7 @@
 
 // A warp's unfinished rows, on their way to the same warp of the next worker.
 struct Handover {
-    // Nobody has to zero `mark` before a launch, since the reader clears it, and no other data has these 64 bits.
+    // `mark` need not be zeroed before a launch: the reader clears it, and other data will not equal this random value.
     static constexpr u64 READY = 0x9d3c61f4a7e85b02;
     Packed<f32, 4> sums[HEAD_DIM / 8][32], statistics[32];
     u64 mark;
@@ -50,7 +50,7 @@ struct Cut {
 };
 
 struct Schedule {
-    Handover* handovers;  // These are [blocks, HANDOVER_WARPS].
+    Handover* handovers;  // Its shape is [blocks, HANDOVER_WARPS].
     int whole_waves;
     Cut cuts[MAX_WORKERS + 1];  // A worker's share reaches from its own cut to the next.
 
@@ -67,7 +67,7 @@ struct Schedule {
 };
 
 // Three warpgroups use the tensor cores in turn, so that each one's softmax runs under the other two's products.
-// Named barriers 1 to 3 are theirs.
+// They use the named barriers 1 to 3.
 struct Turns {
     int index;
 

@@ -2,8 +2,8 @@
 //
 // q, k, v: [tokens, heads * 128] of OPERAND with 16-byte aligned rows, such as a QKV product's thirds; out is dense.
 //
-// Blocks are persistent, and take 192 or 128 queries of one head at a time, as schedule.cuh deals them out. The two
-// of a cluster share the head, and each loads half of every run of KEYS keys or values for both. Warpgroup 0 loads.
+// Blocks are persistent, and take 192 or 128 queries of one head at a time, as schedule.cuh assigns them. The two
+// blocks of a cluster share the head. Each loads half of every run of KEYS keys or values for both. Warpgroup 0 loads.
 // Warpgroups 1 to 3 have 64 queries each, and take turns on the tensor cores.
 //
 // Shared memory, 217 KiB: queries 48, a ring of keys and values 144, output staging 24, barriers.
@@ -41,7 +41,7 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
             ring.claim((keys + values) * 2 * KEY_BOX_BYTES);
             if (keys) broadcast_box(to, k, key, my_column, ring.filled());
             if (values) broadcast_box(to + 2 * KEY_BOX_BYTES, v, key - KEYS, my_column, ring.filled());
-            // The first keys have a free slot before the queries have.
+            // The queries are loaded after the first keys, since the keys' slot is free sooner.
             NO_UNROLL for (int i = 0; !values && i < CONSUMERS; ++i, queries.advance()) {
                 queries.claim();
                 UNROLL for (int box = 0; box < 2; ++box)
@@ -55,7 +55,7 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
 // A thread's share of 64 queries: two rows, each spread over four lanes.
 struct Rows {
     float scores[KEYS / 2], o[HEAD_DIM / 2], row_sum[2];
-    float shift[2];  // It is minus the row's maximum, in powers of two.
+    float shift[2];  // It is -LOG2_SCALE times the row's maximum score.
     u32 p[KEYS / 4];
 
     DEVICE void reset() {
@@ -134,7 +134,7 @@ struct Consumer {
     TurnRing ring;
     Rows rows;
 
-    // One turn: p times so many values of the last run, and the queries times so many keys of the next.
+    // Takes one turn: multiplies p by VALUES values of the previous run, and the queries by NEW_KEYS keys of the next.
     template <int VALUES, int NEW_KEYS>
     DEVICE void multiply() {
         ring.await();
@@ -178,7 +178,7 @@ struct Consumer {
         if (keys <= KEYS + 32) last_run<32>(keys - KEYS);
         else last_run<64>(keys - KEYS);
     }
-    // It has no queries, but the others count on its turns.
+    // A warpgroup with no queries must still take its turns, since the others wait for them.
     DEVICE void stand_by(int keys) {
         queries.release();
         for (int key = 0; key < keys + KEYS; key += KEYS, ring.advance()) {

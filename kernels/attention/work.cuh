@@ -1,10 +1,12 @@
-// Each head's queries are cut into tall items of three units, and then short ones of two. The launcher chooses the mix
-// that ends soonest. All the heads' tall items come first.
+// How attention's queries are divided. A unit is 64 queries for each block that works on it, and an item is a run of
+// units of one head. A head is cut into tall items of three units, and then short items of two. The launcher chooses
+// the mix that ends soonest. Items are numbered with the tall ones of all heads first.
 #pragma once
 #include "primitives/numbers.cuh"
 
 constexpr int HEAD_DIM = 128;
-// Floats have range to spare, so a row's maximum may lag by so many powers of two. That makes rescaling rare.
+// The softmax rescales a row only when a score exceeds its stored maximum by this many powers of two. Floats have the
+// range for that, and it makes rescaling rare.
 constexpr float MAX_LAG = 8;
 
 struct Work {

@@ -4,13 +4,13 @@
 //
 // A tile takes four slabs of 64 weight rows. Slabs 0 and 1 make one half of its output features, 2 and 3 the other.
 // Products pass through the epilogue in fragments of 8 features of one token. An epilogue has:
-//   GATED       whether a half's two slabs are gate and up, joined in FP32 by `combine`, or features side by side
-//   normalises  whether the half with this feature is a head that goes through `apply`, with its sum of squares;
-//               such halves come before all the others
-//   weights_of  what `apply` needs from global memory for these features, whatever the token
-//   fetch       what it needs for this token, which is the same in every head; apart so that it can be loaded early
+//   GATED       true if a half's two slabs are gate and up, which `combine` joins in FP32; false if both are features
+//   normalises  whether the half that holds this feature is a head to normalise; such halves come before all others
+//   apply       normalises a fragment of such a head, given the head's sum of squares
+//   weights_of  loads what `apply` needs for these features, which is the same for every token
+//   fetch       loads what `apply` needs for this token, which is the same for every head, and can be loaded early
 // The macro EPILOGUE picks one, and ENTRY names the kernel, so that a profile tells them apart.
-// A 32-bit result is the sums themselves, with no epilogue.
+// With a 32-bit RESULT the sums are written as they are, with no epilogue.
 // Eight-bit operands with a 16-bit result are SCALED: each sum is first multiplied by its token's and its row's scale.
 // `scale` keeps a result within FP16's range, and the next product undoes it. BF16 operands do without it.
 #pragma once
@@ -33,7 +33,7 @@ struct Problem {
     const float *token_scales, *row_scales;
     float scale;
     int tokens, features, depth;
-    int band;  // Rows of tiles that are finished together, so that their part of x stays in L2.
+    int band;  // The number of rows of tiles that are finished together, so that their part of x stays in L2.
 
     DEVICE void write(int token, int feature, const Packed<Out>& x) const {
         if (token < tokens && feature < features) store_global(out + u64(u32(token)) * u32(features) + feature, x);
@@ -56,7 +56,8 @@ struct SwiGlu : Plain {
     static constexpr bool GATED = true;
     DEVICE static float combine(float gate, float up) {
         if (!SCALED) return silu(gate) * up;
-        // One special function for two, within 2^-11 of the gate: far inside eight bits' own error.
+        // silu(g) = g/2 * (1 + tanh(g/2)) needs one special function instead of two. Its error is within 2^-11 of the
+        // gate, which is far less than that of eight-bit operands.
         float tanh;
         asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(gate / 2));
         return fmaf(tanh, gate / 2, gate / 2) * up;
@@ -91,7 +92,7 @@ DEVICE int slab_row(const Problem& problem, int tile_feature, int slab) {
     return tile_feature + slab / 2 * HALF_FEATURES + slab % 2 * (Epilogue::GATED ? problem.features : SLAB_ROWS);
 }
 
-// Past the end, any scale will do.
+// A token past the end is never written, so it can take the last token's scale.
 DEVICE float token_scale(const Problem& problem, int token) {
     return SCALED ? problem.token_scales[min(token, problem.tokens - 1)] : 1;
 }
@@ -109,7 +110,7 @@ struct Tiles {
     DEVICE Tiles(const Problem& problem, int height, int rows)
         : height(height), rows(rows), columns(ceil_div(problem.features, TILE_FEATURES)), band(problem.band) {}
     DEVICE int count() const { return rows * columns; }
-    // The first token and the first feature.
+    // Returns the tile's first token and first feature.
     DEVICE int2 operator[](int index) const {
         const int first_row = index / (band * columns) * band, within = index % (band * columns);
         const int tall = min(band, rows - first_row);

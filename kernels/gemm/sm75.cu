@@ -4,9 +4,9 @@
 // multiply. A warp has 16 tokens of each strip, and the same 32 rows of both slabs of one half. Rows are copied in an
 // order that leaves each thread with whole fragments, which it writes from its registers.
 //
-// A block stays for all the whole waves, and starts a tile's copies before the epilogue of the one before it. SM75 has
-// no registers for that, so it is given one job a block. A tile pays only for the strips that it has, and the short
-// tiles of the last tokens come last, to fill the gaps.
+// A block computes one tile of every whole wave, and starts the next tile's copies before this tile's epilogue. SM75
+// has too few registers for that, so there each block has one job. A tile multiplies only the strips that it has. The
+// short tiles, which hold the last tokens, are scheduled last to fill the gaps.
 //
 // The last wave's tiles, or only the short ones, may be split along the depth. Each of their blocks leaves its sums in
 // global memory, and the last to finish adds them up in a fixed order, so the result never depends on timing.
@@ -32,13 +32,13 @@ struct alignas(16) FourSums {
 };
 
 struct Schedule {
-    FourSums* partials;  // These are [split tiles, splits, STRIPS, 8, THREADS].
+    FourSums* partials;  // Its shape is [split tiles, splits, STRIPS, 8, THREADS].
     int* arrivals;  // Each split tile counts its finished blocks here, from 0.
     int height;  // The tokens of a tile, in whole strips.
-    int full_rows;  // So many rows of tiles have that height.
-    int whole_tiles;  // So many tiles come before the first that is split.
+    int full_rows;  // The number of rows of tiles that have the full height.
+    int whole_tiles;  // The number of tiles before the first one that is split.
     int splits;
-    int wave, whole_waves;  // Each of the first `wave` blocks takes a job of every whole wave, and any other block one.
+    int wave, whole_waves;  // The first `wave` blocks take `whole_waves` jobs each, and other blocks take one.
 };
 
 // A whole tile, or one split of a tile.
@@ -79,13 +79,14 @@ DEVICE u32 stage_of(int step) { return u32(step) % STAGES * STAGE_BYTES; }
 struct Copier {
     const Run* sources[COPIES];
     u32 first_target;
-    int runs, my_runs;  // So many of each row are left for this block, and from this thread's first one on.
+    int runs, my_runs;  // The runs left in each row, counted from the block's first run and from this thread's.
     Run on_the_way[COPIES];  // SM75 has to pass them through registers.
 
     // Starts the first copies. Rows past the end repeat the last one; their products are never written.
     DEVICE Copier(Matrix x, Matrix weight, const Problem& problem, const Job& job) {
         const int me = thread(), row = me / 4, weight_rows = problem.features * (Epilogue::GATED ? 2 : 1);
-        const int feature = row & 33 | row >> 2 & 6 | (row & 6) << 2;  // Of each 32, row 8n + 2c + e has 8c + 2n + e.
+        // Within each 32 rows, row 8n + 2c + e holds feature 8c + 2n + e, for n and c from 0 to 3 and e of 0 or 1.
+        const int feature = row & 33 | row >> 2 & 6 | (row & 6) << 2;
         const int first_run = job.first_lap * LAP_RUNS, run = first_run + me % STEP_RUNS;
         UNROLL for (int i = 0; i < TOKEN_COPIES; ++i)
             sources[i] = x.at(min(job.tile.x + COPY_ROWS * i + row, problem.tokens - 1), run);
@@ -126,13 +127,13 @@ struct Copier {
                 if (is_needed(i, strips)) store(shared_memory + target(step, i), on_the_way[i]);
             start(step + 1, strips);
         }
-        __syncthreads();  // Each warp also has the step before in its registers, so that stage can be overwritten.
+        __syncthreads();  // By now every warp has the previous step in registers, so its stage can be overwritten.
     }
 };
 
 DEVICE int warp_half(u32 thread) { return thread / 128; }
-DEVICE int warp_token(u32 thread) { return thread / 32 % 2 * 16; }  // It counts within each strip.
-DEVICE int warp_row(u32 thread) { return thread / 64 % 2 * 32; }  // It counts within each slab.
+DEVICE int warp_token(u32 thread) { return thread / 32 % 2 * 16; }  // The offset within each strip.
+DEVICE int warp_row(u32 thread) { return thread / 64 % 2 * 32; }  // The offset within each slab.
 
 // A warp's operands for 32 bytes of depth.
 template <int TILE_STRIPS>
@@ -174,7 +175,7 @@ DEVICE void main_loop(Sums& sums, Copier& copier) {
             odd.multiply(sums);
         }
     if (HAS_ASYNC_COPIES) await_copies<0>();
-    __syncthreads();  // No copy or read of the stages is left.
+    __syncthreads();  // Every copy into the stages, and every read of them, has ended.
 }
 
 // Returns whether this block is the last of its tile to finish. It then has the whole sums.
@@ -203,7 +204,7 @@ DEVICE bool join_splits(Sums& sums, const Schedule& schedule, int number, int st
     return true;
 }
 
-// A thread has a fragment of each slab for eight tokens, two of each strip.
+// A thread has two tokens in each strip, and for each of those tokens one fragment of each of its two slabs.
 constexpr int MY_TOKENS = 2 * STRIPS;
 struct Place {
     int first_token, first_feature, strips;

@@ -1,11 +1,11 @@
 // The Hopper main loop: wgmma and TMA. See epilogues.cuh for the formula. Compiled with TOKENS and STAGES.
 //
 // Tokens lie on wgmma's N side, which takes any multiple of 8, so the tile can be chosen to divide the work evenly
-// among the multiprocessors. Blocks are persistent. The two of a cluster take the same weight rows, of which each
-// loads half for both, and neighbouring runs of TOKENS tokens.
+// among the multiprocessors. Blocks are persistent. The two blocks of a cluster take neighbouring runs of TOKENS tokens
+// and the same weight rows. Each loads half of those rows, and broadcasts them to both.
 //
 // The first warp loads. Warpgroups 1 and 2 each multiply two slabs by the tokens, round their half of the tile to 16
-// bits, and stage it in shared memory, a row a token. The other three warps pass those rows through the epilogue and
+// bits, and stage it in shared memory as one row for each token. Warps 1 to 3 pass those rows through the epilogue and
 // write them out during the next tile. Rows that do not fit wait in registers until halfway through that tile.
 //
 // Shared memory, 227 KiB: STAGES * (256 + TOKENS) * 128 bytes of ring, any scales, and the rest for staging.
@@ -22,19 +22,22 @@ using Rows = StagedRows<LANES, Out>;
 constexpr int TOKEN_SCALES = BARRIERS - (SCALED ? 2 * TOKENS * sizeof(float) : 0);
 static_assert(THREADS == WARPGROUP + CONSUMERS, "one warpgroup loads, and two multiply");
 
-// A tile's rows are early, staged or held, in that order. A register holds two rows, and a tile has as many to spare as
-// it is narrower than the widest. The early rows fit nowhere, so the tensor cores wait while they are written out.
+// A finished tile has one row for each token. In order, its rows are:
+//   early   these fit nowhere, so they are written out at once, while the tensor cores wait
+//   staged  these go to shared memory
+//   held    these wait in registers. A tile has MAX_TOKENS - TOKENS registers to spare, and each holds two rows.
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int STAGED_ROWS = smaller(TOKENS, (TOKEN_SCALES - Stages::END) / (2 * Rows::ROW_BYTES) / 8 * 8);
 constexpr int HELD_ROWS = smaller(smaller(TOKENS - STAGED_ROWS, STAGED_ROWS), 2 * (MAX_TOKENS - TOKENS));
 constexpr int EARLY_ROWS = TOKENS - STAGED_ROWS - HELD_ROWS;
 static_assert(EARLY_ROWS <= STAGED_ROWS, "the ring leaves too little room for staging");
 
-// Some of a tile's tokens, and the staged row of the first.
+// The tokens from `begin` to `end` of a tile, which are staged from row `row` on.
 struct Round {
     int begin, end, row;
 };
-// With held rows, the writers take a tile in two rounds. Those rows end the second, in the room that the first leaves.
+// If rows are held, the writers take a tile in two rounds. The held rows come last in the second round, and are staged
+// in the room that the first round has freed.
 constexpr int FIRST_ROWS = HELD_ROWS ? (STAGED_ROWS + HELD_ROWS) / 16 * 8 : STAGED_ROWS;
 constexpr Round FIRST_ROUND = {EARLY_ROWS, EARLY_ROWS + FIRST_ROWS, STAGED_ROWS - FIRST_ROWS};
 constexpr Round SECOND_ROUND = {FIRST_ROUND.end, TOKENS, 0};
@@ -91,7 +94,7 @@ DEVICE void write_out(const Problem& problem, const Epilogue& epilogue, int2 til
 
     fetch(me / LANES);
     NO_UNROLL for (int first = 0; first < rows; first += ROWS_AT_ONCE) {
-        // Rows past the end repeat the last one: their lanes must stay for the shuffles.
+        // Rows past the end repeat the last one, since the shuffles need the whole warp.
         const int row = first + me / LANES, staged = round.row + min(row, rows - 1);
         Packed<Out> x[2];
         UNROLL for (int half = 0; half < 2; ++half) x[half] = load_packed(Staging(half).at(staged, me % LANES));
@@ -119,7 +122,7 @@ DEVICE void write_behind(const Problem& problem, const Epilogue& epilogue) {
         }
 }
 
-// A tile's scales are loaded before its products. The tokens' reach the threads that need them through shared memory.
+// A tile's scales are loaded before its products. The tokens' scales reach other threads through shared memory.
 struct Scales {
     float rows[2][2], tokens[2];
 
@@ -160,7 +163,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
     const Tiles tiles = tiles_of(problem);
     const Staging staging(half);
     Sum first[TOKENS / 2], second[TOKENS / 2];
-    Packed<Out, LANES / 2> columns[TOKENS / 8];  // Only the held rows' outlive their tile.
+    Packed<Out, LANES / 2> columns[TOKENS / 8];  // Only the entries of held rows are used during the next tile.
     const auto stage = [&](Round round) {
         UNROLL for (int i = 0; i < STAGED_ROWS; i += 8)
             if (round.begin + i < round.end) stage_columns(staging, round.row + i, columns[(round.begin + i) / 8]);
@@ -180,7 +183,7 @@ DEVICE void consume(int half, const Problem& problem, const Epilogue& epilogue) 
             }
             wgmma_commit();
         };
-        multiply(false);  // It is apart, so that the compiler knows the last tile's registers to be free.
+        multiply(false);  // Outside the loop, this tells the compiler that the previous tile's sums are dead.
         int k = BOX_COLUMNS;
         const auto multiply_until = [&](int end) {
             NO_UNROLL for (; k < end; k += BOX_COLUMNS) {

@@ -1,4 +1,4 @@
-// From a thread's number to its place in a tensor.
+// Finds a thread's place in a tensor from its number.
 #pragma once
 #include "primitives/numbers.cuh"
 
@@ -8,7 +8,7 @@ struct Divisor {
     u64 magic;  // (2^64 - 1) / divisor, rounded down.
 
     DEVICE i64 quotient(i64 n) const { return __umul64hi(n + 1, magic); }
-    // Leaves the quotient in n.
+    // Returns n % divisor, and leaves the quotient in n.
     DEVICE i64 take_remainder(i64& n) const {
         const i64 whole = n;
         n = quotient(n);
@@ -16,6 +16,6 @@ struct Divisor {
     }
 };
 
-// Which item of a one-dimensional grid this thread takes in iteration `it` of COUNT. A warp's items are neighbours.
+// Returns the item that this thread takes in iteration `it` of COUNT. The threads of a warp take neighbouring items.
 template <int COUNT = 1>
 DEVICE i64 item(int it = 0) { return i64(blockIdx.x) * (COUNT * blockDim.x) + (it * blockDim.x + threadIdx.x); }

@@ -5,7 +5,7 @@
 
 constexpr bool HAS_ASYNC_COPIES = __CUDA_ARCH__ >= 800;
 
-// Copies 16 bytes from global to shared memory, or zeros if not `valid`. SM75 lacks these three.
+// Copies 16 bytes from global to shared memory, or zeros if not `valid`. SM75 has no asynchronous copies.
 DEVICE void copy_async(u32 to, const void* from, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }

@@ -1,5 +1,5 @@
 // Element types, 128-bit accesses and warp sums. No toolkit header is included, so NVRTC alone compiles this.
-// Whatever only NVIDIA cards have stands behind __CUDA_ARCH__.
+// Instructions that only NVIDIA cards have are guarded by __CUDA_ARCH__.
 #pragma once
 
 using u8 = unsigned char;
@@ -72,7 +72,7 @@ struct f16 {
     }
 };
 
-// Neighbours in a row, in FP32: what one thread works on at a time. Eight of them are a fragment.
+// N neighbouring values of a row in FP32, which one thread works on together. A fragment is eight values.
 template <int N>
 struct Values {
     float values[N];
@@ -82,7 +82,7 @@ struct Values {
 using Fragment = Values<8>;
 using Quad = Values<4>;
 
-// N values as they lie in memory. Copying them takes the widest accesses there are.
+// N values as they lie in memory. The alignment lets the compiler copy them with its widest accesses.
 template <typename T, int N = 8>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
     u32 words[N * sizeof(T) / 4];
@@ -105,7 +105,7 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
     }
 };
 
-// One value, for what is not aligned.
+// A single value, for data that is not aligned.
 template <typename T>
 struct Packed<T, 1> {
     typename Choose<sizeof(T) == 4, u32, typename Choose<sizeof(T) == 2, u16, u8>::Type>::Type words[1];
@@ -127,7 +127,7 @@ DEVICE Fragment load(const T* from) { return load_packed(from).unpack(); }
 template <typename T, int N>
 DEVICE void store(T* to, const Packed<T, N>& x) { *reinterpret_cast<Packed<T, N>*>(to) = x; }
 
-// To global memory. Spelled out, since the compiler splits some such stores into words.
+// Stores to global memory. It is written in PTX, since the compiler splits some 16-byte stores into words.
 template <typename T, int N>
 DEVICE void store_global(T* to, const Packed<T, N>& x) {
 #ifdef __CUDA_ARCH__
@@ -140,7 +140,7 @@ DEVICE void store_global(T* to, const Packed<T, N>& x) {
 }
 
 // Asks L2 for values that a later block will read, so that memory stays busy while this one computes.
-// They are whole, aligned runs of 16 bytes. Too far ahead, they are evicted before their use: 4 MB is about the most.
+// They must be whole, aligned runs of 16 bytes. More than about 4 MB ahead, they are evicted before they are used.
 template <typename T>
 DEVICE void prefetch(const T* from, u32 count) {
 #if __CUDA_ARCH__ >= 900
@@ -148,7 +148,7 @@ DEVICE void prefetch(const T* from, u32 count) {
 #endif
 }
 
-// For a block that reads `count` values from its first thread's `from`, where `left` values remain.
+// Prefetches the `count` values that lie BYTES_AHEAD after thread 0's `from`, if they end within `left` values of it.
 template <int BYTES_AHEAD, typename T>
 DEVICE void prefetch_ahead(const T* from, u32 count, i64 left) {
     constexpr int AHEAD = BYTES_AHEAD / sizeof(T);
@@ -170,7 +170,7 @@ DEVICE float sum_of_squares(const Values<N>& x) {
     return sum;
 }
 
-// As __expf and __fdividef, without their care for numbers below 2^-126, which become 0.
+// The next two functions are like __expf and __fdividef, but faster, since numbers below 2^-126 simply become 0.
 constexpr float LOG2_E = 1.4426950408889634f;
 
 DEVICE float exp2_approx(float x) {
@@ -191,7 +191,7 @@ DEVICE float inverse_approx(float x) {
 #endif
 }
 
-// The value of lane `lane ^ mask`. The whole warp must call it.
+// Returns the value of lane `lane ^ mask`. The whole warp must call it.
 template <typename V>
 DEVICE V exchange(V value, int mask) {
 #ifdef __CUDA_ARCH__
@@ -201,14 +201,14 @@ DEVICE V exchange(V value, int mask) {
 #endif
 }
 
-// Shuffles keep their order, so sums that are taken together wait for each other's less.
+// The compiler does not reorder shuffles. Exchanging several values together lets their latencies overlap.
 template <int N>
 DEVICE Values<N> exchange(Values<N> x, int mask) {
     UNROLL for (int i = 0; i < N; ++i) x[i] = exchange(x[i], mask);
     return x;
 }
 
-// The sum over each aligned run of `lanes` lanes, a power of two up to 32, in all of them.
+// Gives every lane the sum over its aligned group of `lanes` lanes, which is a power of two up to 32.
 template <typename V>
 DEVICE V lane_sum(V value, int lanes = 32) {
     UNROLL for (int mask = 16; mask; mask /= 2)
@@ -225,7 +225,7 @@ DEVICE u32 lane_max(u32 value, int lanes = 32) {
     return value;
 }
 
-// Each reduction has its own `partials`, so one barrier is enough: it protects them from being read early.
+// Each reduction has its own `partials`, so one barrier is enough: it keeps them from being read too early.
 template <typename V, typename Reduce>
 DEVICE V block_reduce(V value, V (&partials)[32], Reduce over_lanes) {
     value = over_lanes(value);
@@ -242,7 +242,7 @@ DEVICE u32 block_max(u32 value, u32 (&partials)[32]) {
     return block_reduce(value, partials, [](u32 each) { return lane_max(each); });
 }
 
-// From Hopper on, a kernel is launched while the one before it drains. Every thread calls this before it first
+// From Hopper on, a kernel may start while the previous one is ending. Every thread calls this before it first
 // touches global memory: it waits for that kernel's results, and lets the next one be launched in turn.
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

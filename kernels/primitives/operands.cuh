@@ -10,7 +10,7 @@ struct e4m3 {
 #define OPERAND bf16
 #endif
 
-// The sums' type and register constraint; an instruction's depth and types; wgmma's last operands.
+// The columns are the sums' type, their register constraint, the instruction's depth and types, and wgmma's options.
 #define SPELL_bf16(X) X(float, "+f", "k16", ".f32.bf16.bf16", ", 1, 1, 0, 0")
 #define SPELL_f16(X) X(float, "+f", "k16", ".f32.f16.f16", ", 1, 1, 0, 0")
 #define SPELL_e4m3(X) X(float, "+f", "k32", ".f32.e4m3.e4m3", ", 1, 1")

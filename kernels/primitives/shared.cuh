@@ -6,7 +6,8 @@ extern __shared__ __align__(1024) unsigned char shared_memory[];
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
-// This is threadIdx.x, read anew. What the compiler derives from that would hold registers throughout a loop.
+// Returns threadIdx.x, read again each time. Otherwise the compiler keeps what it derives from the index in registers
+// throughout a loop.
 DEVICE u32 thread() {
     u32 index;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -17,7 +18,7 @@ DEVICE u32 thread() {
 DEVICE void named_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-// Rows of 16-bit fragments, swizzled so that neither a row nor a column of fragments meets in a bank.
+// Rows of 16-bit fragments. Fragment f of row r is at place f ^ (r % 8), so no row or column has a bank conflict.
 template <int FRAGMENTS, typename T>
 struct StagedRows {
     static constexpr int ROW_BYTES = 16 * FRAGMENTS;

@@ -84,8 +84,9 @@ DEVICE void broadcast_box(u32 to, const TensorMap& map, int row, int column, Bar
 }
 
 // One thread's place in a ring of buffers that a producer fills by TMA and consumer warps read.
-// `filled` protects a slot from being read early; `emptied` from being overwritten early, by either block of the
-// cluster, since each broadcasts into both. BUFFERS and BARRIERS are offsets in shared memory.
+// Consumers wait on a slot's `filled` barrier before they read it. The producer waits on its `emptied` barrier before
+// it overwrites it, and that counts the consumers of the whole cluster, since each block broadcasts into all.
+// BUFFERS and BARRIERS are offsets in shared memory.
 template <int SLOTS, int SLOT_BYTES, int BUFFERS, int BARRIERS>
 struct Ring {
     static constexpr int END = BUFFERS + SLOTS * SLOT_BYTES;
@@ -109,19 +110,19 @@ struct Ring {
             ring.emptied().init(consumer_warps * CLUSTER);
         }
     }
-    // Producer: waits until the slot is free, and announces the bytes that will arrive.
+    // The producer waits until the slot is free, and announces the bytes that will arrive.
     DEVICE void claim(int bytes = SLOT_BYTES) const {
         emptied().wait(lap ^ 1);
         filled().arrive_expecting(bytes);
     }
-    // Consumers, a whole warp at a time.
+    // The consumers call these two, a whole warp at a time.
     DEVICE void await() const { filled().wait(lap); }
     DEVICE void release() const {
         if (threadIdx.x % 32 < CLUSTER) emptied().arrive_in(threadIdx.x % 32);
     }
 };
 
-// 8x8 matrices to shared memory; lane l gives the address of row l % 8 of matrix l / 8.
+// Stores 8x8 matrices to shared memory; lane l gives the address of row l % 8 of matrix l / 8.
 DEVICE void store_matrices(u32 row, u32 a, u32 b, u32 c, u32 d) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");

@@ -11,7 +11,7 @@ DEVICE u64 describe(u32 address, u32 box_stride = 16) {
     return (address & 0x3ffff) >> 4 | u64(box_stride >> 4) << 16 | u64(1024 >> 4) << 32 | u64(1) << 62;
 }
 
-// The first of this thread's two rows of an accumulator.
+// Returns the first of this thread's two rows of an accumulator.
 DEVICE int accumulator_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
 
 DEVICE u64 advanced(u64 descriptor, int bytes) { return descriptor + (bytes >> 4); }
@@ -25,7 +25,7 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int PENDING>
 DEVICE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// The compiler does not know that wgmma is asynchronous: this keeps uses of `d` on their side of a begin or await.
+// The compiler does not know that wgmma is asynchronous. This stops it moving uses of `d` across a begin or an await.
 template <int COUNT>
 DEVICE void pin(Sum (&d)[COUNT]) {
     UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : SUM(d[i])::"memory");
@@ -84,7 +84,7 @@ DEVICE void wgmma_unsigned(Sum (&d)[64], const u32 (&a)[4], u64 b, bool accumula
                  : ACCUMULATORS(128) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)));
 }
 
-// Eight columns of two accumulators, transposed: they become rows `row` to `row + 7`, of 128 values.
+// Stores eight columns of two accumulators transposed, as the rows `row` to `row + 7` of 128 values each.
 template <typename T>
 DEVICE void stage_columns(const StagedRows<16, T>& staged, int row, const Packed<T, 8>& x) {
     const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;

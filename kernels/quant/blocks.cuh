@@ -1,6 +1,7 @@
 // GGUF's block formats, with the bits of zimage/formats/blocks.py. Each has VALUES, BYTES, and:
-//   decode(block, i)   the four values from i on, a multiple of 4
-//   encode(x, block)   32 values; false if the format cannot hold them. A whole warp calls it. K-quants have none.
+//   decode(block, i)   returns values i to i + 3, where i is a multiple of 4
+//   encode(x, block)   writes 32 values, and returns false if the format cannot hold them. A whole warp must call it.
+// The formats with blocks of 256 can only be decoded.
 #pragma once
 #include "quant/codes.cuh"
 
@@ -8,7 +9,7 @@ struct Block : Values<32>, Range {
     template <typename T>
     DEVICE explicit Block(const Packed<T, 32>& x) : Values<32>(x.unpack()), Range(range_of(x)) {}
 
-    // The first value of the largest size, with its sign.
+    // Returns the value that is furthest from 0, with its sign. In a tie, it is the first.
     DEVICE float signed_peak() const {
         float peak = fabsf(most) > fabsf(least) ? most : least;
         if (most == -least)
@@ -45,19 +46,19 @@ struct Format {
         *reinterpret_cast<u16*>(at) = f16::pack(x, 0);
         return fabsf(x) < 65520;
     }
-    // Each RUN of bytes holds RUN fields in its lowest bits, then RUN in the next higher. This is field i...
+    // Returns field i. Within each RUN of bytes, field j is in byte j % RUN, from bit (j / RUN) * BITS upwards.
     template <int BITS, int RUN>
     DEVICE static u32 field(const u8* at, u32 i) {
         return at[i / (RUN * 8 / BITS) * RUN + i % RUN] >> i / RUN % (8 / BITS) * BITS & (1 << BITS) - 1;
     }
-    // ...and these are the four from i on, a byte each.
+    // Returns fields i to i + 3, one in each byte.
     template <int BITS, int RUN>
     DEVICE static u32 fields(const u8* at, u32 i) {
         constexpr u32 MASK = ((1 << BITS) - 1) * 0x01010101;
         return word(at + i / (RUN * 8 / BITS) * RUN + i % RUN) >> i / RUN % (8 / BITS) * BITS & MASK;
     }
 
-    // A block of 32 ends in its codes: any fifth bits, then the nibbles.
+    // A block of 32 values ends with 16 bytes of nibbles. With five bits, 4 bytes of fifth bits come before those.
     template <int BITS>
     DEVICE static u32 codes(const u8* block, u32 i) {
         const u32 nibbles = fields<4, 16>(block + BYTES - 16, i);
@@ -77,13 +78,13 @@ struct Format {
     }
 };
 
-// Four one-byte codes, less `centre`, times `scale`.
+// Returns (code - centre) * scale for four one-byte codes.
 DEVICE Quad scaled(u32 codes, float centre, float scale) { return from_bytes(codes, centre) * scale; }
 
-// The whole part of x, which is not negative, in the lowest byte.
+// Returns a word whose lowest byte is floor(x), for x from 0 to 255.
 DEVICE u32 truncated(float x) { return __float_as_uint(__fadd_rz(x, 0x1p23f)); }
 
-// ggml multiplies by this rather than dividing, and the ties depend on it.
+// ggml multiplies by the inverse instead of dividing, which decides how ties round.
 DEVICE float inverse_of(float scale) { return fabsf(scale) <= 0x1p-128f ? 0 : __frcp_rn(scale); }
 
 struct q8_0 : Format<32, 34> {
@@ -110,7 +111,7 @@ struct Centred : Base {
     DEVICE static bool encode(const Block& x, u8* block) {
         const float scale = x.signed_peak() * (-1 / MIDDLE), inverse = inverse_of(scale);
         auto codes = to_bytes(x, [&](float value) { return truncated(__fmul_rn(value, inverse) + (MIDDLE + 0.5f)); });
-        UNROLL for (u32& quad : codes.words) quad -= quad >> BITS & 0x01010101;  // The peak's opposite is one too many.
+        UNROLL for (u32& quad : codes.words) quad -= quad >> BITS & 0x01010101;  // This clamps 2^BITS, from -peak.
         Base::template write_codes<BITS>(block, codes);
         return Base::write_half(block, scale);
     }
@@ -138,7 +139,7 @@ struct Iq4 {
         constexpr int LEVELS[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
         return LEVELS[code];
     }
-    // Four codes' levels, plus 128. The table is four registers, of which __byte_perm reads two.
+    // Returns level + 128 for four codes. The table fills four registers, and one __byte_perm reads two of them.
     DEVICE static u32 levels(u32 codes) {
         u32 table[4] = {};
         UNROLL for (int code = 0; code < 16; ++code) table[code / 4] |= u32(level(code) + 128) << code % 4 * 8;
@@ -148,8 +149,9 @@ struct Iq4 {
     }
 };
 
-// Half units, rounded up, from -255 to 256 fall into 32 buckets of 16, each with at most one edge between levels.
-// A lane holds its bucket's bias, such that the lowest byte of half units + bias is the code times 16, and a rest.
+// Finds the nearest level without a search. With h = ceil(2 * x / scale), which is from -255 to 256, a value is in
+// bucket (h + 255) / 16. Each of the 32 buckets has at most one edge between two levels. Lane b holds the bias of
+// bucket b, chosen so that bits 4 to 7 of h + bias are the value's code.
 struct Iq4Buckets {
     float biases[32] = {};
 
@@ -176,7 +178,7 @@ struct iq4_nl : Format<32, 18> {
         const float to_halves = 2 * inverse_of(half(block));
         Values<32> halves;
         UNROLL for (int i = 0; i < 32; ++i) halves[i] = __fmul_rn(x[i], to_halves);
-        if (x.size() * fabsf(to_halves) > 255)  // Only a subnormal scale is rounded down so far.
+        if (x.size() * fabsf(to_halves) > 255)  // This happens only if a subnormal scale was rounded far down.
             UNROLL for (float& value : halves.values) value = fminf(fmaxf(value, -255), 255);
         auto codes = to_bytes(halves, [&](float value) {
             const u32 bucket = __float_as_uint(__fadd_ru(value, 16 * ROUNDER + 240));

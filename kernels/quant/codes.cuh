@@ -3,11 +3,11 @@
 #pragma once
 #include "primitives/indexing.cuh"
 
-// Sizes order as their bits do, with infinity and NaN above the rest.
+// A value's size is its absolute value. Sizes have the same order as their bits, with infinity and NaN above the rest.
 DEVICE u32 size_bits(float x) { return __float_as_uint(x) & 0x7fffffff; }
 constexpr u32 INFINITY_BITS = 0x7f800000;
 
-// The bits of the largest size. Two 16-bit values are compared at once.
+// Returns the bits of the largest size. Two 16-bit values are compared at once.
 template <typename T, int N>
 DEVICE u32 peak_bits(const Packed<T, N>& x) {
     u32 peak = 0;
@@ -24,14 +24,14 @@ DEVICE u32 peak_bits(const Packed<T, N>& x) {
     }
 }
 
-// The least and the most of some values, where -0 is below 0. A NaN is one or the other.
+// The minimum and maximum of some values, where -0 is below 0. If any value is NaN, so is one of the two.
 struct Range {
     float least, most;
 
     DEVICE float size() const { return __uint_as_float(max(size_bits(least), size_bits(most))); }
 };
 
-// From the order of their bits as integers, in which negative floats run backwards. Hopper compares three pairs of
+// Compares the values' bits as integers, where negative floats are in reverse order. Hopper compares three pairs of
 // 16-bit integers in one instruction.
 template <typename T, int N>
 DEVICE Range range_of(const Packed<T, N>& x) {
@@ -57,7 +57,7 @@ DEVICE Range range_of(const Packed<T, N>& x) {
     }
 }
 
-// The lowest byte of each value's `code_of`.
+// Packs the lowest byte of `code_of(value)` for each value.
 template <int N, typename CodeOf>
 DEVICE Packed<u8, N> to_bytes(const Values<N>& x, CodeOf code_of) {
     Packed<u8, N> codes;
@@ -67,7 +67,7 @@ DEVICE Packed<u8, N> to_bytes(const Values<N>& x, CodeOf code_of) {
     return codes;
 }
 
-// Four bytes, less `centre`. A byte under the exponent of 2^23 is that float plus the byte.
+// Returns byte - centre for four bytes. Putting a byte in the low bits of the float 2^23 makes 2^23 + byte.
 DEVICE Quad from_bytes(u32 codes, float centre) {
     Quad x;
     UNROLL for (int i = 0; i < 4; ++i)
@@ -78,7 +78,7 @@ DEVICE Quad from_bytes(u32 codes, float centre) {
 // Adding this to a small number rounds it to nearest even, and leaves that integer in the lowest bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// A code turns a Quad into four bytes and back. It rounds to nearest even, and what is too large becomes LARGEST.
+// Each struct below turns a Quad into four bytes and back. It rounds to nearest even, and clamps to LARGEST.
 struct int8 {
     static constexpr float LARGEST = 127;
 
@@ -93,7 +93,7 @@ struct int8 {
     DEVICE static u32 encode(const Quad& x) {
         return to_bytes(x, [](float unit) { return __float_as_uint(clamped(unit) + ROUNDER); }).words[0];
     }
-    // Returns the codes of values that do not pass `peak`, which becomes LARGEST. They need no clamp.
+    // Returns the codes of x, scaled so that `peak` becomes LARGEST. No value exceeds `peak`, so none is clamped.
     template <int N>
     DEVICE static Packed<u8, N> encode_within(const Values<N>& x, float peak) {
         const float inverse = fminf(LARGEST / peak, 0x1.fffffep127f);
@@ -105,11 +105,12 @@ struct int8 {
 struct e2m1 {
     static constexpr float LARGEST = 6;
 
-    // Of x times a power of two. As a function of the size, the code is the lowest of three lines, and the last ends
-    // at 7 by saturation, which costs no instruction. They count in halves, so that no slope overflows.
+    // Returns the codes of x * power, where `power` is a power of two. For a size s, the code is the rounded
+    // min(2s, s + 2, clamp(s / 2 + 4, 6, 7)). The clamp is a saturation, which costs no instruction. Each term is
+    // computed at half its value, so that no slope overflows.
     DEVICE static u32 encode(const Quad& x, float power = 1) {
         constexpr float ZERO = ROUNDER / 2;
-        u32 sizes = 0 - __float_as_uint(ZERO) * 0x01010101;  // So that only the four codes are left of the sum.
+        u32 sizes = 0 - __float_as_uint(ZERO) * 0x01010101;  // This cancels the four ZEROs that are added below.
         UNROLL for (int i = 0; i < 4; ++i) {
             const auto line = [&](float slope, float start) { return fmaf(fabsf(x[i]), slope * power, start); };
             const u32 last = __float_as_uint(fmaf(__saturatef(line(0.5f, -2)), 0.5f, ZERO + 3));
@@ -118,7 +119,7 @@ struct e2m1 {
         const auto tops = [&](int i) { return __byte_perm(__float_as_uint(x[i]), __float_as_uint(x[i + 1]), 0x73); };
         return sizes | __byte_perm(tops(0), tops(2), 0x5410) >> 4 & 0x08080808;
     }
-    // Its subnormals line up with FP16's.
+    // With its bits moved into an FP16, a code equals its value times 2^-14, and that holds for subnormals too.
     DEVICE static Quad decode(u32 codes) {
         const u32 tops = codes << 1 & 0x0e0e0e0e | codes << 4 & 0x80808080;
         Quad x = Packed<f16, 4>{__byte_perm(tops, 0, 0x1404), __byte_perm(tops, 0, 0x3424)}.unpack();
@@ -127,11 +128,11 @@ struct e2m1 {
     }
 };
 
-// E4M3. The functions of one value serve cards without FP8, and NVFP4's scales on all.
+// This is E4M3. `encode_one` and `decode_one` serve cards without FP8 instructions, and NVFP4's scales on every card.
 struct fp8 {
     static constexpr float LARGEST = 448;
 
-    // Adding a power of two whose last place is the format's step rounds, and leaves the count of steps.
+    // It adds a power of two whose last bit is worth one E4M3 step. That rounds, and leaves the steps in the low bits.
     DEVICE static u32 encode_one(float x) {
         const float size = fminf(fabsf(x), LARGEST);
         const u32 exponent = max(__float_as_uint(size) & INFINITY_BITS, 121u << 23), big = exponent + (20 << 23);
@@ -163,7 +164,7 @@ struct fp8 {
     }
 };
 
-// The codes of N values, each in the units that `units_of` gives.
+// Returns the codes of N values, each in the units that `units_of` gives.
 template <typename Code, int N, typename UnitsOf>
 DEVICE Packed<u8, N> encode_all(const Values<N>& x, UnitsOf units_of) {
     Packed<u8, N> codes;
@@ -175,7 +176,7 @@ DEVICE Packed<u8, N> encode_all(const Values<N>& x, UnitsOf units_of) {
     return codes;
 }
 
-// N values from `quad_at(0)`, `quad_at(4)` and so on.
+// Returns N values from `quad_at(0)`, `quad_at(4)` and so on.
 template <int N, typename QuadAt>
 DEVICE Values<N> join_quads(QuadAt quad_at) {
     Values<N> x;
@@ -186,8 +187,9 @@ DEVICE Values<N> join_quads(QuadAt quad_at) {
     return x;
 }
 
-// x / scale, correctly rounded, for many x of about the scale's size. It corrects a product with the inverse once
-// (Markstein), after a power of two has moved both away from underflow. Over a scale of 0, the caller writes zeros.
+// Computes x / scale, correctly rounded, for many x of about the scale's size. It multiplies by the inverse and
+// corrects the product once, by Markstein's method. `boost` is a power of two that first moves x and the scale away
+// from underflow and overflow. If the scale is 0, the caller must write zeros.
 struct alignas(16) Units {
     float boost, scale, inverse;
 
@@ -231,7 +233,7 @@ DEVICE Packed<T, N> pack_finite(Values<N> x) {
     }
 }
 
-// Tells the host of bad input. While a graph is replayed nobody listens, so the kernel fails instead.
+// Tells the host of bad input. In a graph the host cannot check the flag, so the kernel traps instead.
 struct Alarm {
     int* raised;
 

@@ -1,4 +1,4 @@
-// Rows of ELEMENT, a float type, to rows of RESULT, a format with blocks of 32. See rows.cuh for which rows.
+// Encodes rows of ELEMENT, a float type, as rows of RESULT, a format with blocks of 32. rows.cuh says which rows.
 //
 // A lane encodes a whole block, so a block's scale is worked out once. A warp's 32 blocks pass through its own part
 // of shared memory on the way in and on the way out, so that global memory sees only runs of 16 bytes side by side.
@@ -10,7 +10,7 @@ constexpr int WARPS = THREADS / 32, N = 16 / sizeof(ELEMENT), BLOCK_RUNS = 32 / 
 using Run = Packed<ELEMENT, N>;
 using Unit = RESULT::Unit;
 
-// Eight lanes meet in no bank, whether they take neighbouring runs or the same run of neighbouring blocks.
+// Eight lanes have no bank conflict, whether they take neighbouring runs or the same run of neighbouring blocks.
 DEVICE int swizzled(int run) { return run ^ run / 8 % BLOCK_RUNS; }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
@@ -26,7 +26,7 @@ compress(const Transfer transfer, Divisor row_bytes) {
     Run runs[BLOCK_RUNS] = {};
     UNROLL for (int i = 0; i < BLOCK_RUNS; ++i)
         if (32 * i + lane < blocks * BLOCK_RUNS) runs[i] = load_packed<N>(from + 32 * N * i);
-    // FP32 has twice the bytes in flight, and is faster without this.
+    // FP32 has twice the bytes in flight, and is faster without prefetching.
     if (sizeof(ELEMENT) == 2)
         prefetch_ahead<1 << 22>(from, 32 * 32 * WARPS, transfer.rows * transfer.width - 32 * first);
     i64 first_row = first * RESULT::BYTES;

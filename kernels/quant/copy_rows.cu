@@ -1,6 +1,6 @@
-// Rows of ELEMENT to rows of RESULT, both float types. See rows.cuh for which rows.
+// Copies rows of ELEMENT to rows of RESULT, both float types. rows.cuh says which rows.
 //
-// Each row has `row_threads` threads, which cross it side by side, ITERATIONS times. `copy_runs` writes 16 bytes each
+// Each row has `row_threads` threads, which take neighbouring values ITERATIONS times. `copy_runs` writes 16 bytes each
 // time, and takes aligned rows of whole runs. `copy_values` writes one value.
 #include "quant/rows.cuh"
 
@@ -8,7 +8,7 @@ template <int N>
 DEVICE void copy(const Transfer& transfer, Divisor row_threads) {
     i64 row = item();
     const i64 first = N * row_threads.take_remainder(row);
-    // An iteration past the end repeats the first, so that no branch keeps the loads apart.
+    // An iteration past the end repeats the first. A branch would keep the loads from being issued together.
     const auto column = [&](int it) {
         const i64 at = first + it * N * row_threads.divisor;
         return at < transfer.width ? at : first;
@@ -19,7 +19,7 @@ DEVICE void copy(const Transfer& transfer, Divisor row_threads) {
     Packed<ELEMENT, N> values[ITERATIONS];
     UNROLL for (int it = 0; it < ITERATIONS; ++it) values[it] = load_packed<N>(from + column(it));
 
-    // After the loads, so that they do not wait for the target's index.
+    // This comes after the loads, so that they do not wait for the destination's index.
     RESULT* to = reinterpret_cast<RESULT*>(transfer.destination[row]);
     const bool in_range = transfer.in_range();
     UNROLL for (int it = 0; it < ITERATIONS; ++it)

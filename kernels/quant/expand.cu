@@ -1,9 +1,9 @@
-// Rows of ELEMENT, a block format, to aligned rows of RESULT, a float type. See rows.cuh for which rows.
+// Decodes rows of ELEMENT, a block format, into aligned rows of RESULT, a float type. rows.cuh says which rows.
 //
 // A row is cut into `row_spans` spans, and a team of lanes takes each. It fetches the span's bytes into shared memory
-// in aligned runs of 16, all at once, so that the small reads of decoding never wait for global memory. Then it writes
-// 16 bytes a lane ITERATIONS times. A team is a warp in `expand_long`, and takes SHORT_SPAN values in `expand_short`.
-// Blocks are aligned to the largest power of two, up to 4, that divides their size. `end` follows the last row's bytes.
+// in aligned runs of 16, all at once, so that the small reads of decoding never wait for global memory. Then each lane
+// writes 16 bytes ITERATIONS times. In `expand_long` a team is a warp. In `expand_short` a span is SHORT_SPAN values.
+// Blocks are aligned to the largest power of two, up to 4, that divides their size. `end` is the end of the last row.
 #include "quant/rows.cuh"
 
 constexpr int N = 16 / sizeof(RESULT);

@@ -1,8 +1,8 @@
 // codes[row, i] = round(levels[value] * scale of its group), within INT8. See zimage/formats/low_bits.py.
 //
-// A row of `data` has each value's LOW_BITS, and then its HIGH_BITS, and is aligned to 8 bytes. A thread takes RUN
-// values, which share a scale, in each of ROWS rows: one row's would keep too few bytes in flight. Scales are E4M3 or
-// FP32, by `scale_bytes`.
+// A row of `data` has the LOW_BITS of all its values, and then their HIGH_BITS, and is aligned to 8 bytes. A thread
+// takes RUN values, which share a scale, in each of ROWS rows. With a single row, too few bytes would be in flight.
+// Scales are E4M3 if `scale_bytes` is 1, and otherwise FP32.
 #include "quant/codes.cuh"
 
 constexpr int LEVELS = 1 << LOW_BITS + HIGH_BITS;

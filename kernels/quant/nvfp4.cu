@@ -1,11 +1,12 @@
-// Between a dense, aligned tensor of ELEMENT and NVFP4: x = E2M1 code * (E4M3 scale of 16 values * tensor scale).
+// Converts a dense, aligned tensor of ELEMENT to NVFP4 and back.
+// x = E2M1 code * (E4M3 scale of 16 values * tensor scale).
 // Even values lie in the high nibbles. A thread takes ITERATIONS runs; those past the end read the last one.
 #include "quant/codes.cuh"
 
 static_assert(THREADS == 128, "each thread inverts one of the 128 scale codes");
 
-// A thread takes whole blocks, so that a scale is worked out once. There are 128 threads, each of which inverts one
-// scale code for all. The last code is NaN, which no block has, so its place holds the tensor's own scale.
+// A thread takes whole blocks, so that a scale is worked out once. Each of the 128 threads inverts one
+// scale code for the others to use. Code 127 is NaN, which no block has, so that entry holds the tensor's own scale.
 extern "C" __global__ void quantize(const ELEMENT* x, const float* tensor_scale, u8* codes, u8* scales, i64 values) {
     constexpr int BLOCKS = ITERATIONS / 2;
     __shared__ Units code_units[128];

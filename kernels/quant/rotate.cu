@@ -1,5 +1,5 @@
-// The eight-bit form of x: [rows, dim] of ELEMENT, with 16-byte aligned rows. See rotation.cuh.
-// One block a row, which it reads once and keeps in registers: dim <= VALUES_PER_THREAD * blockDim.x.
+// Rotates x and quantises it to eight bits: see rotation.cuh. x: [rows, dim] of ELEMENT, with 16-byte aligned rows.
+// Each block reads one row once, and keeps it in registers: dim <= VALUES_PER_THREAD * blockDim.x.
 #include "quant/rotation.cuh"
 
 constexpr int FRAGMENTS = VALUES_PER_THREAD / 8;

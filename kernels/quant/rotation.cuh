@@ -9,7 +9,7 @@
 #include "primitives/mma.cuh"
 #include "quant/codes.cuh"
 
-// The fragment that a thread must hold, so that the bits of each digit fall on one side of X.
+// Returns the fragment that a thread must hold, so that the bits of each digit fall on one side of X.
 DEVICE int rotation_fragment() { return threadIdx.x & ~7 | threadIdx.x >> 2 & 1 | (threadIdx.x & 3) << 1; }
 
 // One side of X has a digit in bits 0 and 3 of its index, and one in bits 1 and 2. Digits above GROUP stay unmixed.
@@ -42,7 +42,7 @@ DEVICE void rotate_and_quantize(const Packed<T> (&x)[FRAGMENTS], u8* codes, floa
     __shared__ u32 partials[32];
     const Side<T> first(GROUP >= 4, GROUP >= 64), second(GROUP >= 16, GROUP >= 256);
     Fragment rotated[FRAGMENTS];
-    float size = 0, zero = 0;  // NaN, if a value is not finite: the products spread it over each fragment.
+    float size = 0, zero = 0;  // `zero` becomes NaN if a value is not finite, since the products spread it.
     UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
         rotated[f] = second.times_transposed(Packed<T>::of(first.times_transposed(x[f])));
         UNROLL for (float value : rotated[f].values) size = fmaxf(size, fabsf(value));

@@ -1,11 +1,11 @@
 // What expand.cu, compress.cu and copy_rows.cu share:
-// destination[destination.indices[row]] = source[source.indices[row]], where no indices mean the row itself.
+// destination[destination.indices[row]] = source[source.indices[row]]. A side with no indices uses `row` itself.
 #pragma once
 #include "quant/blocks.cuh"
 
 struct Indices {
     const void* values;
-    int wide;  // I64, not I32.
+    int wide;  // The indices are I64 if this is set, and otherwise I32.
 
     DEVICE i64 operator[](i64 i) const {
         return wide ? static_cast<const i64*>(values)[i] : static_cast<const i32*>(values)[i];
@@ -23,12 +23,12 @@ struct Rows {
 struct Transfer {
     Rows source, destination;
     i64 rows, width;
-    i64 limit;  // Of any indices.
+    i64 limit;  // Indices must be below this. It is 0 if there are none.
     Alarm alarm;
 
-    // One index out of range has raised the alarm, which stops the whole transfer before any write.
+    // If any index is out of range, check_indices has raised the alarm, and the transfer must write nothing.
     DEVICE bool in_range() const { return !limit || !alarm.raised || !*alarm.raised; }
-    // Reading need not wait for that: such an index reads the last row.
+    // Reads need not wait for the alarm, since an index out of range is clamped to the last row.
     DEVICE const u8* source_row(i64 row) const {
         const Indices& indices = source.indices;
         return source.data + (indices.values ? min(u64(indices[row]), u64(limit - 1)) : row) * source.stride;

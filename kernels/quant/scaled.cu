@@ -1,4 +1,4 @@
-// Between a dense, aligned tensor of ELEMENT and one-byte codes of CODE (int8 or fp8), with an FP32 scale a channel:
+// Converts a dense, aligned tensor of ELEMENT to codes of CODE (int8 or fp8) and back. Each channel has an FP32 scale:
 // scale = the channel's largest size / CODE::LARGEST, and code = x / scale.
 //
 // Channels that are short runs are quantised in one pass. Any others take `find_peaks`, then `apply_scales`.
@@ -10,7 +10,7 @@ static_assert(ITERATIONS == 4, "quantize takes the peak of four runs");
 enum Spread {
     SHARED,  // Eight neighbours share a channel.
     COLUMNS,  // Eight neighbours are eight neighbouring channels.
-    RAGGED,  // Neither, so a run is one value.
+    RAGGED,  // Neither is true, so a run is a single value.
 };
 constexpr int READ_RUN = SPREAD == RAGGED ? 1 : 8, WRITE_RUN = SPREAD == RAGGED ? 1 : 16 / sizeof(ELEMENT);
 
@@ -34,7 +34,8 @@ DEVICE Packed<u8, N> encode(const Values<N>& x, float scale) {
     return scale == 0 ? Packed<u8, N>{} : codes;
 }
 
-// Channels of `size` values, a multiple of 8. BY_BLOCK, a block takes one, of up to 8 * ITERATIONS * blockDim.x values.
+// Quantises channels of `size` values, which is a multiple of 8.
+// With BY_BLOCK, each block takes one channel of up to 8 * ITERATIONS * blockDim.x values.
 // Otherwise `size` is a power of two up to 256, and neighbouring lanes share a channel.
 template <bool BY_BLOCK>
 DEVICE void quantize(const ELEMENT* x, u8* codes, float* scales, i64 values, int size, Alarm alarm) {
@@ -76,8 +77,8 @@ quantize_groups(const ELEMENT* x, u8* codes, float* scales, i64 values, int size
     if (SPREAD == SHARED) quantize<false>(x, codes, scales, values, size, alarm);
 }
 
-// peaks: [channels], zero before. A thread takes every run that is a multiple of `step` values after its first, and
-// `step` is such that these have the same channels.
+// peaks: [channels], which must start as zeros. A thread's runs lie `step` values apart, and the launcher chooses
+// `step` so that they all belong to the same channels.
 extern "C" __global__ void find_peaks(const ELEMENT* x, u32* peaks, const Channels channels, i64 step, Alarm alarm) {
     constexpr int N = READ_RUN, IN_FLIGHT = 16 / sizeof(ELEMENT);
     const i64 first = min(N * item(), step - N);
