@@ -62,11 +62,11 @@ def test_every_picture_arrives_once_though_a_worker_is_killed(tmp_path):
 
 
 def test_replicas_serve_the_same_pictures(tmp_path):
-    generate("-p", "a secret circle", "--seed", 0, "--batch-count", 4, "-o", tmp_path).communicate()
+    generate("-p", "a confidential circle", "--seed", 0, "--batch-count", 4, "-o", tmp_path).communicate()
     with command(tmp_path / "log", "--model", "demo", "--replicas", 2) as server, ThreadPoolExecutor(4) as pool:
 
         def draw(seed):
-            return data_of(server.images.generate(prompt="a secret circle", extra_body={"seed": seed}).data[0])
+            return data_of(server.images.generate(prompt="a confidential circle", extra_body={"seed": seed}).data[0])
 
         expected = [Path(tmp_path, f"zimage-{seed}.png").read_bytes() for seed in range(4)]
         assert list(pool.map(draw, range(4))) == expected
@@ -81,7 +81,7 @@ def test_replicas_serve_the_same_pictures(tmp_path):
         server.images = server.client.with_options(max_retries=2).images
         assert list(pool.map(draw, range(4))) == expected
     assert server.process.returncode == 0
-    assert "secret" not in (tmp_path / "log").read_text()
+    assert "confidential" not in (tmp_path / "log").read_text()
 
 
 @pytest.mark.gpu
