@@ -147,7 +147,7 @@ def test_the_loras_scale_in_a_call(folder, reference):
     [
         ("pipe.scheduler = diffusers.DDIMScheduler()", "choose with sampler"),
         ("pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_karras_sigmas=True)", "sets use_karras"),
-        ("pipe.vae = reference.vae", "give its file or folder"),
+        ("pipe.vae = reference.vae.decoder", "give its file or folder"),
         ("pipe.transformer.set_attention_backend('sage')", 'attention="int8"'),
         ("pipe('a cat ' * 20, max_sequence_length=12)", "leave out max_sequence_length"),
         ("pipe.from_pretrained('demo', quantization_config=object())", 'quant="int8"'),

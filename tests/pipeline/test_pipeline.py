@@ -136,3 +136,22 @@ def test_patches_round_trip():
         channels, rows, columns = (rng.randint(1, 9) for _ in range(3))
         latent = torch.arange(channels * rows * columns * 4).view(channels, 2 * rows, 2 * columns)
         assert torch.equal(unpatchify(patchify(latent), rows, columns), latent)
+
+
+def test_live_parts_take_the_place_of_their_files(harsh, folder):
+    parts = {name: getattr(harsh.reference, name) for name in ("transformer", "text_encoder", "vae")}
+    live = ZImagePipeline.from_pretrained(folder, dtype=torch.float32, **parts).to("cpu")
+    assert np.array_equal(paint(live), paint(ZImagePipeline.from_pretrained(harsh.folder).to("cpu")))
+    live.transformer, live.text_encoder = folder / "transformer", folder / "text_encoder"
+    assert np.array_equal(paint(live), paint(ZImagePipeline.from_pretrained(folder).to("cpu")))
+
+
+def test_what_only_diffusers_can_run_points_to_accelerate(reference, folder):
+    with reference.vae.register_forward_hook(print):
+        for build in (
+            lambda: ZImagePipeline.from_pipe(reference),
+            lambda: ZImagePipeline(**reference.components),
+            lambda: ZImagePipeline.from_pretrained(folder, vae=reference.vae),
+        ):
+            with pytest.raises(InputError, match=r"zimage\.accelerate"):
+                build()

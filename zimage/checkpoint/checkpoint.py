@@ -4,10 +4,11 @@ import functools
 import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from zimage.checkpoint.fingerprint import fingerprint
-from zimage.checkpoint.part import Listing, Part, checked_part, list_folder, list_named
-from zimage.checkpoint.part_kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER
+from zimage.checkpoint.part import Listing, Part, checked_part, list_folder, list_named, part_in_memory
+from zimage.checkpoint.part_kinds import CONTROL_NET, TEXT_ENCODER, TRANSFORMER, VAE, VAE_ENCODER, PartKind
 from zimage.checkpoint.sources import Folder, open_repository, read_json
 from zimage.checkpoint.tokenizer.gguf_vocabulary import has_tokenizer
 from zimage.checkpoint.tokenizer.tokenizer import Tokenizer, WordTokenizer, find_tokenizer
@@ -117,6 +118,7 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
     # What is local comes first: a fault in it should not wait for a download.
     control = list_named(CONTROL_NET, spec.control_net) if spec.control_net else None
     parts = {kind: list_named(kind, named[kind]).open() for kind in kinds if kind in named}
+    parts |= {kind: _live_part(kind, spec.modules[kind.setting]) for kind in kinds if kind.setting in spec.modules}
     tokenizer = _local_tokenizer(spec.tokenizer, parts.get(TEXT_ENCODER))
     listings = [list_folder(kind, source, kind.folder) for kind in kinds if kind not in parts]
     tokenizer = tokenizer or Tokenizer(find_tokenizer(source, "tokenizer"))
@@ -142,6 +144,14 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
         control=_open_control(control, parts[TRANSFORMER]) if control else None,
         names=names | {kind.setting: path.absolute().name for kind, path in named.items()},
     )
+
+
+def _live_part(kind: PartKind, module: Any) -> Part:
+    config = module.config.to_dict() if hasattr(module.config, "to_dict") else dict(module.config)
+    try:
+        return part_in_memory(kind, module.state_dict(), config)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}. To keep diffusers' own pipeline, give it to zimage.accelerate") from None
 
 
 def with_control_net(checkpoint: Checkpoint, path: Path | None) -> Checkpoint:

@@ -63,12 +63,13 @@ class Component:
 
     def __call__(self, *_: Any, **__: Any) -> Any:
         raise InputError(
-            f"the {self.kind.title} is no torch module here; use the pipeline, its encode_prompt or decode"
+            f"the {self.kind.title} is no torch module here; use encode_prompt or decode, or zimage.accelerate"
         )
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"the {self.kind.title} is no torch module here, and has no {name}; see the pipeline's own methods"
+            f"the {self.kind.title} is no torch module here, and has no {name}; keep diffusers' own pipeline, and "
+            "give that to zimage.accelerate"
         )
 
 

@@ -37,10 +37,17 @@ def dtype_name(dtype: Dtype) -> str | None:
 
 def _settings(options: dict[str, Any], like: Engine | None) -> dict[str, Any]:
     settings: dict[str, Any] = {}
+    modules = dict(like.description.spec.modules) if like else {}
     for name, value in options.items():
         if name in COMPONENTS:
-            if not (isinstance(value, Component) and like and value.engine is like):
-                settings[COMPONENTS[name].kind.setting] = _path_of(name, value)
+            setting = COMPONENTS[name].kind.setting
+            if _is_plain_module(value) and name != "controlnet":
+                modules[setting], settings[setting] = value, None
+            elif not (isinstance(value, Component) and like and value.engine is like):
+                modules.pop(setting, None)
+                settings[setting] = _path_of(name, value)
+        elif name == "tokenizer":
+            settings[name] = _path_of(name, value)
         elif name in ("dtype", "torch_dtype"):
             settings["dtype"] = dtype_name(value)
         elif name == "device_map":
@@ -53,13 +60,26 @@ def _settings(options: dict[str, Any], like: Engine | None) -> dict[str, Any]:
             settings[name] = value
         else:
             raise TypeError(f"the pipeline got an unexpected keyword argument {name!r}")
-    return settings
+    return settings | {"modules": modules}
+
+
+def _is_plain_module(value: Any) -> bool:
+    """Only its weights are read, so a module with hooks would not do here what it does by itself."""
+    if not (isinstance(value, torch.nn.Module) and hasattr(value, "config")):
+        return False
+    for attributes in map(vars, value.modules()):
+        hooks = [*attributes["_forward_hooks"].values(), *attributes["_forward_pre_hooks"].values()]
+        # transformers adds hooks of its own, which only collect the hidden states.
+        if "forward" in attributes or any(not str(hook.__module__).startswith("transformers.") for hook in hooks):
+            return False
+    return True
 
 
 def _path_of(name: str, value: Any) -> Path | str:
     path = value.path if isinstance(value, Component) else value
     if not isinstance(path, Path | str):
         raise InputError(
-            f"{name} is a {type(value).__name__}, but zimage reads weights itself; give its file or folder"
+            f"zimage's pipeline cannot use this {type(value).__name__} as its {name}; give its file or folder, or keep "
+            "diffusers' own pipeline and give that to zimage.accelerate"
         )
     return path

@@ -93,6 +93,8 @@ class ZImagePipeline(Adapters):
     @classmethod
     def from_pipe(cls, pipeline: "ZImagePipeline", **options: Any) -> Self:
         """Returns a pipeline with the same LoRAs, which shares the loaded model unless the options change it."""
+        if not isinstance(pipeline, ZImagePipeline):
+            raise InputError("from_pipe takes a pipeline of zimage; give one of diffusers' to zimage.accelerate")
         pipe = cls(pipeline.engine, **{"scheduler": pipeline.scheduler} | options)
         pipe.share_adapters(pipeline)
         return pipe

@@ -73,6 +73,8 @@ class ModelSpec(Declared):
     )
     hub_options: Mapping[str, Any] = field(default_factory=dict)
     """huggingface_hub's `revision`, `cache_dir`, `token` and `local_files_only`."""
+    modules: Mapping[str, Any] = field(default_factory=dict)
+    """Live torch modules of diffusers or transformers, by the settings whose files they replace."""
 
     def located(self) -> Self:
         """Returns the spec with a file of the models folder for each name that is no path."""
