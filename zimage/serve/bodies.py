@@ -109,7 +109,9 @@ class OpenAiFields(BaseModel):
 
     def settings(self) -> dict[str, Any]:
         """Returns the request's words and numbers, under their own names."""
-        settings = dict(zip(("width", "height"), self.size or (), strict=False))
+        settings: dict[str, Any] = {}
+        if self.size:
+            settings["width"], settings["height"] = self.size
         for name, spelling in FIELDS.items():
             if (value := getattr(self, name)) is None:
                 continue
@@ -121,11 +123,18 @@ class OpenAiFields(BaseModel):
         return settings
 
 
-def _field(spelling: Spelling) -> Any:
+def limited(spelling: Spelling) -> Spelling:
+    """Returns a field that takes only what the server allows."""
     setting = spelling.setting
-    if limits := LIMITS.get(setting.name):
-        spelling = replace(spelling, setting=replace(setting, kind=replace(setting.kind, **limits)))  # type: ignore[type-var]
-    kind = spelling.kind
+    if setting.name not in LIMITS:
+        return spelling
+    kind = replace(setting.kind, **LIMITS[setting.name])  # type: ignore[type-var]
+    return replace(spelling, setting=replace(setting, kind=kind))
+
+
+def _field(spelling: Spelling) -> Any:
+    spelling = limited(spelling)
+    setting, kind = spelling.setting, spelling.kind
     schema = {}
     written_as: Any = list[float]
     if isinstance(kind, Integer | Number):

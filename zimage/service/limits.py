@@ -23,10 +23,8 @@ class Limits(NamedTuple):
             if each.steps > self.steps:
                 raise InputError(f"{each.steps} steps are past the limit of {self.steps}; ask for fewer")
             if each.steps * each.tile_count > self.tile_steps:
-                raise InputError(
-                    f"{each.steps} steps of {each.tile_count:,} tiles are past the limit of {self.tile_steps:,} in all; "
-                    "ask for a larger `hires_tile`"
-                )
+                work = f"{each.steps} steps of {each.tile_count:,} tiles"
+                raise InputError(f"{work} are past the limit of {self.tile_steps:,}; ask for a larger `hires_tile`")
             if math.prod(each.size) > self.pixels:
                 raise InputError(f"{size} is past the limit of {self.pixels:,} pixels; ask for a smaller picture")
             if max(each.size) > self.side:

@@ -5,6 +5,7 @@ docs' tables from these.
 """
 
 import enum
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,8 +56,9 @@ class SameAs:
 
 
 Rule = Honoured | NoEffect | Only | SameAs
-# An empty text counts as leaving a field out, so these allow nothing else.
-NOTHING, OFF, EMPTY_LIST = Only(()), Only((False,)), Only(([],))
+OFF, EMPTY_LIST = Only((False,)), Only(([],))
+# An empty text counts as leaving a field out, so that is all that this allows.
+NOTHING = Only(())
 NO_CLIP = NoEffect("Z-Image has no CLIP.")
 NOT_KEPT = NoEffect("The server keeps no picture of this API, and makes no grid.")
 
@@ -186,7 +188,7 @@ def check_fields(table: Mapping[str, Rule], given: Mapping[str, Any], cases: Col
         if rule.when not in cases:
             continue
         if isinstance(rule, Only) and value not in rule.values:
-            raise ApiError(f"zimage has no {name}, so it cannot take {shown(value)} for that; leave it out", name)
+            raise ApiError(f"{name} is {shown(value)}, but zimage has no {name}; leave it out", name)
         if isinstance(rule, SameAs) and value != given.get(rule.other):
             message = f"{name} {shown(value)} differs from {rule.other}, and zimage has one value for both"
             raise ApiError(f"{message}; leave it out", name)
@@ -196,6 +198,7 @@ def check_options(options: Mapping[str, Any], model: str, cases: Collection[When
     check_fields(OPTIONS, options, cases)
     asked = str(options.get("sd_model_checkpoint", model))
     # AUTOMATIC1111's titles add the file's ending, and a hash in brackets.
-    if asked.partition(" [")[0] not in (model, f"{model}.safetensors", f"{model}.gguf") and asked != model:
+    without_hash = re.sub(r" \[[0-9a-f]+\]$", "", asked)
+    if asked != model and without_hash not in (model, f"{model}.safetensors", f"{model}.gguf"):
         message = f"sd_model_checkpoint {shown(asked)} is not here; the only model is {model}"
         raise ApiError(message, "sd_model_checkpoint", code="model_not_found")

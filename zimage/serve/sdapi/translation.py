@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from zimage.errors import InputError
+from zimage.pictures.other_tools.automatic1111 import MAX_STRENGTH, NEARLY_DISCRETE, PROMPT_SYNTAX
 from zimage.request.dialects import MENTION, Dialect, first_mentioned
 from zimage.request.kinds import Choice, Integer, Number, Switch, shown
 from zimage.request.model import VARIANTS
 from zimage.request.request import Request
 from zimage.request.seeds import random_seed
-from zimage.serve.bodies import MAX_COUNT
+from zimage.serve.bodies import MAX_COUNT, limited
 from zimage.serve.errors import ApiError
 from zimage.serve.sdapi.fields import FIELDS, Honoured, When, check_fields, check_options, given_fields
 
@@ -36,18 +37,15 @@ SAME_AS_FIRST_PASS = ("Use same sampler", "Use same scheduler")
 UPSCALERS = Choice.of(("Lanczos", "None", "Latent"))
 # Their blur is a Gaussian of so many pixels, which they cut off at this multiple.
 MASK_BLUR, BLUR_REACH = Number(0, 100, "try 4"), 2.5
-# They cap the strength so, which keeps a strength of 1 from adding a step.
-MAX_STRENGTH = 0.999
-WORD_WEIGHTS = re.compile(r"[(\[]|\b(?:BREAK|AND)\b")
 
 
 class Translation:
     def __init__(self, body: Any, pictures: Mapping[str, bytes], variant: str, model: str) -> None:
         """`pictures` are the photo and the mask that were taken out of the body."""
-        self.given = given_fields(body, "the body")
+        self._given = given_fields(body, "the body")
         self.fields: dict[str, Any] = {}
         """The body of our own API that draws the same."""
-        self._values = DEFAULTS | {"cfg_scale": VARIANTS[variant].guidance + 1} | self.given
+        self._values = DEFAULTS | {"cfg_scale": VARIANTS[variant].guidance + 1} | self._given
         self._default_steps = VARIANTS[variant].steps
         self._names = {
             rule.setting: name for name, rule in FIELDS.items() if isinstance(rule, Honoured) and rule.setting
@@ -55,7 +53,7 @@ class Translation:
         """Their field for each of our settings."""
         self._differences: list[str] = []
         self._dropped = self._drop_stable_diffusions_values() if variant == "turbo" else []
-        options = given_fields(self.given.get("override_settings", {}), "override_settings")
+        options = given_fields(self._given.get("override_settings", {}), "override_settings")
         if options.get("randn_source") != "CPU":
             self._differences.append("its noise, if it makes that on a GPU")
 
@@ -63,7 +61,7 @@ class Translation:
         cases = {When.ALWAYS, When.IMG2IMG if "init_image" in pictures else When.TXT2IMG}
         if "init_image" in pictures:
             self._read_photo()
-        elif Switch().parse("enable_hr", self.given.get("enable_hr", False)):
+        elif Switch().parse("enable_hr", self._given.get("enable_hr", False)):
             cases.add(When.HIRES)
             self._read_hires()
         if "mask" in pictures:
@@ -85,9 +83,9 @@ class Translation:
             )
         if self._differences:
             differences = "; ".join(dict.fromkeys(self._differences))
-            lines.append(f"Forge would draw other pixels. It differs in: {differences}.")
+            lines.append(f"Forge may draw other pixels, since it differs in {differences}.")
         # A default that has no effect is nothing that the client asked for.
-        lines += [self.respell(notice) for notice in notices if self.field_of(notice) in self.given]
+        lines += [self.respell(notice) for notice in notices if self.field_of(notice) in self._given]
         return "\n".join(lines)
 
     def respell(self, message: str) -> str:
@@ -95,7 +93,7 @@ class Translation:
 
         def spelled(mention: re.Match[str]) -> str:
             name, relation, _ = mention.groups()
-            if name == "guidance":
+            if name == "guidance":  # Our own API calls it by diffusers' name, whose value is 1 less.
                 return Dialect.COLUMNS.respell(mention[0])
             return self._names[name] if name in self._names and not relation else Dialect.API.respell(mention[0])
 
@@ -108,7 +106,7 @@ class Translation:
     def _drop_stable_diffusions_values(self) -> list[str]:
         if Number(0, 1000).parse("cfg_scale", self._values["cfg_scale"]) <= MAX_TURBO_CFG:
             return []
-        dropped = [name for name in STABLE_DIFFUSION_FIELDS if name in self.given]
+        dropped = [name for name in STABLE_DIFFUSION_FIELDS if name in self._given]
         for name in dropped:
             del self._values[name]
         return dropped
@@ -134,8 +132,8 @@ class Translation:
         prompt = self.fields.get("prompt", "")
         if "<sd_cpp_extra_args>" in prompt:
             raise ApiError("the prompt has <sd_cpp_extra_args>, which would be drawn as words; leave it out", "prompt")
-        if WORD_WEIGHTS.search(prompt):
-            self._differences.append("the prompt's brackets, BREAK and AND, which are plain words here")
+        if PROMPT_SYNTAX.search(prompt):
+            self._differences.append("how it reads brackets, BREAK and AND, which are plain words here")
 
     def _read_hires(self) -> None:
         self._names["hires_strength"] = "denoising_strength"
@@ -155,7 +153,7 @@ class Translation:
         self._names["strength"] = "denoising_strength"
         self._set("strength", self._values["denoising_strength"])
         if strength := self.fields["strength"]:
-            # They run the whole steps that fit into the strength, and one more.
+            # AUTOMATIC1111 runs the whole steps that fit into the strength, and one more.
             steps = self.fields.get("steps", self._default_steps)
             self.fields["strength"] = (int(min(strength, MAX_STRENGTH) * steps) + 1) / steps
         mode = Integer(0, 1, "zimage can only stretch or crop").parse("resize_mode", self._values["resize_mode"])
@@ -183,8 +181,8 @@ class Translation:
         if title in SAME_AS_FIRST_PASS:
             return None
         plain = str(title).lower().replace("_", " ")
-        if plain in ("automatic", "uniform"):
-            # Forge's is within 0.001 of this. It has another for the DPM++ samplers, and so do some of its versions.
+        if plain.title() in NEARLY_DISCRETE:
+            # Forge's Automatic is Karras or Exponential for the DPM++ samplers, and Normal in its newest versions.
             self._differences.append(f"its {plain.title()} schedule, for which zimage used Discrete")
             return "discrete"
         if plain == "kl optimal":
@@ -200,7 +198,7 @@ class Translation:
         """A value is checked here, so that an error has their name for it."""
         if typed is None:
             return
-        ours, theirs = Request.settings()[setting].as_field, self._names[setting]
+        ours, theirs = limited(Request.settings()[setting].as_field), self._names[setting]
         try:
             value = ours.kind.parse(theirs, typed)
         except InputError as error:
@@ -215,4 +213,4 @@ def _loras(listed: Any) -> list[dict[str, Any]]:
     for lora in listed:
         if others := [key for key, value in lora.items() if value and key not in ("path", "multiplier")]:
             raise ApiError(f"lora has {shown(others[0])}, which zimage lacks; leave it out", "lora")
-    return [{"name": lora["path"], "strength": lora.get("multiplier", 1)} for lora in listed]
+    return [{"name": str(lora["path"]), "strength": lora.get("multiplier", 1)} for lora in listed]
