@@ -90,8 +90,9 @@ def test_every_front_end_takes_the_marks_and_the_blur(zimage, demo, server):
     expected = Image.open("a.png")
     assert np.array_equal(changed(expected, original), np.asarray(strokes)[..., 3] > 0)
 
-    again = zimage("generate", "--from", "a.png", "--device", "cpu", "-i", "photo.png", "--mask", "strokes.png")
-    assert Path(again.out.strip()).read_bytes() == Path("a.png").read_bytes()
+    again_flags = ["generate", "--from", "a.png", "--device", "cpu", "-i", "photo.png", "--mask", "strokes.png"]
+    assert Path(zimage(*again_flags).out.strip()).read_bytes() == Path("a.png").read_bytes()
+    assert "either could be" in zimage(*again_flags, "--without", "mask-marks").err
     Path("a.csv").write_text("prompt,image,mask_marks,mask_blur\na red circle,photo.png,opaque,0\n")
     row = zimage(*GENERATE, "--prompts", "a.csv", "--mask", "strokes.png", "-o", "out")
     assert Path(row.out.strip()).read_bytes() == Path("a.png").read_bytes()

@@ -25,10 +25,10 @@ class EarlierMasks:
         self._marks: dict[str, str] = {}
         """How each mask that has an earlier picture here was read, by its hash."""
         if folder.found or folder.named:
-            for _, row in rows:
+            for line, row in rows:
                 # A row's faults are reported later, when it is checked.
                 with contextlib.suppress(InputError):
-                    self._look_for(row)
+                    self._look_for(line, row)
 
     def continued(self, request: Request) -> Request:
         """Returns a row's request with its mask read as before, unless the row says otherwise."""
@@ -43,20 +43,21 @@ class EarlierMasks:
         is_read_as_before = marks and record.get("mask_marks") == marks and "mask_blur" not in record
         return _without_marks(record) if is_read_as_before else record
 
-    def _look_for(self, row: Row) -> None:
+    def _look_for(self, line: int, row: Row) -> None:
         if not row.request.mask or row.request.mask.sha256 in self._marks:
             return
         mask = decode("mask", row.request.mask)
         if mask.image.mode == "L":  # Every release reads an opaque mask alike.
             return
-        request = with_tags_as_words(replace(row.request, mask=mask))
+        row = row._replace(request=with_tags_as_words(replace(row.request, mask=mask)))
         guess = guessed_marks(mask.image)
-        if self._version_1_drew(request):
+        if self._version_1_drew(line, row):
             self._marks[mask.sha256] = "white"
-        elif self._version_2_drew(row, request, guess):
+        elif self._version_2_drew(row, guess):
             self._marks[mask.sha256] = guess
 
-    def _version_1_drew(self, request: Request) -> bool:
+    def _version_1_drew(self, line: int, row: Row) -> bool:
+        request = row.request
         if not _agrees(request, "white"):
             return False
         try:
@@ -65,16 +66,18 @@ class EarlierMasks:
             return False
         record, default_side = _without_marks(self._engine.record(resolved)), self._engine.description.default_size
         records = version_1.possible_records(record, request, resolved, default_side)
-        return any(self._keys.next_for(each) in self._folder.found for each in records)
+        return any(version_1.find_pictures(self._folder, [(line, row)], [records]).pictures)
 
-    def _version_2_drew(self, row: Row, request: Request, guess: str) -> bool:
-        if not _agrees(request, guess):
+    def _version_2_drew(self, row: Row, guess: str) -> bool:
+        if not _agrees(row.request, guess):
             return False
-        record = _without_marks(self._engine.record(self._engine.prepare(_read_as(request, guess), check_memory=False)))
+        resolved = self._engine.prepare(_read_as(row.request, guess), check_memory=False)
+        record = _without_marks(self._engine.record(resolved))
         return self._folder.has(record, row.first_seed, row.filename, self._keys)
 
 
 def _agrees(request: Request, marks: str) -> bool:
+    """Returns whether the request leaves its mask to be read with these marks, and with the earlier blur."""
     return request.mask_marks in (None, marks) and request.mask_blur in (None, MASK_BLUR)
 
 

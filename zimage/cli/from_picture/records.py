@@ -35,7 +35,9 @@ def from_record(path: Path, whole_record: Record, flags: Flags) -> tuple[Request
     loras, missing_loras = _recorded_loras(record, flags.request.loras, flags.loras)
     if missing := [*missing, *missing_loras, *_missing_images(record, flags.request)]:
         raise InputError(asking_for(path, missing))
-    request = replace(request_of(record), mask_marks=recorded_marks(record, flags.request.mask))
+    request = request_of(record)
+    if "mask_marks" not in dropped:
+        request = replace(request, mask_marks=recorded_marks(record, flags.request.mask))
     if flags.gives("prompt"):
         request = replace(request, tags_as_words=None)
     return request.overridden(flags.request.given() | {"loras": loras}), spec, record
