@@ -23,7 +23,7 @@ def comfy():
         patch.syspath_prepend(os.environ["COMFYUI_FOLDER"])
         patch.setattr(sys, "dont_write_bytecode", True)
         importlib.import_module("comfy.cli_args").args.cpu = True
-        importlib.import_module("comfy.samplers")
+        pytest.importorskip("comfy.samplers", reason="needs ComfyUI's requirements in this interpreter")
         yield sys.modules["comfy"]
 
 

@@ -152,7 +152,7 @@ def test_nothing_is_lost_and_the_gallery_can_be_worked_in(visit, tmp_path):
         finished(page, 1)
         assert button(page, "Draw").bounding_box() == place
         page.get_by_text("More").click()
-        page.get_by_label("Sampler").select_option("DPM++ 2M")
+        field(page, "sampler").select_option("DPM++ 2M")
         draw(page, "a blue square", 2)
         button(page, "Favourite").click()
         send(page, png(tiny.photo(64, 64)))

@@ -36,8 +36,9 @@ def resolve(
     given |= _mask_settings(request)
     resolved = _with_passes(_with_defaults(given, checkpoint), checkpoint, whole_steps)
     _check(resolved, checkpoint)
-    idle = _without_effect(given, resolved, checkpoint, whole_steps)
-    notices = tuple(_notice(name, resolved) for name in idle if name in request.given())
+    without_effect = _without_effect(given, resolved, checkpoint, whole_steps)
+    # A setting that only follows from the mask is nothing that the user asked for.
+    notices = tuple(_notice(name, resolved) for name in without_effect if name in request.given())
     return replace(resolved, notices=notices, negative_prompt=resolved.negative_prompt if resolved.guidance else "")
 
 

@@ -148,9 +148,9 @@ def metadata_of(image: Image.Image, path: object) -> Metadata:
     if isinstance(comment, bytes) and comment.startswith(UNICODE_MARK):
         data = comment.removeprefix(UNICODE_MARK)
         # Writers disagree on the byte order. The labels are ASCII, so the zeros show which it is.
-        text = text or data.decode(
-            "utf-16-le" if data[1::2].count(0) > data[::2].count(0) and not description else "utf-16-be", "replace"
-        )
+        # Ours is big-endian whatever its prompt, and has a description beside it.
+        is_little_endian = not description and data[1::2].count(0) > data[::2].count(0)
+        text = text or data.decode("utf-16-le" if is_little_endian else "utf-16-be", "replace")
     elif isinstance(comment, bytes):
         text = text or comment[len(UNICODE_MARK) :].decode(errors="replace")
     if isinstance(description, str) and description.startswith(f"{RECORD_KEY}:"):

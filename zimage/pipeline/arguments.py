@@ -34,7 +34,9 @@ def settings_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := sorted(arguments.keys() - KEYWORDS.keys()):
         raise TypeError(f"the pipeline got an unexpected keyword argument {unknown[0]!r}")
     settings = {KEYWORDS[name]: value for name, value in arguments.items() if value is not None}
-    return ({"only_masked": True} if "mask_padding" in settings else {}) | settings
+    if "mask_padding" in settings:  # In diffusers, giving a padding is what asks for an only-masked edit.
+        settings.setdefault("only_masked", True)
+    return settings
 
 
 def lora_scale(joint_attention_kwargs: Mapping[str, float] | None) -> float:
@@ -104,7 +106,9 @@ def _fresh_generators(count: int) -> list[torch.Generator]:
     """Their seeds come from torch's own generator. Straight after `torch.manual_seed`, the first has that very seed."""
     own = seed_of(torch.default_generator)
     seeds = torch.randint(1 << 32, [count], device="cpu").tolist()
-    return [seeded(seed) for seed in (seeds if own == NO_SEED else [own, *seeds[1:]])]
+    if own != NO_SEED:
+        seeds[0] = own
+    return [seeded(seed) for seed in seeds]
 
 
 def with_noise(engine: Engine, pictures: list[Call], generator: Generators, latents: Tensor | None) -> list[Call]:
@@ -118,7 +122,8 @@ def with_noise(engine: Engine, pictures: list[Call], generator: Generators, late
     given = list(generator) if isinstance(generator, Sequence) else [generator]
     generators = _one_for_each(given, count, "generators")
     # A seed repeats a picture only if the picture has a generator to itself.
-    seeds = [seed_of(each) if latents is None and len(set(generators)) == count else NO_SEED for each in generators]
+    is_repeatable = latents is None and len(set(generators)) == count
+    seeds = [seed_of(each) if is_repeatable else NO_SEED for each in generators]
 
     def draw(draws: int) -> Tensor:
         if draws == len(given):
@@ -131,8 +136,10 @@ def with_noise(engine: Engine, pictures: list[Call], generator: Generators, late
             photos = len({id(picture.request.init_image) for picture in pictures})
             posteriors = draw(photos if len(set(generators)) == 1 else count)
         latents = draw(count)
-    elif latents.shape != (count, *shape) or first.mask:
-        raise InputError(f"latents are {list(latents.shape)}; this size and count need {[count, *shape]}, and no mask")
+    elif latents.shape != (count, *shape):
+        raise InputError(f"latents are {list(latents.shape)}; this size and count need {[count, *shape]}")
+    elif first.mask:
+        raise InputError("a masked edit starts from its photo, so it cannot take latents; give a generator instead")
 
     result = []
     for index, (request, overrides) in enumerate(pictures):

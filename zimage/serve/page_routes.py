@@ -84,8 +84,8 @@ def router(state: ServerState, gallery: Gallery) -> APIRouter:
                 "help": each.help,
                 "needs": each.needs_one_of,
                 "switch": isinstance(each.kind, Switch),
+                "choices": each.kind.titles if isinstance(each.kind, Choice) else None,
             }
-            | {"choices": each.kind.titles if isinstance(each.kind, Choice) else None}
             for each in plain
         ]
         return {"fields": fields, "loras": list(state.loras.files.listing())}
@@ -142,7 +142,7 @@ def _marked_part(upload: uploads.Upload) -> dict[str, Any]:
     if not (request.mask and request.init_image):
         raise InputError("a mask is read with its photo; send both")
     marked = read_mask(request.mask, request.init_image, request.mask_marks)
-    # The file's EXIF is left behind, since its turn has been made already.
+    # A new picture has none of the file's metadata, such as a colour profile that a browser would apply.
     grey = Image.frombytes("L", marked.mask.image.size, marked.mask.image.tobytes())
     return {"png": base64.b64encode(Encoding().encode(grey)).decode(), "is_cut_out": marked.is_cut_out}
 
@@ -151,8 +151,13 @@ def _entries(gallery: Gallery, details: Mapping[str, Details], state: ServerStat
     """Describes each picture, from its size and its record."""
     lora_name = state.loras.namer()
     return [
-        {"name": name, "size": size, "favourite": gallery.is_favourite(name), "has_metadata": state.metadata}
-        | {"settings": _settings_of(record, lora_name) if record else None}
+        {
+            "name": name,
+            "size": size,
+            "favourite": gallery.is_favourite(name),
+            "has_metadata": state.metadata,
+            "settings": _settings_of(record, lora_name) if record else None,
+        }
         for name, (size, record) in details.items()
     ]
 

@@ -42,6 +42,11 @@ export const json = async (path, options) => (await call(path, options)).json().
 export const blob = async (path) => (await call(path)).blob().catch(unreachable);
 export const pathOf = (entry) => `pictures/${encodeURIComponent(entry.name)}`;
 
+export function pngOf(base64) {
+  const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+  return new Blob([bytes], { type: "image/png" });
+}
+
 export function posting(entries) {
   const body = new FormData();
   for (const [name, value] of Object.entries(entries)) if (value) body.append(name, value);
@@ -52,11 +57,15 @@ export function posting(entries) {
 export async function* draw({ fields, loras, files }, signal) {
   const response = await call("draw", { ...posting({ ...fields, loras: JSON.stringify(loras), ...files }), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", chunk; !(chunk = await reader.read().catch(unreachable)).done; ) {
-    const events = (rest + chunk.value).split("\n\n");
-    rest = events.pop();
+  let unfinished = "";
+  while (true) {
+    const chunk = await reader.read().catch(unreachable);
+    if (chunk.done) return;
+    // A blank line ends each event, and a chunk may end in the middle of one.
+    const events = (unfinished + chunk.value).split("\n\n");
+    unfinished = events.pop();
     for (const text of events) {
-      const event = JSON.parse(text.slice(text.indexOf("data: ") + 6));
+      const event = JSON.parse(text.slice(text.indexOf("data: ") + "data: ".length));
       if (event.error) throw refusal(event.error);
       yield event;
     }

@@ -1,6 +1,6 @@
 // The form's pictures: the photo with its mask, and the control image.
 
-import { json, posting } from "./api.js";
+import { json, pngOf, posting } from "./api.js";
 import { Brush } from "./brush.js";
 import { $, complain, guarded, show } from "./dom.js";
 import { field, setField } from "./form.js";
@@ -43,15 +43,15 @@ export async function setPhoto(file, mask) {
   photo = file;
   maskFile = undefined;
   $("mask-marks").value = "";
-  [$("editor").hidden, $("drop").hidden] = [!file, Boolean(file)];
+  $("editor").hidden = !file;
+  $("drop").hidden = Boolean(file);
   await remember();
 }
 
 // The server reads the file, so that it means what it does to every other front end.
 async function loadMaskFile() {
   const marked = await json("mask", posting({ image: photo, mask: maskFile, mask_marks: $("mask-marks").value }));
-  const bytes = Uint8Array.from(atob(marked.png), (character) => character.charCodeAt(0));
-  await brush.load(new Blob([bytes], { type: "image/png" }));
+  await brush.load(pngOf(marked.png));
   if (marked.is_cut_out && !field("mask_blur").value) setField("mask_blur", "0");
 }
 
@@ -66,7 +66,8 @@ export async function setControl(file) {
   if (file) await requirePicture(file);
   control = file;
   show($("control-image"), file);
-  [$("control-shown").hidden, $("control-drop").hidden] = [!file, Boolean(file)];
+  $("control-shown").hidden = !file;
+  $("control-drop").hidden = Boolean(file);
   if (file) $("control").hidden = false;
   await remember();
 }

@@ -31,7 +31,8 @@ export function writeSettings({ fields, loras }) {
   loras.forEach(({ name }) => addLora(name));
   for (const [on, strength] of loraRows()) {
     const lora = loras.find(({ name }) => name === on.value);
-    [on.checked, strength.value] = [Boolean(lora), lora?.strength ?? 1];
+    on.checked = Boolean(lora);
+    strength.value = lora?.strength ?? 1;
   }
   remember();
 }

@@ -13,14 +13,17 @@ export const actions = {
   async download(entry) {
     const { prompt = "", seed = "" } = entry.settings?.fields ?? {};
     const words = prompt.toLowerCase().match(/[\p{L}\p{N}]+/gu)?.join("-").slice(0, 40);
-    const download = words && entry.has_metadata ? `${words}-${seed}-${entry.name.slice(16, 22)}.png` : entry.name;
+    // The microseconds in the gallery's name keep two pictures of one prompt and seed apart.
+    const microseconds = entry.name.slice(16, 22);
+    const download = words && entry.has_metadata ? `${words}-${seed}-${microseconds}.png` : entry.name;
     const link = make("a", { href: URL.createObjectURL(await blob(pathOf(entry))), download });
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
   },
   async favourite(entry, card) {
     await call(`${pathOf(entry)}/favourite?favourite=${!entry.favourite}`, { method: "PUT" });
-    card.querySelector("[data-action=favourite]").ariaPressed = entry.favourite = !entry.favourite;
+    entry.favourite = !entry.favourite;
+    card.querySelector("[data-action=favourite]").ariaPressed = entry.favourite;
   },
   async delete(entry, card) {
     // The server answers with the picture's name in the trash, which differs if that name was taken.
@@ -77,7 +80,9 @@ export function addPicture(entry) {
 
 // Shows the newest pictures that fit the search or, with `older`, the next ones.
 export async function list(older = false) {
-  const turn = ++listing, earlier = [...$("gallery").children];
+  // Only the newest listing is shown, since an earlier one may be answered after it.
+  const turn = ++listing;
+  const earlier = [...$("gallery").children];
   const before = older && earlier.length ? { before: earlier.at(-1).entry.name } : {};
   const query = new URLSearchParams({ search: $("search").value, favourites: $("favourites").checked, ...before });
   const { entries, more } = await json(`pictures?${query}`);

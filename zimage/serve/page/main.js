@@ -27,7 +27,8 @@ async function submit() {
   complain(null);
   if (!connected) await connect();
   await filling;
-  const { fields, loras } = readSettings(), files = await readFiles();
+  const { fields, loras } = readSettings();
+  const files = await readFiles();
   enqueue({ fields: applicable(fields, files), loras, files });
 }
 
@@ -97,7 +98,9 @@ $("form").onsubmit = (event) => {
   guarded(submit)();
 };
 // The second click of a double click is no second prompt.
-$("draw").onclick = (event) => event.detail < 2;
+$("draw").onclick = (event) => {
+  if (event.detail > 1) event.preventDefault();
+};
 $("key").value = loadText("key") ?? "";
 $("key-field").hidden = !$("key").value;
 $("key").oninput = () => {

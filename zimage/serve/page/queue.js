@@ -1,6 +1,6 @@
 // The prompts that wait, each with its step bar and its own Stop. A reload or a failing server only pauses them.
 
-import { draw } from "./api.js";
+import { draw, pngOf } from "./api.js";
 import { $, complain, fromTemplate, show } from "./dom.js";
 import { addPicture } from "./gallery.js";
 import { forget, loadAll, save } from "./storage.js";
@@ -57,9 +57,10 @@ const claim = () => tabs.postMessage({ taken: inState("waiting", "sent").map(({ 
 function start(chosen) {
   for (const job of chosen) setState(job, "waiting");
   claim();
-  chosen.forEach(advance);
+  for (let slot = 0; slot < SENT_AT_ONCE; slot++) advance();
 }
 
+// Sends the first job that waits, if there is room for it.
 async function advance() {
   const [job] = inState("waiting");
   if (inState("sent").length === SENT_AT_ONCE || !job) return;
@@ -85,7 +86,7 @@ async function run(job) {
       const which = count > 1 ? `Picture ${event.picture + 1} of ${count}, step` : "Step";
       card.querySelector(".state").textContent = `${which} ${event.step} of ${event.steps}`;
     } else if (event.type === "preview") {
-      show(card.querySelector("img"), new Blob([Uint8Array.from(atob(event.png), (letter) => letter.charCodeAt(0))]));
+      show(card.querySelector("img"), pngOf(event.png));
     } else {
       addPicture(event);
       left -= 1;
@@ -108,6 +109,7 @@ $("resume").onclick = () => {
   complain(null);
   start(inState("paused"));
 };
+// A message lists the jobs that another tab has taken, or is empty when a new tab asks for that list.
 tabs.onmessage = ({ data: { taken } }) => {
   if (taken) inState("paused").filter(({ key }) => taken.includes(key)).forEach(remove);
   else claim();
