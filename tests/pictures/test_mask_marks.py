@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 from tiny import box_mask, photo
 
 from zimage.errors import InputError
@@ -65,8 +65,17 @@ def test_white_and_holes_need_no_flag(make, box):
         erased(photo(*SIZE, seed=1), BACKGROUND),
         painted("white", box_mask(SIZE, (0, 0, 60, 90))),
         erased(SUBJECT, box_mask(SIZE, (0, 0, 30, 30))),
+        erased(SUBJECT.filter(ImageFilter.BoxBlur(6)), box_mask(SIZE, (0, 0, 1, 1))),
     ],
-    ids=["black", "translucent", "palette", "another photo's cut-out", "half white", "white on black with a hole"],
+    ids=[
+        "black",
+        "translucent",
+        "palette",
+        "another photo's cut-out",
+        "half white",
+        "white on black with a hole",
+        "soft",
+    ],
 )
 def test_what_could_mean_either_part_is_refused_until_the_flag_says_which(mask):
     with pytest.raises(InputError, match="`mask_marks=opaque` or `mask_marks=clear`"):
@@ -114,6 +123,7 @@ def test_white_leaves_out_what_is_clear_and_what_is_dark():
         (Image.new("L", SIZE), None, "has no white"),
         (painted("blue", SUBJECT), "white", "has no white"),
         (SUBJECT, "clear", "has no clear part"),
+        (SUBJECT, "opaque", "has no clear part"),
         (Image.new("RGBA", SIZE), "opaque", "is clear all over"),
         (Image.new("RGBA", SIZE), None, "is clear all over"),
     ],

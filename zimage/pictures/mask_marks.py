@@ -17,11 +17,6 @@ PURE_SHARE, PURE_LEVELS = 0.97, 16
 MAX_STRAY_SHARE = 0.01
 # A cut-out is compared with its photo at this size, where they may differ by so many levels on average.
 COMPARED_SIDE, MAX_DIFFERENCE = 128, 4
-NOTHING_MARKED = {
-    "white": "has no white and no hole, so it would change nothing; paint the part to redraw white",
-    "clear": "has no clear part, so `mask_marks=clear` would change nothing; erase the part to redraw",
-    "opaque": "is clear all over; paint the part to redraw, or give `mask_marks=clear` to redraw it all",
-}
 
 
 class MarkedMask(NamedTuple):
@@ -43,9 +38,13 @@ def read_mask(mask: InputImage, photo: InputImage, marks: str | None) -> MarkedM
             f"{name} has a painted part and a clear part, and either could be the one to repaint; "
             "say which with `mask_marks=opaque` or `mask_marks=clear`"
         )
-    grey = _marked_part(layer, marks)
+    if layer.mode == "L" and marks != "white":
+        raise InputError(f"{name} has no clear part, which `mask_marks={marks}` needs; try `mask_marks=white`")
+    grey = layer if layer.mode == "L" else _marked_part(layer, marks)
     if cast(int, grey.getextrema()[1]) < 128:
-        raise InputError(f"{name} {NOTHING_MARKED[marks]}")
+        if marks == "opaque":
+            raise InputError(f"{name} is clear all over; paint the part to redraw, or give `mask_marks=clear`")
+        raise InputError(f"{name} has no white and no hole, so it would change nothing; paint the part to redraw white")
     marked = mask if grey is layer else replace(mask, pixels=grey)
     return MarkedMask(marked, marks, is_own and _has_clear_background(layer))
 
@@ -61,8 +60,6 @@ def edge_of(values: np.ndarray) -> np.ndarray:
 
 
 def _marked_part(layer: Image.Image, marks: str) -> Image.Image:
-    if layer.mode == "L":
-        return layer if marks == "white" else Image.new("L", layer.size, 255 if marks == "opaque" else 0)
     alpha = layer.getchannel("A")
     if marks == "clear":
         return ImageOps.invert(alpha)
@@ -85,9 +82,12 @@ def _plain_marks(layer: Image.Image) -> str | None:
     clear_edge = edge_of(clear).mean()
     if white > PURE_SHARE and clear_edge > MIN_LAYER_EDGE:
         return "opaque"
-    is_white_on_black = black and white and black + white > PURE_SHARE
-    if is_white_on_black:
-        return "white" if clear.mean() < MAX_STRAY_SHARE else None
+    if black and white:
+        is_pure, is_stray = black + white > PURE_SHARE, clear.mean() < MAX_STRAY_SHARE
+        if is_pure and is_stray:
+            return "white"
+        if is_pure or is_stray:  # It may be white on black, softly brushed or with a part erased.
+            return None
     return "clear" if clear.any() and clear_edge < MAX_HOLE_EDGE else None
 
 
