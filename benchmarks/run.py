@@ -4,7 +4,8 @@
     python benchmarks/run.py FOLDER -o benchmarks/results.json
     python scripts/performance_doc.py
 
-Sections can be named with --only, and some need no FOLDER. The comparisons with ComfyUI need comfy-kitchen.
+Sections can be named with --only, and some need no FOLDER. The comparisons with ComfyUI need comfy-kitchen, and
+"hosts" also needs its checkout in COMFYUI_FOLDER.
 """
 
 import argparse
@@ -18,9 +19,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import attention
 import engine
+import hosts
 import loras
 import older_cards
 import peers
+import pictures
 import quantized
 import small_cards
 import startup
@@ -44,6 +47,8 @@ SECTIONS = {
     "loras": loras.measure,
     "throughput": throughput.measure,
     "peers": peers.measure,
+    "hosts": hosts.measure,
+    "pictures": pictures.measure,
 }
 
 
@@ -54,7 +59,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--resume", action="store_true", help="add these sections to the output's")
     args = parser.parse_args()
-    if args.folder is None and set(args.only) & {"startup", "files", "small_cards", "loras", "peers"}:
+    if args.folder is None and set(args.only) & {"startup", "files", "small_cards", "loras", "peers", "hosts"}:
         parser.error("these sections need the folder that scripts/random_checkpoint.py wrote")
 
     results = {
