@@ -145,6 +145,8 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 def home_expanded(path: str | Path) -> Path:
     """As in a shell, `~name` stays as it is if there is no such user."""
+    if "\0" in str(path):
+        raise InputError(f"{str(path)[:40]!r} has a null character, which no path may have; remove it")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises)
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import csv
 import json
+import struct
 
 import gguf
 import numpy as np
 import pytest
 import tiny
 import torch
+from comfyui_graphs import TWO_PASSES, graph, picture
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
@@ -17,10 +19,12 @@ from zimage import ZImageError
 from zimage.batch.prompt_files import read_prompts
 from zimage.checkpoint.containers.headers import read_header
 from zimage.checkpoint.lora.reading import from_tensors
+from zimage.cli import defaults
 from zimage.cli.from_picture import Flags, from_picture
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import MODEL_KEYS, info_entries, read_metadata, request_of
 from zimage.request.dialects import FIELDS
+from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 
 seeded = settings(
@@ -123,10 +127,71 @@ def test_any_record(tmp_path, version, changes):
 @seeded
 @given(st.text(), st.integers(0, 2**63))
 def test_a_record_reads_back(tmp_path, suffix, prompt, seed):
-    record, picture = RECORD | {"prompt": prompt, "seed": seed}, Image.new("RGB", (1, 1))
-    picture.info = info_entries(record)
-    (path := tmp_path / "a").write_bytes(Encoding(suffix).encode(picture))
+    record, image = RECORD | {"prompt": prompt, "seed": seed}, Image.new("RGB", (1, 1))
+    image.info = info_entries(record)
+    (path := tmp_path / "a").write_bytes(Encoding(suffix).encode(image))
     assert request_of(read_metadata(path).record) == request_of(record)
+
+
+WIRES = st.tuples(st.sampled_from(sorted(TWO_PASSES)), st.integers(0, 1)).map(list)
+INPUTS = sorted((key, name) for key, each in TWO_PASSES.items() for name in each["inputs"])
+
+
+def draws_or_refuses(path):
+    """A message may name no exception, and must be text that a server can send."""
+    try:
+        assert isinstance(from_picture(path, Flags(spec=ModelSpec(model="demo")))[0], Request)
+    except ZImageError as error:
+        assert b"Error" not in str(error).encode()
+
+
+@seeded
+@given(st.dictionaries(st.sampled_from(INPUTS), WIRES | VALUES | st.just("\ud800"), min_size=1, max_size=3))
+def test_any_graph(tmp_path, changes):
+    nodes = TWO_PASSES
+    for (key, name), value in changes.items():
+        nodes = graph(nodes, **{key: {name: value}})
+    (path := tmp_path / "a.json").write_text(json.dumps(nodes))
+    draws_or_refuses(path)
+
+
+TEXTS = [
+    'a\nSteps: 2, Seed: 1, Size: 16x16, Hires resize: 32x32, Hashes: "a: 1", Civitai resources: [{"type": "lora"}]',
+    'a\nSteps: 2, Sampler: euler, Version: stable-diffusion.cpp, SDCPP: {"sampling": {"custom_sigmas": [1, 0]}}',
+    '{"sui_image_params": {"prompt": "a", "seed": 1, "loras": ["a"], "loraweights": "1"}}',
+]
+
+
+@seeded
+@given(st.sampled_from(TEXTS), EDITS)
+def test_any_text_of_another_tool(tmp_path, text, edits):
+    draws_or_refuses(picture(tmp_path / "a.png", (1, 1), parameters=edited(text.encode(), edits).decode("latin-1")))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('vae = "~\\u0000"', "null character"),
+        (f'models_dir = "{"a" * 300}"', "longer than any path"),
+        (f'model = "{"a" * 300}"', "longer than any path"),
+        ("vae = " + "[\n" * 2000, "nested too deeply"),
+        ("max_vram = 0x" + "f" * 5000, "line 1 has more than"),
+    ],
+    ids=["null", "long folder", "long model", "deep", "long number"],
+)
+def test_a_config_file_of_any_kind_gives_a_message(tmp_path, monkeypatch, text, message):
+    monkeypatch.setattr(defaults, "config_file", lambda: tmp_path / "config.toml")
+    defaults.config_file().write_text(text)
+    with pytest.raises(ZImageError, match=message):
+        defaults.with_defaults(ModelSpec()).located()
+
+
+@pytest.mark.filterwarnings("error")
+def test_damaged_exif_counts_as_none(tmp_path):
+    # Its one entry points to a second directory, which promises an entry and then ends.
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IHHHIIIH", 8, 1, 0x8769, 4, 1, 26, 0, 1)
+    Image.new("RGB", (1, 1)).save(tmp_path / "a.jpg", exif=exif)
+    assert read_metadata(tmp_path / "a.jpg").text is None
 
 
 ROLES = "lora_A.weight lora_B.weight alpha diff diff_b dora_scale lokr_w1 lokr_w2 lokr_w2_a lokr_w2_b hada_w1_a x"

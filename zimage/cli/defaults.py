@@ -4,7 +4,7 @@ import os
 import tomllib
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zimage.errors import InputError
 from zimage.files import home_expanded
@@ -16,6 +16,8 @@ WARM_MINUTES = Number(0, 7 * 24 * 60, "try 10")
 NAMES = (*ModelSpec.settings(), "keep_warm")
 # These describe one model, so they are forgotten when a flag names another.
 OF_THE_MODEL = ("diffusion_model", "llm", "vae", "tokenizer", "variant", "model")
+# For a key such as a.b.c, tomllib's time is quadratic in the length.
+MAX_LINE_CHARACTERS = 2000
 
 
 class Default(NamedTuple):
@@ -70,15 +72,8 @@ def warm_minutes(typed: str | None) -> float:
 
 
 def _from_file(path: Path) -> dict[str, Default]:
-    try:
-        entries = tomllib.loads(path.read_text("utf-8-sig"))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        hint = "; put a Windows path in 'single quotes'" if "\\" in str(error) or "hex" in str(error) else ""
-        raise InputError(f"cannot read {path}: {error}{hint}") from None
     found = {}
-    for key, value in entries.items():
+    for key, value in _entries(path).items():
         name = key.lower().replace("-", "_")
         if name not in NAMES or isinstance(value, dict | list):
             raise InputError(f"{path} sets {shown(key)}, but can give a value only to {', '.join(NAMES)}")
@@ -89,3 +84,20 @@ def _from_file(path: Path) -> dict[str, Default]:
         # A relative path starts at the file, so that it means the same from every folder.
         found[name] = Default(str(beside if is_file and os.path.exists(beside) else value), str(path))
     return found
+
+
+def _entries(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text("utf-8-sig")
+        for number, line in enumerate(text.split("\n"), 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise ValueError(f"line {number} has more than {MAX_LINE_CHARACTERS:,} characters; shorten it")
+        return tomllib.loads(text)
+    except FileNotFoundError:
+        return {}
+    except RecursionError:
+        raise InputError(f"cannot read {path}: a value is nested too deeply; write NAME = VALUE") from None
+    except (OSError, ValueError) as error:
+        is_bad_escape = "\\" in str(error) or "hex" in str(error)
+        hint = "; put a Windows path in 'single quotes'" if is_bad_escape else ""
+        raise InputError(f"cannot read {path}: {error}{hint}") from None

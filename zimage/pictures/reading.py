@@ -77,7 +77,9 @@ def exif_of(image: Image.Image) -> Image.Exif:
     """Damaged EXIF counts as none, as it does in any viewer."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return image.getexif()
+            exif = image.getexif()
+            exif.get_ifd(ExifTags.IFD.Exif)  # Pillow reads this part only when it is asked for, and then keeps it.
+            return exif
     except (OSError, ValueError, SyntaxError, struct.error):
         return Image.Exif()
 

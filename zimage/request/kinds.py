@@ -3,6 +3,7 @@
 `name` is the setting as an error calls it. A front end spells a name in backticks for its own user.
 """
 
+import errno
 import itertools
 import numbers
 import operator
@@ -210,7 +211,13 @@ class File(Kind):
     is_plain = False
 
     def check(self, name: str, value: Any) -> Path:
-        return home_expanded(value)
+        path = home_expanded(value)
+        try:
+            path.stat()
+        except OSError as error:  # A file that is missing may still be found by its name, or be downloaded.
+            if error.errno == errno.ENAMETOOLONG:
+                raise InputError(f"{name} {shown(value)} is longer than any path can be; check it") from None
+        return path
 
     def to_json(self, value: Path) -> str:
         return str(value.absolute())

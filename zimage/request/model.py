@@ -34,6 +34,11 @@ class ModelName(Kind):
     metavar = "HUB_ID|FOLDER|demo"
     is_plain = False
 
+    def check(self, name: str, value: Any) -> Any:
+        if isinstance(value, str | Path):
+            File().check(name, value)
+        return value
+
     def to_json(self, value: str | Path) -> str:
         folder = home_expanded(value)
         return str(folder.absolute() if value != "demo" and folder.is_dir() else value)
