@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 from pathlib import Path
+from threading import current_thread
 from types import SimpleNamespace
 
 import pytest
@@ -31,6 +32,7 @@ from zimage.pictures.other_tools.parameters import parse_parameters
 from zimage.pictures.other_tools.recipe import SAMPLERS_THAT_ADD_NOISE
 from zimage.request.request import Request
 from zimage.sampling.samplers import SAMPLERS
+from zimage.serve import page_routes
 
 FILES = [
     *("diffusion_models/z_image_turbo_bf16.safetensors", "text_encoders/qwen_3_4b.safetensors", "vae/ae.sft"),
@@ -484,7 +486,9 @@ def test_inspect_gives_the_settings_of_a_picture_that_cannot_be_drawn(zimage):
         assert f"prompt    {PROMPT}\nseed      31\n" in zimage("inspect", picture(**texts)).out
 
 
-def test_the_page_gets_the_settings_and_what_they_lack(tmp_path):
+def test_the_page_gets_the_settings_and_what_they_lack_from_another_thread(tmp_path, monkeypatch):
+    threads, read = [], page_routes.recipes_of
+    monkeypatch.setattr(page_routes, "recipes_of", lambda *given: threads.append(current_thread().name) or read(*given))
     nodes = graph(FROM_PHOTO, shift=node("ModelSamplingSD3", model=wire("unet")))
     data = picture(tmp_path / "a.png", prompt=nodes).read_bytes()
     with serving.in_process(serving.demo, gallery=tmp_path / "gallery") as server:
@@ -492,3 +496,4 @@ def test_the_page_gets_the_settings_and_what_they_lack(tmp_path):
         answer = server.http.post("/gallery/settings", files={"image": data}, headers=token).json()
     assert (answer["fields"]["prompt"], answer["fields"]["denoise"]) == (PROMPT, "0.4")
     assert answer["lacking"] == ["a photo (the picture 'photo.png')", "the node 'ModelSamplingSD3'"]
+    assert threads[0].startswith("asyncio_"), "the event loop's own thread would hold up every other request"

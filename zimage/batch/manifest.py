@@ -19,6 +19,8 @@ from zimage.errors import InputError
 
 MANIFEST = "manifest.csv"
 PICTURE = "picture"
+# No spreadsheet has more. Every row is filled up to the widest, so without a limit a small file could become huge.
+MAX_COLUMNS = 16_384
 Entry = Mapping[str, str]
 """The cells that a prompt file gives one picture, by column."""
 
@@ -62,6 +64,8 @@ def _read(folder: BatchFolder) -> Table:
             f"{path} is not a manifest of zimage's, whose first row names a column {PICTURE!r}; "
             "mend that row, move the file, or name another folder"
         )
+    if table.width > MAX_COLUMNS:
+        raise InputError(f"{path} has a row of {table.width:,} cells, and the limit is {MAX_COLUMNS:,}; mend that row")
     if table.rows and not any(folder.is_own_name(table.get(row, PICTURE)) for row in table.rows):
         raise InputError(f"{path} lists none of the pictures that zimage drew here; move it, or name another folder")
     return table

@@ -4,6 +4,7 @@ import csv
 import difflib
 import functools
 import io
+import itertools
 import json
 import re
 import unicodedata
@@ -24,6 +25,8 @@ from zimage.request.seeds import MAX_PICTURES
 
 MAX_BYTES = 64 << 20
 FAULTS_SHOWN = 10
+# The manifest has a cell for every row and column, though each JSON row may name other columns.
+MAX_OTHER_COLUMNS = 1000
 TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 JSON_SEPARATOR = re.compile(r"[\s,]*")
@@ -126,6 +129,7 @@ def _starts_with_header(text: str) -> bool:
     return "prompt" in names and ("\t" in first_line or set(names) <= {*COLUMNS, *REMARKS, ""})
 
 
+@functools.lru_cache(MAX_OTHER_COLUMNS)
 def _column(name: str) -> str:
     """Returns a setting's column, or else the name as it is."""
     column = re.sub(r"[\s-]+", "_", name.strip().lower())
@@ -153,8 +157,8 @@ def _table(path: Path, text: str) -> Iterator[tuple[int, list[tuple[str, Any]]]]
                 if "prompt" not in header:
                     raise InputError("the first row must name the columns, `prompt` among them")
             elif header and any(map(str.strip, cells)):
-                names = header + [""] * (len(cells) - len(header))
-                yield line, [(name, cell) for name, cell in zip(names, cells, strict=False) if cell.strip()]
+                names = itertools.chain(header, itertools.repeat(""))
+                yield line, [(name, cell) for cell, name in zip(cells, names, strict=False) if cell.strip()]
             line = reader.line_num + 1
     except (csv.Error, InputError) as error:
         hint = "; look for a missing or stray quote" if isinstance(error, csv.Error) else ""
@@ -187,12 +191,15 @@ def _json_array(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 def _json_cells(row: Any) -> list[tuple[str, Any]]:
     if not isinstance(row, tuple | str):
         raise InputError('it is not an object such as {"prompt": "a cat"}; write one a line')
-    return [("prompt", row)] if isinstance(row, str) else [(_column(key), v) for key, v in row if v is not None]
+    if isinstance(row, str):
+        return [("prompt", row)]
+    return [(_column(key), value) for key, value in row if value is not None]
 
 
 class _RowReader:
     def __init__(self, folder: Path, base: Request) -> None:
         self.folder, self.base = folder, base
+        self.other_columns: set[str] = set()
         # Only its hash is kept, since the photos of a whole catalogue would not fit in memory.
         self.image = functools.cache(lambda name: InputImage.lazily(folder / home_expanded(name)))
 
@@ -209,6 +216,9 @@ class _RowReader:
             if name in settings:
                 raise InputError(f"{column} is set twice; keep one")
             settings[name] = self._value(column, name, cell.strip() if isinstance(cell, str) else cell)
+        self.other_columns.update(others)
+        if len(self.other_columns) > MAX_OTHER_COLUMNS:
+            raise InputError(f"the file has more than {MAX_OTHER_COLUMNS:,} columns that are not settings; remove some")
         if not settings.get("prompt"):
             raise InputError("it has no prompt")
         filename = settings.pop("filename", None)
@@ -225,7 +235,9 @@ class _RowReader:
 
 def _safe_name(typed: str) -> str:
     """Returns a name that stays in its folder, and that every system allows."""
-    visible = "".join(c if c.isprintable() else "_" for c in unicodedata.normalize("NFC", typed))
+    # Normalising a long run of accents takes quadratic time, and a name of that length is refused anyway.
+    normal = unicodedata.normalize("NFC", typed) if len(typed) < 10 * MAX_NAME_BYTES else typed
+    visible = "".join(c if c.isprintable() else "_" for c in normal)
     name = re.sub(r'[<>:"/\\|?*]', "_", visible).strip(". ")
     if not name or len(name.encode()) > MAX_NAME_BYTES:
         raise InputError(f"the filename {shown(typed)} is empty, or longer than {MAX_NAME_BYTES} bytes")
@@ -249,7 +261,9 @@ def with_seeds(path: Path, rows: list[tuple[int, Row]], first_seed: int, count: 
             row = row._replace(request=replace(row.request, seed=first_seed + index * count), first_seed=first_seed)
         name = Path(row.filename or "unnamed")
         stem, suffix = (name.stem, name.suffix) if name.suffix.lower() in SUFFIXES else (name.name, "")
-        names = [f"{stem}-{n}{suffix}" if row.filename and count > 1 else row.filename for n in range(1, count + 1)]
+        names = [row.filename] * count
+        if row.filename and count > 1:
+            names = [f"{stem}-{number}{suffix}" for number in range(1, count + 1)]
         return [row._replace(request=row.request.nth(n), filename=own) for n, own in enumerate(names)]
 
     numbered = ((line, (index, row)) for index, (line, row) in enumerate(rows))

@@ -25,6 +25,15 @@ class Table:
     delimiter: str = ","
     encoding_was_guessed: bool = False
 
+    def __post_init__(self) -> None:
+        self._indices: dict[str, int] = {}
+        for index, name in enumerate(self.header):
+            self._indices.setdefault(_unescaped(name), index)
+
+    @property
+    def width(self) -> int:
+        return max(map(len, [self.header, *self.rows]))
+
     @staticmethod
     def parse(data: bytes, column: str) -> "Table | None":
         """Returns None unless the first row has this column. Finding it shows which delimiter the file uses."""
@@ -43,15 +52,14 @@ class Table:
         return None
 
     def to_bytes(self) -> bytes:
-        lines = [self.header, *self.rows]
-        width = max(map(len, lines))
+        lines, width = [self.header, *self.rows], self.width
         text = io.StringIO()
         writer = csv.writer(text, delimiter=self.delimiter, quoting=csv.QUOTE_ALL)
         writer.writerows(_padded(line, width) for line in lines)
         return text.getvalue().encode("utf-8-sig", "replace")  # Excel recognises UTF-8 only by its byte order mark.
 
     def get(self, row: Cells, column: str) -> str:
-        index = self._index(column)
+        index = self._indices.get(column)
         return _unescaped(row[index]) if index is not None and index < len(row) else ""
 
     def items(self, row: Cells) -> list[tuple[str, str]]:
@@ -60,11 +68,11 @@ class Table:
         return [(_unescaped(column), _unescaped(cell)) for column, cell in pairs]
 
     def set(self, row: Cells, column: str, value: str) -> None:
-        index = self._index(column)
+        index = self._indices.get(column)
         if index is None:
-            index = max(map(len, [self.header, *self.rows]))
+            index = self._indices[column] = self.width
             self.header = [*_padded(self.header, index), _escaped(column)]
-        row[:] = _padded(row, index + 1)
+        row += [""] * (index + 1 - len(row))
         row[index] = _escaped(value)
 
     def append(self, cells: Mapping[str, str]) -> None:
@@ -72,9 +80,6 @@ class Table:
         for column, value in cells.items():
             self.set(row, column, value)
         self.rows.append(row)
-
-    def _index(self, column: str) -> int | None:
-        return next((index for index, name in enumerate(self.header) if _unescaped(name) == column), None)
 
 
 def _padded(cells: Cells, width: int) -> Cells:

@@ -25,6 +25,8 @@ STRING, ARRAY = 8, 9
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 # ComfyUI-GGUF reshapes some tensors so that blocks divide them, and keeps the shape under this key plus their name.
 TRUE_SHAPE = "comfy.gguf.orig_shape."
+# ggml has 4, and a true shape may have a few more. The product of very many sizes would take quadratic time.
+MAX_AXES = 8
 
 
 class _Cursor:
@@ -91,6 +93,8 @@ def read(file: WeightsFile, stream: BinaryIO) -> tuple[dict[str, Stored], dict[s
     for name, stored_shape, type_number, offset in infos:
         dtype = TYPES.get(type_number, f"type {type_number}")
         shape = tuple(metadata.get(TRUE_SHAPE + name, stored_shape))
+        if max(len(shape), len(stored_shape)) > MAX_AXES:
+            raise ValueError(f"{name} has more than {MAX_AXES} axes")
         if math.prod(shape) != math.prod(stored_shape):
             raise ValueError(f"{name} has two shapes, {list(shape)} and {list(stored_shape)}")
         start = data_start + offset
