@@ -1,10 +1,10 @@
 """Another tool's picture gives its settings, or a message that names what is in the way. Nothing is lost in silence."""
 
+import asyncio
 import json
 import math
 import shlex
 from pathlib import Path
-from threading import current_thread
 from types import SimpleNamespace
 
 import pytest
@@ -29,6 +29,7 @@ from zimage.cli.runs import Drawing
 from zimage.pictures.metadata import make_record, parameters_text
 from zimage.pictures.other_tools import automatic1111
 from zimage.pictures.other_tools.parameters import parse_parameters
+from zimage.pictures.other_tools.reading import recipes_of
 from zimage.pictures.other_tools.recipe import SAMPLERS_THAT_ADD_NOISE
 from zimage.request.request import Request
 from zimage.sampling.samplers import SAMPLERS
@@ -169,6 +170,12 @@ def test_a_photo_is_asked_for_and_keeps_its_size(redraw, large_photo):
         assert redraw(file, "--without", name).settings == without(COMFYUI, "width", "height") | {"steps": 7}
 
 
+def test_an_enlarged_photo_is_not_tiled(redraw, large_photo):
+    start = node("VAEEncode", pixels=wire("photo"), vae=wire("vae"))
+    nodes = graph(TWO_PASSES, photo=FROM_PHOTO["photo"], empty=start)
+    assert redraw(picture(prompt=nodes), "-i", "photo.jpg").settings["hires_tile"] == 0
+
+
 def test_a_control_net(redraw, large_photo):
     measured = graph(
         CONTROLLED,
@@ -195,6 +202,7 @@ REFUSED = {
     ),
     "ModelSamplingSD3": (graph(shift=node("ModelSamplingSD3", model=wire("unet"), shift=9)), {"shift": 3}),
     "OtherSampler": (graph(sampler=node("OtherSampler", **SAMPLING, **SCHEDULE, seed=31)), {}),
+    "OtherEncoder": (graph(text=node("OtherEncoder", clip=wire("clip"), prompt=PROMPT)), {}),
     "OtherSaver": (graph(save=node("OtherSaver", images=wire("decode"))), {}),
     "ConditioningZeroOut": (graph(sampler={"cfg": 2}), {"guidance": 1}),
     "batch_size": (graph(empty={"batch_size": 4}), {}),
@@ -487,8 +495,12 @@ def test_inspect_gives_the_settings_of_a_picture_that_cannot_be_drawn(zimage):
 
 
 def test_the_page_gets_the_settings_and_what_they_lack_from_another_thread(tmp_path, monkeypatch):
-    threads, read = [], page_routes.recipes_of
-    monkeypatch.setattr(page_routes, "recipes_of", lambda *given: threads.append(current_thread().name) or read(*given))
+    def read_off_the_event_loop(*given):
+        with pytest.raises(RuntimeError, match="no running event loop"):
+            asyncio.get_running_loop()
+        return recipes_of(*given)
+
+    monkeypatch.setattr(page_routes, "recipes_of", read_off_the_event_loop)
     nodes = graph(FROM_PHOTO, shift=node("ModelSamplingSD3", model=wire("unet")))
     data = picture(tmp_path / "a.png", prompt=nodes).read_bytes()
     with serving.in_process(serving.demo, gallery=tmp_path / "gallery") as server:
@@ -496,4 +508,3 @@ def test_the_page_gets_the_settings_and_what_they_lack_from_another_thread(tmp_p
         answer = server.http.post("/gallery/settings", files={"image": data}, headers=token).json()
     assert (answer["fields"]["prompt"], answer["fields"]["denoise"]) == (PROMPT, "0.4")
     assert answer["lacking"] == ["a photo (the picture 'photo.png')", "the node 'ModelSamplingSD3'"]
-    assert threads[0].startswith("asyncio_"), "the event loop's own thread would hold up every other request"

@@ -9,6 +9,7 @@ from zimage.cli.defaults import with_defaults
 from zimage.cli.from_picture.flags import Flags, asking_for, dropped_settings, is_default_file, plain, with_files
 from zimage.errors import InputError
 from zimage.notices import tell
+from zimage.pictures.metadata import IMAGE_SETTINGS
 from zimage.pictures.other_tools.comfyui import reading as comfyui
 from zimage.pictures.other_tools.recipe import Recipe
 from zimage.pictures.reading import decode
@@ -37,7 +38,8 @@ def from_recipes(path: Path, recipes: list[Recipe], flags: Flags) -> tuple[Reque
         faults.append(asking_for(path, missing))
     if refused := {name: each.description for name, each in recipe.refused.items() if not flags.gives(each.setting)}:
         faults.append(_refusal(path, refused))
-    if faults and recipe.tool == comfyui.TOOL and (refused or recipe.needed.keys() - {"init_image", "control_image"}):
+    needs_other_nodes = refused or recipe.needed.keys() - set(IMAGE_SETTINGS)
+    if faults and needs_other_nodes and recipe.tool == comfyui.TOOL:
         faults.append(OUR_NODE)
     if faults:
         raise InputError("\n".join(faults))
@@ -98,6 +100,7 @@ def _after_without(recipe: Recipe, recipes: list[Recipe], flags: Flags) -> Recip
 
 
 def _is_settled(setting: str, flags: Flags) -> bool:
+    """Returns whether a flag gives the setting, or another that takes its place."""
     return flags.gives(setting) or any(flags.gives(other) for other in REPLACES if setting in REPLACES[other])
 
 
@@ -144,10 +147,10 @@ def _tell_of_replaced_loras(recipe: Recipe, flags: Flags) -> None:
 
 def _size_of_picture(recipe: Recipe, flags: Flags) -> dict[str, Any]:
     """ComfyUI draws at a picture's own size, where zimage would shrink a large one."""
-    picture = flags.request.images.get(recipe.size_from or "")
-    if picture is None or flags.gives("width") or flags.gives("height"):
+    setting, images = recipe.size_from, flags.request.images
+    if setting is None or setting not in images or flags.gives("width") or flags.gives("height"):
         return {}
-    width, height = (comfyui.whole_latents(side) for side in decode(recipe.size_from or "", picture).image.size)
+    width, height = map(comfyui.whole_latents, decode(setting, images[setting]).image.size)
     recipe.check_sides(width, height)
     return {"width": width, "height": height}
 

@@ -76,9 +76,9 @@ def _draw_the_same(recipe: Recipe, other: Recipe, output: Node) -> bool:
 
 
 def _samplers(trail: list[Node]) -> list[Node]:
-    unknown = [node for node in trail if node.job is None]
+    """An unknown node counts as a sampler if it takes a `latent_image`. Where none does, having `steps` is enough."""
     samplers = [node for node in trail if node.job == Job.SAMPLER or (not node.job and "latent_image" in node.inputs)]
-    return samplers or [node for node in unknown if "steps" in node.inputs][:1]
+    return samplers or [node for node in trail if not node.job and "steps" in node.inputs][:1]
 
 
 def _read_trail(translator: Translator, trail: list[Node], samplers: list[Node]) -> Recipe:
@@ -121,7 +121,9 @@ def _read_start(translator: Translator, nodes: list[Node], control_loader: Node 
 def _read_size(translator: Translator, latent: Node, control_loader: Node | None) -> None:
     recipe, graph = translator.recipe, translator.graph
     width, height = (graph.past_switches(latent.inputs.get(side)) for side in ("width", "height"))
-    if control_loader and is_wire(width) and [width[1], height] == [0, [width[0], 1]]:
+    # GetImageSize has the width as its output 0, and the height as its output 1.
+    from_one_node = is_wire(width) and width[1] == 0 and height == [width[0], 1]
+    if control_loader and from_one_node:
         [measuring] = graph.trail(width)
         is_measured = measuring.job == Job.PICTURE_SIZE and translator.accepts(measuring, Job.PICTURE_SIZE)
         if is_measured and translator.loaded_picture(measuring.inputs.get("image")) is control_loader:
@@ -167,6 +169,7 @@ def _scale_of(translator: Translator, node: Node, earlier_scale: float) -> float
 
 
 def _positive(number: Any) -> float:
+    """Returns 0 for anything that cannot be a scale or a side."""
     return number if isinstance(number, int | float) and 0.001 < number < 1e6 else 0
 
 
@@ -181,7 +184,8 @@ def _read_second_sampler(translator: Translator, sampler: Node) -> None:
             first.settings[hires_name] = second.settings[name]
         else:
             first.need(hires_name, second.needed[name])
-
+    if first.size_from == "init_image":
+        first.set("hires_tile", 0)  # We would refine a large photo in tiles, which ComfyUI does not.
     for name in SHARED_SETTINGS:
         if _described(second, name) != _described(first, name):
             first.refuse(f"second {name}", f"another `{name}` in the second pass: {_described(second, name)[:200]}")

@@ -24,6 +24,7 @@ PARTS = {
     "sigmas": {"model": "model_of_sigmas", "scheduler": "scheduler", "steps": "steps", "denoise": "denoise"},
 }
 SETTINGS = {"steps": "steps", "cfg": "guidance", "sampler_name": "sampler", "scheduler": "scheduler"}
+TEXT_INPUTS = ("text", "prompt", "user_prompt")
 MODEL_PATCHES = (Job.LORA, Job.SHIFT, Job.SPEED, Job.CONTROL)
 # ComfyUI has this shift for the base model too.
 DEFAULT_SHIFT = 3
@@ -114,25 +115,30 @@ def _read_loras(translator: Translator, node: Node) -> None:
 
 
 def _read_prompt(translator: Translator, setting: str, wire: Any, model_nodes: set[Node]) -> None:
+    """An unknown encoder is refused, but a text with a usual name is still read."""
     recipe = translator.recipe
     own_input = "positive" if setting == "prompt" else "negative"
-    for node in translator.graph.trail(wire, "conditioning", own_input):
+    nodes = translator.graph.trail(wire, "conditioning", own_input)
+    for node in nodes:
         if node.job == Job.NO_PROMPT and setting == "negative_prompt":
             # What lies behind it is the positive prompt, which must not become the negative one.
             recipe.refuse(node.kind, f"{node}, with a CFG above 1", setting)
             return
-        if not translator.accepts(node, Job.PROMPT):
-            continue
-        text = translator.value_for(setting, node.inputs.get("text"))
-        if text is not None:
-            recipe.set(setting, unescaped(text) if isinstance(text, str) else text)
-        for each in translator.read_file("llm", node.inputs.get("clip"), Job.LORA):
-            if each.job == Job.LORA and each not in model_nodes:
-                translator.refuse(each)  # It is a LoRA for the text encoder alone.
-            elif translator.value_or_none(each.inputs.get("type")) in FLUX_TYPES:
-                refuse_field(recipe, "type", each.inputs["type"])
-        return
-    recipe.need(setting, "it does not come from a CLIPTextEncode node")
+        translator.accepts(node, Job.PROMPT)
+    encoder_inputs = nodes[-1].inputs if nodes else {}
+    given = next((encoder_inputs[name] for name in TEXT_INPUTS if name in encoder_inputs), None)
+    text = translator.value_for(setting, given)
+    if text is not None:
+        recipe.set(setting, unescaped(text) if isinstance(text, str) else text)
+    _read_text_encoder(translator, encoder_inputs.get("clip"), model_nodes)
+
+
+def _read_text_encoder(translator: Translator, wire: Any, model_nodes: set[Node]) -> None:
+    for node in translator.read_file("llm", wire, Job.LORA):
+        if node.job == Job.LORA and node not in model_nodes:
+            translator.refuse(node)  # It is a LoRA for the text encoder alone.
+        elif (clip_type := translator.value_or_none(node.inputs.get("type"))) in FLUX_TYPES:
+            refuse_field(translator.recipe, "type", clip_type)
 
 
 def _read_control(translator: Translator, nodes: list[Node]) -> Node | None:
