@@ -118,6 +118,13 @@ def test_other_tools_pictures_are_drawn_again_from_every_kind_of_file(zimage, co
         assert (Path(run.out.strip()).read_bytes(), "differ" in run.err) == (Path("expected.png").read_bytes(), False)
 
 
+def test_only_a_typed_setting_is_said_to_have_no_effect(zimage):
+    """In two steps, ComfyUI's usual scheduler has the sigmas of our default."""
+    generate = ["generate", "--model", "demo", "--from", picture(prompt=graph(sampler={"steps": 2}))]
+    assert "no effect" not in zimage(*generate).err
+    assert "--scheduler has no effect" in zimage(*generate, "--scheduler", "simple").err
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

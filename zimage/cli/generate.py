@@ -133,17 +133,15 @@ def generate(
     loras = lora_folder(spec, lora_model_dir)
     request = replace(with_lora_files(request, loras), prompt=texts[0] if texts else None)
     recorded: Record = {}
+    not_typed: frozenset[str] = frozenset()
     if origin:
         varied = {"prompt"} if prompts else swept_settings(axes)
         flags = Flags(request, replace(spec, models_dir=models_folder(spec)), loras, without or [], varied)
         request, spec, recorded = from_picture(home_expanded(origin), flags)
-    if (
-        spec.control_net
-        and request.mask
-        and request.control_strength is None
-        and not (request.control_image or prompts)
-    ):
-        request = replace(request, control_strength=CONTROL_STRENGTH)  # The ControlNet is there to repaint the mask.
+        not_typed = frozenset(name for name in request.given() if not flags.gives(name))
+    control_net_repaints = spec.control_net and request.mask and not request.control_image and not prompts
+    if control_net_repaints and request.control_strength is None:
+        request = replace(request, control_strength=CONTROL_STRENGTH)
 
     sheet = Sheet(axes) if grid or axes else None
     if prompts:
@@ -156,7 +154,7 @@ def generate(
         encoding = Encoding(suffix or _usual_suffix(rows), not no_metadata)
         inputs = [file, *_inputs([row.request for _, row in rows], spec, origin)]
         file_run = FileRun(file, rows, inputs, request.seed, count, home_expanded(output), encoding, spec, ray)
-        return Drawing(file_run, spec, warm_minutes(keep_warm), sheet, on_ray=bool(ray))
+        return Drawing(file_run, spec, warm_minutes(keep_warm), sheet, on_ray=bool(ray), from_picture=not_typed)
     requests = _requests(request, texts, count, axes, loras)
     spec = _model_for(requests, spec, use_defaults=not origin)
     destination, encoding = _output(output, 1 if axes else len(requests) * count, suffix, not no_metadata)
@@ -164,7 +162,8 @@ def generate(
         refuse_to_replace([destination.path], _inputs(requests, spec, origin))
     if axes and destination.exact:  # The name is the grid's, and the pictures add their seeds to it.
         sheet, destination = Sheet(axes, destination.path), replace(destination, exact=False)
-    return Drawing(PromptRun(requests, count, destination, encoding, recorded), spec, warm_minutes(keep_warm), sheet)
+    prompt_run = PromptRun(requests, count, destination, encoding, recorded)
+    return Drawing(prompt_run, spec, warm_minutes(keep_warm), sheet, from_picture=not_typed)
 
 
 def _requests(request: Request, texts: Sequence[str], count: int, axes: list[Axis], loras: NamedFiles) -> list[Request]:

@@ -14,7 +14,7 @@ from zimage.cli.announcing import announce, open_model
 from zimage.cli.from_picture import notice_other_weights
 from zimage.cli.sweeping import Axis
 from zimage.files import refuse_to_replace
-from zimage.notices import printable, tell
+from zimage.notices import came_from_picture, printable, tell
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record
 from zimage.pictures.reading import check_mask, decode_images
@@ -47,8 +47,11 @@ class Drawing:
     """How long the model is to stay warm."""
     sheet: Sheet | None
     on_ray: bool = False
+    from_picture: frozenset[str] = frozenset()
+    """The settings that `--from` gave, and no flag."""
 
     def run(self, open_engine: OpenEngine) -> None:
+        came_from_picture(self.from_picture)
         paths = self.pictures(open_engine)
         if self.sheet:
             axes, path = self.sheet

@@ -25,7 +25,7 @@ from zimage.engine.resolving import resolve
 from zimage.engine.sample import Overrides
 from zimage.errors import CheckpointError, InputError, NotFiniteError
 from zimage.loading.planning import Plan
-from zimage.notices import tell, tell_once
+from zimage.notices import tell, tell_of_no_effect, tell_once
 from zimage.pictures.metadata import Record, make_record
 from zimage.request.model import PLACEMENT_SETTINGS, ModelSpec
 from zimage.request.request import Request
@@ -80,7 +80,7 @@ class Engine:
         if check_memory:
             self._model.plan(resolved)
         for notice in resolved.notices:
-            tell_once(notice)
+            tell_of_no_effect(notice)
         return resolved
 
     def generate_many(
