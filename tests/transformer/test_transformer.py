@@ -1,12 +1,16 @@
 """The transformer as a torch module of its own, beside diffusers'."""
 
+import threading
+import time
+
 import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
 from tiny import DEVICES, psnr
 
-from zimage import Transformer
+from zimage import Transformer, devices
+from zimage.checkpoint import reader
 from zimage.devices import GIB
 from zimage.errors import CheckpointError, InputError
 
@@ -73,6 +77,35 @@ def test_streaming_and_loras_together(reference, tmp_path, device):
         assert torch.equal(flat(roomy(*inputs())), plain) == (not strengths)
     assert small.plan.streamed
     assert small.resident_bytes < roomy.resident_bytes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_host_can_take_memory_back_and_return_it(reference, device):
+    module = Transformer.from_tensors(reference.transformer.state_dict(), device=device)
+    expected, whole = flat(module(*inputs())), module.resident_bytes
+    module.release(1)
+    assert 0 < whole - module.resident_bytes <= module.footprint.largest_layer
+    assert torch.equal(flat(module(*inputs())), expected)
+    module.fit(whole, GIB)
+    assert (module.resident_bytes, module.plan.streamed) == (whole, frozenset())
+    assert torch.equal(flat(module(*inputs())), expected)
+
+
+def test_on_a_full_card_the_weights_are_converted_one_run_at_a_time(reference, monkeypatch):
+    module = Transformer.from_tensors(reference.transformer.state_dict(), device="cpu", quant="int8")
+    converting, counts, pass_rows = set(), [], reader._ThreadState.pass_rows
+
+    def counted(*arguments):
+        converting.add(threading.current_thread())
+        time.sleep(0.002)
+        counts.append(len(converting))
+        pass_rows(*arguments)
+        converting.remove(threading.current_thread())
+
+    monkeypatch.setattr(reader._ThreadState, "pass_rows", counted)
+    monkeypatch.setattr(devices, "capacity", lambda _: module.footprint.total + 2 * reader.CONVERSION_BYTES - 1)
+    module.fit(module.footprint.total, 0)
+    assert set(counts) == {1}
 
 
 def test_to_another_type_and_back_loses_nothing(reference):

@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from zimage import devices
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, OpenFile, Stored, dense_rows
 from zimage.model.projections import PackedRows
 
@@ -17,6 +18,8 @@ THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20
 # The values in a run of rows that has to be converted. It is small, since each thread holds a few copies of one.
 CONVERTED_VALUES = 4 << 20
+# What one conversion may take on the device: its copies of a run in FP32, a workspace, and the allocator's rounding.
+CONVERSION_BYTES = 256 << 20
 # A multiple of this many rows is a whole number of blocks in every format.
 BLOCK_ROWS = 256
 # A function that receives a run of rows: which rows they are, and their data.
@@ -93,11 +96,14 @@ class _ThreadState:
 class Reader:
     """Tensors are filled in the background, and are complete when the `with` block ends.
 
-    Main memory holds one buffer for each thread, whatever the model's size.
+    Main memory holds one buffer for each thread, whatever the model's size. `incoming_bytes` is what the new weights
+    will take on the device. Only so many runs are converted at once as fit beside them.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, incoming_bytes: float = 0) -> None:
         self.device = device
+        conversions = min(THREADS, (devices.capacity(device) - incoming_bytes) / CONVERSION_BYTES)
+        self.converting = threading.Semaphore(max(1, int(conversions)))
         self.pool = _threads(os.getpid())  # A forked process does not inherit its parent's threads.
         self.jobs: list[Future[None]] = []
         self.states: dict[int, _ThreadState] = {}
@@ -138,7 +144,11 @@ class Reader:
         height = part.count // width
         step = max(1, CONVERTED_VALUES // (width * BLOCK_ROWS)) * BLOCK_ROWS
         for first in range(0, height, step):
-            self._submit(_ThreadState.pass_rows, take, part, slice(first, min(first + step, height)), width)
+            self._submit(self._convert, take, part, slice(first, min(first + step, height)), width)
+
+    def _convert(self, state: _ThreadState, take: Take, part: Stored, rows: slice, width: int) -> None:
+        with self.converting:
+            state.pass_rows(take, part, rows, width)
 
     def _expand(self, part: Stored, dense: Tensor) -> None:
         def take(rows: slice, run: PackedRows | Tensor) -> None:

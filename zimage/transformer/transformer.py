@@ -194,13 +194,19 @@ class Transformer(torch.nn.Module):
 
     # The weights
 
-    def fit(self, weight_bytes: float, spare_bytes: float, may_pin: bool = True) -> None:
+    def fit(self, weight_bytes: float, spare_bytes: float) -> None:
         """Keeps at most so many bytes of weights on the device. From then on the caller decides, until `unload`."""
-        host_bytes = devices.capacity(torch.device("cpu")) if may_pin else 0
+        host_bytes = devices.capacity(torch.device("cpu"))
         plan = plan_blocks(self.footprint, weight_bytes, spare_bytes, self.device, host_bytes)
         with devices.working(self.device, "loading the transformer", "free some memory, or try `quant=int8`"):
             self.follow(plan)
         self._planned_tokens = math.inf
+
+    def release(self, size: float) -> None:
+        """Frees at least so many bytes, if its blocks hold them. It reads and pins nothing, so it is quick."""
+        if self._weights:
+            self.graphs.clear()
+            self.plan = replace(self.plan, streamed=self.plan.streamed | self._weights.release(size))
 
     def must_move(self, plan: BlockPlan) -> bool:
         return not self._weights or bool(self._weights.moves(plan))
@@ -209,8 +215,10 @@ class Transformer(torch.nn.Module):
         """Reads the blocks whose home changes, and no others."""
         if not self._weights:
             sources = kernel_sources(OWN_OPS, self._stored_modes, self.quant, self.precision, self.device)
+            sizes = self.footprint
+            incoming = sizes.total - sum(sizes.layers[name] for name in plan.streamed)
             try:
-                with Reader(self.device) as reader, compiling_in_background(self.device, sources):
+                with Reader(self.device, incoming) as reader, compiling_in_background(self.device, sources):
                     self.read(plan, reader)
             except BaseException:
                 self.unload()

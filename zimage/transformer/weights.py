@@ -73,6 +73,16 @@ class LoadedWeights:
         if self.blocks.not_pinnable:
             tell_once(NOT_PINNED)
 
+    def release(self, size: float) -> set[str]:
+        """Sends blocks back to their file until so many bytes are free, and returns their names."""
+        released = set()
+        for block in reversed(self.blocks):
+            if size > 0 and block.home == Home.DEVICE:
+                block.release()
+                released.add(block.name)
+                size -= block.size
+        return released
+
     def merge(self, loras: ActiveLoras) -> None:
         if self.prefetcher:
             self.prefetcher.forget()

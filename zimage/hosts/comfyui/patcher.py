@@ -11,6 +11,7 @@ import torch
 from zimage.hosts.comfyui import patches
 from zimage.hosts.comfyui.diffusion_model import DiffusionModel, transformer_of
 from zimage.hosts.guest import as_loras, tell_if_no_kernels
+from zimage.loading.merging import ActiveLoras
 from zimage.request.model import ModelSpec
 
 # While the sampler has this patcher in the place of the stock one, it finds these of the stock one's on it.
@@ -51,14 +52,13 @@ class Patcher(comfy.model_patcher.ModelPatcher):
         model.device, model.current_patcher = stock.offload_device, None
         super().__init__(model, stock.load_device, stock.offload_device, self.transformer.footprint.total)
         self.choices = spec, dtype, stock.load_device
+        self.loras: ActiveLoras = ()
         self.loras_uuid: object = None
 
     def follow(self, stock: Any) -> None:
         """Takes on the LoRAs and the other patches of the model that a sampler was given."""
         if stock.patches_uuid != self.loras_uuid:
-            loras = as_loras(patches.changes_of(stock.patches), self.transformer.part)
-            self.loras_uuid = None
-            self.transformer.use_loras(loras)
+            self.loras = as_loras(patches.changes_of(stock.patches), self.transformer.part)
             self.loras_uuid = stock.patches_uuid
         if stock.loaded_size():
             unload_stock(stock)
@@ -75,17 +75,18 @@ class Patcher(comfy.model_patcher.ModelPatcher):
         return self.transformer.resident_bytes
 
     def partially_load(self, device_to: Any, extra_memory: float = 0, force_patch_weights: bool = False) -> int:
+        """ComfyUI calls this before each sampling, once it has made room. Merging the LoRAs needs some of that room."""
         before = self.loaded_size()
         self.patch_model(load_weights=False)
+        self.transformer.use_loras(self.loras)
         spare = memory.get_free_memory(device_to) + before - self.model_size()
         self.transformer.fit(before + extra_memory, spare)
         self.model.device = device_to
         return self.loaded_size() - before
 
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, force_patch_weights: bool = False) -> int:
-        """The blocks that leave are not pinned, since they come back before the next step."""
         before = self.loaded_size()
-        self.transformer.fit(before - memory_to_free, 0, may_pin=self.transformer.plan.pinned)
+        self.transformer.release(memory_to_free)
         return before - self.loaded_size()
 
     def detach(self, unpatch_all: bool = True) -> Any:
