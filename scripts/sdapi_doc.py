@@ -7,6 +7,7 @@ from pathlib import Path
 
 from performance_doc import ROOT, filled, table
 
+from zimage.request.dialects import MENTION, Dialect
 from zimage.serve.sdapi.fields import FIELDS, OPTIONS, Honoured, NoEffect, Only, Rule
 
 PAGE = ROOT / "docs/automatic1111-api.md"
@@ -14,7 +15,8 @@ PAGE = ROOT / "docs/automatic1111-api.md"
 
 def _meaning(rule: Rule) -> str:
     if isinstance(rule, Honoured):
-        return f"Honoured. {rule.meaning}".strip()
+        meaning = MENTION.sub(lambda mention: f"`{Dialect.FLAGS.respell(mention[0])}`", rule.meaning)
+        return f"Honoured. {meaning}".strip()
     if isinstance(rule, NoEffect):
         return f"No effect. {rule.reason}"
     if not isinstance(rule, Only):

@@ -45,6 +45,9 @@ def belongings(tmp_path_factory):
         tiny.photo(200, 150).save(path / name)
     for name in ("hat.png", "face.png"):
         box_mask((200, 150), (20, 20, 90, 70)).save(path / name)
+    cut_out = tiny.photo(200, 150)
+    cut_out.putalpha(box_mask((200, 150), (20, 20, 90, 70)).convert("L"))
+    cut_out.save(path / "cut-out.png")
     (path / "prompts.txt").write_text("a cat\na dog\n")
     (path / "prompts.csv").write_text(blocks("batches", "csv")[0])
     return path
