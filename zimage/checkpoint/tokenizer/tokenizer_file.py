@@ -27,9 +27,9 @@ ADDED_TOKENS = [
 def read_tokenizer(path: Path) -> Callable[[str], list[int]]:
     if path.name == "vocab.json":
         # Importing transformers takes seconds, so it is left for the layout that needs it.
-        from transformers import Qwen2Tokenizer
+        from transformers import Qwen2TokenizerFast
 
-        tokenizer = Qwen2Tokenizer.from_pretrained(path.parent, local_files_only=True).backend_tokenizer
+        tokenizer = Qwen2TokenizerFast.from_pretrained(path.parent, local_files_only=True).backend_tokenizer
         if tokenizer.token_to_id("<|im_start|>") is None and tokenizer.get_vocab_size(False) == QWEN_VOCABULARY:
             tokenizer.add_tokens(ADDED_TOKENS)
     else:
