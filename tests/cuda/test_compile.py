@@ -1,6 +1,8 @@
 """What can be checked of the kernels with no GPU."""
 
 import ctypes
+import hashlib
+import inspect
 import itertools
 import random
 import re
@@ -75,10 +77,15 @@ def test_every_variant_is_compiled_and_every_file_for_every_card():
 
 @needs_nvrtc
 @pytest.mark.parametrize(("source", "sm"), COMPILATIONS, ids=str)
-def test_it_compiles_cleanly(source, sm, monkeypatch):
+def test_it_compiles_cleanly(source, sm, monkeypatch, cache):
+    """The compiler's report is kept in pytest's cache, until a kernel, NVRTC or our call of it changes."""
     monkeypatch.setattr(compiler, "OPTIONS", [*compiler.OPTIONS, "--no-cache"])  # NVRTC's own cache keeps no report.
-    code, log = compiler.compile_source(source, Target(sm))
-    assert code.startswith(b"\x7fELF")
+    inputs = source, sm, compiler.nvrtc_version(), compiler.sources_digest(), inspect.getsource(compiler)
+    key = f"nvrtc/{hashlib.sha256(repr(inputs).encode()).hexdigest()}"
+    if (log := cache.get(key, None)) is None:
+        code, log = compiler.compile_source(source, Target(sm))
+        assert code.startswith(b"\x7fELF")
+        cache.set(key, log)
     assert may_spill(source, sm) or set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
     assert not re.search("warning|Performance Loss", log), log
 
