@@ -41,7 +41,7 @@ TEXT_ENCODER = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "head_dim": 128,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "rope_theta": 1e6,
     "tie_word_embeddings": True,
 }
 TRANSFORMER = {"axes_lens": [1536, 512, 512]}

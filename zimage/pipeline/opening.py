@@ -67,10 +67,12 @@ def _is_plain_module(value: Any) -> bool:
     """Only its weights are read, so a module with hooks would not do here what it does by itself."""
     if not (isinstance(value, torch.nn.Module) and hasattr(value, "config")):
         return False
-    for attributes in map(vars, value.modules()):
+    for module in value.modules():
+        attributes = vars(module)
         hooks = [*attributes["_forward_hooks"].values(), *attributes["_forward_pre_hooks"].values()]
+        is_replaced = getattr(module.forward, "__func__", None) is not type(module).forward
         # transformers adds hooks of its own, which only collect the hidden states.
-        if "forward" in attributes or any(not str(hook.__module__).startswith("transformers.") for hook in hooks):
+        if is_replaced or any(not str(hook.__module__).startswith("transformers.") for hook in hooks):
             return False
     return True
 
