@@ -5,6 +5,7 @@ its checkout in COMFYUI_FOLDER. They call its loaders and its sampler as its nod
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -46,8 +47,9 @@ def measure(folder: Path) -> dict:
     if not (int8 := folder / "z_image_turbo_int8.safetensors").exists():
         convert = ["convert", "--diffusion-model", folder / "z_image_turbo_bf16.safetensors", "--quant", "int8"]
         subprocess.run([sys.executable, "-m", "zimage", *convert, "-o", int8], cwd=ROOT, check=True)
-    # A user compiles zimage's kernels once for all time, and torch.compile also keeps what it can on disk.
-    for name in ("zimage_int8", "zimage", "diffusers_compiled"):
+    # Kernels and bytecode are compiled once for all time, and torch.compile also keeps what it can on disk.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    for name in ("zimage_int8", "zimage", "diffusers_compiled", "comfyui"):
         measure_one(name, folder)
     results = {}
     for name in RIVALS:

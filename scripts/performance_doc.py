@@ -27,62 +27,60 @@ def conditions(results: dict) -> str:
     )
 
 
+RIVALS = {
+    "zimage_int8": "zimage, INT8",
+    "node_int8": "ComfyUI with our node, INT8",
+    "accelerated_int8": "diffusers with `accelerate`, INT8",
+    "node_int8_as_sm89": "ComfyUI with our node, INT8, on an RTX 40's code",
+    "zimage": "zimage",
+    "node": "ComfyUI with our node",
+    "accelerated": "diffusers with `accelerate`",
+    "diffusers_compiled": "diffusers, blocks compiled",
+    "comfyui_int8_ck_attention": "ComfyUI, INT8 with its INT8 attention",
+    "comfyui_int8": "ComfyUI, INT8 with exact attention",
+    "comfyui_ck_attention": "ComfyUI, with its INT8 attention",
+    "comfyui": "ComfyUI",
+    "diffusers": "diffusers",
+}
+NOT_IN_HEADLINE = ("node_int8_as_sm89", "comfyui_int8", "comfyui_ck_attention")
+
+
 def headline(results: dict) -> str:
-    engine, peers, startup = results["engine"]["1024"], results["peers"], results["startup"]
-    eight = results["eight_bits"]["1024"]
-    rows = [
-        ["zimage, `--quant int8`", {key: eight[f"int8_{key}"] for key in ("step", "picture")}, ""],
-        ["zimage", engine, f"{startup['hub_folder']:.1f} s"],
-        ["diffusers, blocks compiled", peers["compiled"]["1024"], ""],
-        ["diffusers", peers["plain"]["1024"], f"{startup['diffusers']:.1f} s"],
-    ]
-    cells = ([name, f"{1 / times['step']:.1f}", f"{times['picture']:.2f} s", cold] for name, times, cold in rows)
-    return (
-        table(["1024x1024", "it/s", "warm picture", "new process to saved picture"], *cells)
-        + f"\n\n{conditions(results)}"
+    rivals = {title: results["hosts"][name] for name, title in RIVALS.items() if name not in NOT_IN_HEADLINE}
+    rows = (
+        [title, f"{1 / own['1024']:.1f}", f"{own['picture']:.2f} s", f"{own['cold']:.1f} s"]
+        for title, own in sorted(rivals.items(), key=lambda rival: rival[1]["1024"])
     )
+    header = ["1024x1024, 8 steps", "it/s", "warm picture", "new process to saved picture"]
+    return f"{table(header, *rows)}\n\n{conditions(results)}"
 
 
-def targets(results: dict) -> str:
-    large, small, startup = results["engine"]["1024"], results["engine"]["512"], results["startup"]
-    rows = [
-        ("step at 1024x1024, over the floor", large["step"] / large["floor_step"], 1.03),
-        ("step at 512x512, over the floor", small["step"] / small["floor_step"], 1.05),
-        ("warm 1024x1024 picture, over 8 floor steps", large["picture"] / (8 * large["floor_step"]), 1.10),
-        ("new process to saved picture, over diffusers", startup["hub_folder"] / startup["diffusers"], 0.25),
-        ("peak GPU memory at 1024x1024, GiB reserved by torch", large["peak_memory_bytes"] / GIB, 21),
-        ("VAE at 1024x1024, ms", 1000 * results["engine"]["vae"], 35),
-        ("`zimage --help`, over `import torch`", startup["help"] / startup["import_torch"], 0.4),
-        ("a whole run of the demo, over `import torch`", startup["demo"] / startup["import_torch"], 2.5),
-    ]
-    return against_targets(rows)
-
-
-def against_targets(rows: list[tuple[str, float, float]]) -> str:
-    cells = (
-        [name, f"{value:.3f}" if value < 10 else f"{value:.1f}", f"{most:g}" + (" (missed)" if value > most else "")]
-        for name, value, most in rows
+def hosts(results: dict) -> str:
+    rivals = {title: results["hosts"][name] for name, title in RIVALS.items()}
+    rows = (
+        [title, ms(own["512"]), ms(own["1024"]), f"{own['peak_memory_bytes'] / GIB:.1f}"]
+        for title, own in rivals.items()
     )
-    return table(["figure", "measured", "target: at most"], *cells)
+    return table(["program", "ms a step, 512x512", "ms a step, 1024x1024", "peak GiB"], *rows)
+
+
+def pictures(results: dict) -> str:
+    rows = ([name, ms(own["ours"]), ms(own["pillow"])] for name, own in results["pictures"].items())
+    return table(["ms", "zimage", "Pillow"], *rows)
+
+
+def ratios(*rows: tuple[str, float, float]) -> str:
+    """Each row has a title, a time, and the time that it is compared with."""
+    return table(["time of", "ratio"], *([title, f"{time / other:.2f}"] for title, time, other in rows))
 
 
 def older_cards(results: dict) -> str:
     own = results["older_cards"]
-    steps = {side: own[side]["step"] / own[side]["kitchen_floor"] for side in ("1024", "512")}
-    prompts = [row["later_text"] / row["pinned_copy"] for row in results["small_cards"] if row["text_released"]]
-    return against_targets(
-        [
-            ("SM89's step in eight bits at 1024x1024, over the kitchen floor", steps["1024"], 0.85),
-            ("the same at 512x512", steps["512"], 0.9),
-            (
-                "the slowest kernel below, over comfy-kitchen's",
-                max(r["ours"] / r["kitchen"] for r in results["older_kernels"]),
-                0.95,
-            ),
-            ("an FP16 picture, over a BF16 one", own["fp16"] / own["bf16"], 1.15),
-            ("SM75's INT8 picture in FP16, over SM89's in BF16", own["sm75_int8"] / own["sm89_int8"], 2.5),
-            ("a new prompt with the encoder in main memory, over copying its bytes", max(prompts), 1.3),
-        ]
+    return ratios(
+        ("SM89's INT8 step at 1024x1024, over the kitchen floor", own["1024"]["step"], own["1024"]["kitchen_floor"]),
+        ("the same at 512x512", own["512"]["step"], own["512"]["kitchen_floor"]),
+        ("an FP16 picture, over a BF16 one", own["fp16"], own["bf16"]),
+        ("SM75's INT8 picture in FP16, over SM89's in BF16", own["sm75_int8"], own["sm89_int8"]),
     )
 
 
@@ -106,43 +104,27 @@ def attention_errors(results: dict) -> str:
 
 
 def waiting(results: dict) -> str:
-    own, eight, large = results["waiting"], results["eight_bits"]["1024"], results["eight_bits"]["2048"]
-    times = results["attention"]["times"]
-    per_flop = [each["bf16"] / int(tokens) ** 2 for tokens, each in times.items() if 4128 <= int(tokens) <= 4640]
-    return against_targets(
-        [
-            (
-                "a step with `--quant int8 --attention int8`, over the BF16 floor",
-                eight["int8_attention_step"] / eight["floor_step"],
-                0.56,
-            ),
-            (
-                "its picture with `--progressive`, over 8 floor steps",
-                eight["progressive_picture"] / (8 * eight["floor_step"]),
-                0.46,
-            ),
-            (
-                "its 2048x2048 picture, over that with BF16 attention",
-                large["int8_attention_picture"] / large["int8_picture"],
-                0.85,
-            ),
-            (
-                "BF16 attention's time for each FLOP, worst from 4128 to 4640 tokens, over the best",
-                max(per_flop) / min(per_flop),
-                1.07,
-            ),
-            ("50 guided steps with `--cache`, over without", own["guided_cache"] / own["guided"], 0.5),
-            (
-                "a `--keep-warm` command, from start to exit, over a warm picture",
-                own["warm_command"] / own["picture"],
-                1.35,
-            ),
-            (
-                "a masked edit of 12 megapixels from Python, over a plain picture",
-                own["masked_edit"] / own["picture"],
-                1.25,
-            ),
-        ]
+    own = results["waiting"]
+    return ratios(
+        ("a `--keep-warm` command from start to exit, over a warm picture", own["warm_command"], own["picture"]),
+        ("a masked edit of 12 megapixels from Python, over a plain picture", own["masked_edit"], own["picture"]),
+        ("50 guided steps with `--cache`, over without", own["guided_cache"], own["guided"]),
+    )
+
+
+def shortcuts(results: dict) -> str:
+    own, large = results["eight_bits"]["1024"], results["eight_bits"]["2048"]
+    return ratios(
+        (
+            "an INT8 picture with `--progressive`, over without",
+            own["progressive_picture"],
+            own["int8_attention_picture"],
+        ),
+        (
+            "an INT8 2048x2048 picture with `--attention int8`, over without",
+            large["int8_attention_picture"],
+            large["int8_picture"],
+        ),
     )
 
 
@@ -187,9 +169,7 @@ def growth(results: dict) -> str:
         + [f"{row['flop'] / row['warm'] / 1e12:.0f}", f"{row['peak_memory_bytes'] / GIB:.1f}"]
         for row in results["growth"]["rows"]
     )
-    first = max(row["first"] / row["warm"] for row in results["growth"]["rows"])
-    text = table(["size", "prompt tokens", "batch", "first, s", "warm, s", "TFLOP/s", "peak GiB"], *rows)
-    return f"{text}\n\nAt worst a first picture takes {first:.2f} warm ones (target: 1.5)."
+    return table(["size", "prompt tokens", "batch", "first, s", "warm, s", "TFLOP/s", "peak GiB"], *rows)
 
 
 def mixed(results: dict) -> str:

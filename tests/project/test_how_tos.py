@@ -72,6 +72,16 @@ def test_a_page(page, belongings, zimage):
         exec(program.replace(DEFAULT_MODEL, "model"), {"pipe": ZImagePipeline.from_pretrained("model")})
 
 
+def test_the_examples_for_diffusers(belongings, monkeypatch):
+    monkeypatch.chdir(belongings)
+    names = {}
+    for program in blocks("diffusers", "python"):
+        on_a_cpu = program.replace('"cuda"', '"cpu"').replace("bfloat16", "float32")
+        exec(on_a_cpu.replace(DEFAULT_MODEL, "model").replace('cat", ', 'cat", 32, 32, '), names)
+    assert names["pipe"].transformer._zimage.transformer.quant == "int8"
+    assert [each.shape for each in names["directions"]] == [(16, 8, 8), (16, 12, 8)]
+
+
 def test_the_servers_example(zimage):
     with in_process(lambda: ZImagePipeline.from_pretrained("demo")) as server:
         exec(blocks("serving", "python")[0].replace("http://127.0.0.1:8000", server.url), {})
