@@ -13,7 +13,7 @@ from tiny import full_size, paint, psnr
 from zimage import ZImagePipeline, notices, ops
 from zimage.cuda import compiler, launch
 from zimage.cuda.card import card, imitating
-from zimage.engine import Observer, denoiser
+from zimage.engine import Observer
 from zimage.errors import NotEnoughMemoryError
 from zimage.model import PICTURE_OPS
 from zimage.ops.core import autotune
@@ -131,8 +131,8 @@ def test_graphs_give_the_bytes_of_plain_calls_and_stay_bounded(gpu, monkeypatch)
     ("quant", "max_vram", "graphed"), [("int8", None, True), ("int8", 4, False), (None, None, False)]
 )
 def test_a_large_step_is_a_graph_only_in_eight_bits_with_room(folder, monkeypatch, quant, max_vram, graphed):
-    monkeypatch.setattr(denoiser, "LAUNCH_BOUND_WORK", 0)
-    monkeypatch.setattr(denoiser, "ROOM_FOR_LARGE_GRAPHS", 4 << 30)
+    monkeypatch.setattr("zimage.transformer.transformer.LAUNCH_BOUND_WORK", 0)
+    monkeypatch.setattr("zimage.transformer.transformer.ROOM_FOR_LARGE_GRAPHS", 4 << 30)
     pipe = ZImagePipeline.from_pretrained(folder, quant=quant, attention=quant, max_vram=max_vram).to("cuda")
     runner, picture = pipe.engine._model.load(), paint(pipe, **LARGE)
     assert any(key[0][0] is runner.networks.transformer.weights.dit for key in runner.graphs.cache.graphs) == graphed

@@ -91,21 +91,22 @@ def test_a_host_can_take_memory_back_and_return_it(reference, device):
     assert torch.equal(flat(module(*inputs())), expected)
 
 
-def test_on_a_full_card_the_weights_are_converted_one_run_at_a_time(reference, monkeypatch):
+@pytest.mark.parametrize(("spare_threads", "is_full"), [(3, True), (4, False)])
+def test_on_a_full_card_few_threads_convert_the_weights(reference, monkeypatch, spare_threads, is_full):
     module = Transformer.from_tensors(reference.transformer.state_dict(), device="cpu", quant="int8")
-    converting, counts, pass_rows = set(), [], reader._ThreadState.pass_rows
+    threads, pass_rows = set(), reader._ThreadState.pass_rows
 
     def counted(*arguments):
-        converting.add(threading.current_thread())
+        threads.add(threading.current_thread())
         time.sleep(0.002)
-        counts.append(len(converting))
         pass_rows(*arguments)
-        converting.remove(threading.current_thread())
 
     monkeypatch.setattr(reader._ThreadState, "pass_rows", counted)
-    monkeypatch.setattr(devices, "capacity", lambda _: module.footprint.total + 2 * reader.CONVERSION_BYTES - 1)
+    monkeypatch.setattr(reader, "THREADS", 4)
+    monkeypatch.setattr(reader, "THREADS_ON_A_FULL_CARD", 1)
+    monkeypatch.setattr(devices, "capacity", lambda _: module.footprint.total + spare_threads * reader.THREAD_BYTES)
     module.fit(module.footprint.total, 0)
-    assert set(counts) == {1}
+    assert (len(threads) == 1) == is_full
 
 
 def test_to_another_type_and_back_loses_nothing(reference):

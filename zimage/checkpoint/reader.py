@@ -18,8 +18,9 @@ THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20
 # The values in a run of rows that has to be converted. It is small, since each thread holds a few copies of one.
 CONVERTED_VALUES = 4 << 20
-# What one conversion may take on the device: its copies of a run in FP32, a workspace, and the allocator's rounding.
-CONVERSION_BYTES = 256 << 20
+# What a converting thread may take on the device: its copies of a run in FP32, and cuBLAS's handle and workspace.
+THREAD_BYTES = 256 << 20
+THREADS_ON_A_FULL_CARD = min(3, THREADS)
 # A multiple of this many rows is a whole number of blocks in every format.
 BLOCK_ROWS = 256
 # A function that receives a run of rows: which rows they are, and their data.
@@ -30,9 +31,9 @@ _streams = threading.local()
 
 
 @functools.cache
-def _threads(process: int) -> ThreadPoolExecutor:
+def _threads(process: int, count: int) -> ThreadPoolExecutor:
     """All readers share these threads and their streams: cuBLAS keeps a workspace for each pair, and never frees it."""
-    return ThreadPoolExecutor(THREADS, "zimage-reader")
+    return ThreadPoolExecutor(count, "zimage-reader")
 
 
 def _stream(device: torch.device) -> torch.cuda.Stream:
@@ -97,14 +98,15 @@ class Reader:
     """Tensors are filled in the background, and are complete when the `with` block ends.
 
     Main memory holds one buffer for each thread, whatever the model's size. `incoming_bytes` is what the new weights
-    will take on the device. Only so many runs are converted at once as fit beside them.
+    will take on the device. If they leave little room, only a few threads convert.
     """
 
     def __init__(self, device: torch.device, incoming_bytes: float = 0) -> None:
         self.device = device
-        conversions = min(THREADS, (devices.capacity(device) - incoming_bytes) / CONVERSION_BYTES)
-        self.converting = threading.Semaphore(max(1, int(conversions)))
-        self.pool = _threads(os.getpid())  # A forked process does not inherit its parent's threads.
+        # A forked process does not inherit its parent's threads.
+        self.copiers = self.converters = _threads(os.getpid(), THREADS)
+        if devices.capacity(device) - incoming_bytes < THREADS * THREAD_BYTES:
+            self.converters = _threads(os.getpid(), THREADS_ON_A_FULL_CARD)
         self.jobs: list[Future[None]] = []
         self.states: dict[int, _ThreadState] = {}
 
@@ -136,7 +138,7 @@ class Reader:
                 continue
             step = max(1, BUFFER_BYTES // (row_values * FLOAT_TYPES[part.dtype].itemsize))
             for index, run in enumerate(rows.split(step)):
-                self._submit(_ThreadState.fill, run, part, index * step * row_values)
+                self._submit(self.copiers, _ThreadState.fill, run, part, index * step * row_values)
         return tensor
 
     def each_run(self, part: Stored, width: int, take: Take) -> None:
@@ -144,11 +146,8 @@ class Reader:
         height = part.count // width
         step = max(1, CONVERTED_VALUES // (width * BLOCK_ROWS)) * BLOCK_ROWS
         for first in range(0, height, step):
-            self._submit(self._convert, take, part, slice(first, min(first + step, height)), width)
-
-    def _convert(self, state: _ThreadState, take: Take, part: Stored, rows: slice, width: int) -> None:
-        with self.converting:
-            state.pass_rows(take, part, rows, width)
+            rows = slice(first, min(first + step, height))
+            self._submit(self.converters, _ThreadState.pass_rows, take, part, rows, width)
 
     def _expand(self, part: Stored, dense: Tensor) -> None:
         def take(rows: slice, run: PackedRows | Tensor) -> None:
@@ -156,8 +155,8 @@ class Reader:
 
         self.each_run(part, dense[0].numel(), take)
 
-    def _submit(self, job: Callable[..., None], *arguments: object) -> None:
-        self.jobs.append(self.pool.submit(self._run, job, *arguments))
+    def _submit(self, pool: ThreadPoolExecutor, job: Callable[..., None], *arguments: object) -> None:
+        self.jobs.append(pool.submit(self._run, job, *arguments))
         if self.device.type not in ("cpu", "cuda"):  # MPS takes work from one thread at a time.
             self.jobs.pop().result()
 

@@ -20,7 +20,8 @@ STOCK_CLASSES = {
     *(normalization.RMSNorm, Attention),
     *(stock.TimestepEmbedder, stock.FeedForward, stock.ZImageTransformerBlock, stock.FinalLayer),
 }
-SAMPLED_VALUES = 64
+# Each place that is sampled costs a cache miss at every step, so the values come in a few runs.
+SAMPLED_RUNS, RUN_LENGTH = 4, 16
 
 
 class Adapter(NamedTuple):
@@ -126,6 +127,7 @@ def fingerprint(tensors: list[Tensor]) -> object:
     counts = [(id(each), each.dtype, 0 if each.is_inference() else each._version) for each in tensors]
     samples = []
     for tensor in tensors:
-        stride = tensor.numel() // SAMPLED_VALUES | 1
-        samples.append(tensor.as_strided([tensor.numel() // stride], [stride]).cpu())
+        size = tensor.numel()
+        runs, stride = min(SAMPLED_RUNS, size // RUN_LENGTH), max(0, size - RUN_LENGTH) // (SAMPLED_RUNS - 1)
+        samples.append(tensor.as_strided([runs, RUN_LENGTH], [stride, 1]).cpu())
     return counts, torch.cat(samples).view(torch.uint8).numpy().tobytes() if samples else b""
