@@ -232,3 +232,17 @@ def test_a_default_and_its_value_are_the_same_model(first, second, alike):
 def test_a_model_that_cannot_be_opened_leaves_nothing_running(zimage):
     run = zimage("generate", "-p", "a cat", "--model", "demo", "--vae", "absent.sft", "--keep-warm", 5)
     assert (run.code, "absent.sft" in run.err, warm_pid()) == (1, True, None)
+
+
+@pytest.mark.parametrize(
+    ("argument", "is_handed_over"),
+    [
+        *((path, True) for path in ("/dev/shm/model", "/home/me/dev/model", "--model=dev/proc/model")),
+        *((path, False) for path in ("/dev/stdin", "-i/dev/fd/63", "--mask=/proc/self/fd/0")),
+    ],
+)
+def test_only_a_stream_keeps_the_arguments_from_the_warm_process(monkeypatch, argument, is_handed_over):
+    attempts = []
+    monkeypatch.setattr(contact, "connect", lambda: attempts.append(argument))
+    client.hand_over([argument])
+    assert bool(attempts) == is_handed_over

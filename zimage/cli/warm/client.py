@@ -1,6 +1,7 @@
 """The command's side. It imports neither torch nor the parser."""
 
 import os
+import re
 import shutil
 import stat
 import sys
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 MAX_ATTEMPTS = 20
+# A path in /dev or /proc, by itself or after a flag, "=" or ",". /dev/shm holds ordinary files.
+OWN_FILE = re.compile(r"(^(-\w)?|[=,])/(dev(?!/shm/)|proc)/")
 LOST = "error: the warm process ended during this command; run the command again"
 
 
@@ -92,7 +95,7 @@ def _converse(connection: "Connection", message: contact.Message) -> tuple[str, 
 
 def _names_a_stream(argument: str) -> bool:
     """A file such as /dev/stdin is this process's own, and a pipe can be read only once."""
-    if "/dev/" in argument or "/proc/" in argument:
+    if OWN_FILE.search(argument):
         return True
     try:
         return stat.S_ISFIFO(Path(argument.rpartition("=")[2]).stat().st_mode)
