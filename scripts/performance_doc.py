@@ -31,7 +31,7 @@ RIVALS = {
     "zimage_int8": "zimage, INT8",
     "node_int8": "ComfyUI with our node, INT8",
     "accelerated_int8": "diffusers with `accelerate`, INT8",
-    "node_int8_as_sm89": "ComfyUI with our node, INT8, on an RTX 40's code",
+    "node_int8_as_sm89": "ComfyUI with our node, INT8, with our kernels for SM89",
     "zimage": "zimage",
     "node": "ComfyUI with our node",
     "accelerated": "diffusers with `accelerate`",
@@ -42,7 +42,7 @@ RIVALS = {
     "comfyui": "ComfyUI",
     "diffusers": "diffusers",
 }
-NOT_IN_HEADLINE = ("node_int8_as_sm89", "comfyui_int8", "comfyui_ck_attention")
+NOT_IN_HEADLINE = ("node_int8_as_sm89", "comfyui_int8")
 
 
 def headline(results: dict) -> str:

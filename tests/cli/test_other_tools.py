@@ -409,6 +409,7 @@ def test_any_other_field_is_refused_by_name_and_the_way_out_keeps_all_else(redra
         (forge(', Lora hashes: "film: 1"'), "--lora: the prompt has no tag for some"),
         (forge(', Hashes: {"lora:film": "1"}'), "--lora: the prompt has no tag for some"),
         (forge(line=FORGE_LINE.replace("Beta", "KL Optimal")), "--scheduler: Forge's KL Optimal"),
+        (forge(line="Steps: 3, Seed: 1, Sampler: DPM++ 2M, Schedule type: Automatic"), "--scheduler: with a DPM++"),
         (forge(", Hires resize: 96x96"), "--hires: it was enlarged to '96x96'"),
         (cpp(CPP_LINE.replace("discrete", "sgm_uniform")), "--scheduler: zimage does not have"),
         (cpp(sampling={"custom_sigmas": [1, 0.5]}), "stop before 0"),

@@ -72,8 +72,9 @@ def read(parameters: Parameters, table: Table = TABLE, tool: str = TOOL) -> Reci
     if "Size" in fields:
         read_size(fields["Size"], recipe)
     recipe.modules = [fields[label][:MAX_NAME_CHARACTERS] for label in ("Module 1", "Module 2") if fields.get(label)]
-    _read_schedule(fields.get("Schedule type"), "scheduler", recipe)
-    _read_schedule(fields.get("Hires schedule type"), "hires_scheduler", recipe)
+    sampler, schedule = fields.get("Sampler", ""), fields.get("Schedule type")
+    _read_schedule(schedule, sampler, "scheduler", recipe)
+    _read_schedule(fields.get("Hires schedule type"), fields.get("Hires sampler", sampler), "hires_scheduler", recipe)
     # Our hires pass shares these with the first pass.
     for label, first_label in (("Hires CFG Scale", "CFG scale"), ("Hires Shift", "Shift")):
         if label in fields:
@@ -88,8 +89,10 @@ def read(parameters: Parameters, table: Table = TABLE, tool: str = TOOL) -> Reci
     return recipe
 
 
-def _read_schedule(title: str | None, setting: str, recipe: Recipe) -> None:
-    if title in NEARLY_DISCRETE:
+def _read_schedule(title: str | None, sampler: str, setting: str, recipe: Recipe) -> None:
+    if title == "Automatic" and sampler.startswith("DPM++"):
+        recipe.need(setting, "with a DPM++ sampler, Forge's Automatic is Karras or Exponential, which zimage lacks")
+    elif title in NEARLY_DISCRETE:
         recipe.set(setting, "discrete")
         recipe.differ(f"the last digits of its {title} schedule")
     elif title == "KL Optimal":
