@@ -1,5 +1,6 @@
 """Guidance, photos, masks and ControlNets, against diffusers."""
 
+import copy
 import io
 import shutil
 
@@ -9,7 +10,19 @@ import pytest
 import tiny
 import torch
 from PIL import Image, ImageCms
-from tiny import CONTROL_NETS, DEVICES, as_its_authors, box_mask, control_net, paint, photo, psnr, squeezed
+from tiny import (
+    CONTROL_NETS,
+    DEVICES,
+    as_its_authors,
+    box_mask,
+    control_net,
+    make_lora,
+    paint,
+    photo,
+    psnr,
+    spelled,
+    squeezed,
+)
 
 from zimage import ZImagePipeline
 from zimage.errors import CheckpointError, InputError
@@ -305,6 +318,18 @@ def test_control_nets(deep, tmp_path, version, device):
             assert psnr(paint(pipe, **settings), paint(theirs, **settings)) > 80
     assert (psnr(paint(pipe, **settings), paint(theirs, **settings)) > 80) == (version == "1")
     assert psnr(paint(pipe), paint(deep[0])) > 80 > 40 > psnr(paint(pipe, control_image=photo(80, 48)), paint(pipe))
+
+
+def test_a_lora_leaves_the_control_nets_weights_alone(deep, tmp_path):
+    """Both networks have a weight named `modulation.weight`."""
+    net, path = control_net("1", tmp_path / "union")
+    lora = spelled(make_lora(deep[0]), "transformer.{}.lora_{}.weight")
+    theirs = copy.deepcopy(deep[0])
+    theirs.load_lora_weights(dict(lora))
+    theirs = as_kind("ZImageControlNetPipeline", theirs, controlnet=net)
+    pipe = ZImagePipeline.from_pretrained(deep[1], controlnet=path).to("cpu")
+    pipe.load_lora_weights(lora)
+    assert psnr(paint(pipe, control_image=photo(80, 48)), paint(theirs, control_image=photo(80, 48))) > 80
 
 
 def test_a_control_net_that_inpaints(deep, tmp_path):
