@@ -128,6 +128,17 @@ class TestAsALibrary:
         ops.mul(ops.silu(x), x).sum().backward()
         torch.testing.assert_close(x.grad, torch.autograd.grad((torch.nn.functional.silu(x) * x).sum(), x)[0])
 
+    def test_torchs_habits_get_a_message_with_the_shapes(self, device):
+        x = torch.ones(2, 4, 64, 128, dtype=torch.bfloat16, device=device)
+        rows = x[0, 0]
+        for call, shapes in [
+            (lambda: ops.attention(x, x, x), r"\[2, 4, 64, 128\]"),
+            (lambda: ops.linear(rows, rows, rows[:, 0]), r"not \[64\]; add any bias"),
+            (lambda: ops.linear(rows, rows.T), r"\[64, 128\] and the weight \[128, 64\]"),
+        ]:
+            with pytest.raises(InputError, match=shapes):
+                call()
+
     def test_xielu_is_transformers(self, device):
         from transformers.activations import XIELUActivation
 

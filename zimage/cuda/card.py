@@ -13,6 +13,8 @@ from zimage.errors import InputError
 OLDEST_SM = 75
 # The cards that a newer one can imitate, with the most shared memory that a block can have on each.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99}
+# torch multiplies INT8 through hipBLASLt, which AMD builds only for these. The RX 5000 and 6000 are gfx10.
+HIPBLASLT_ARCHITECTURES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 _imitated_sm: int | None = None
 
 
@@ -62,6 +64,11 @@ def imitating(sm: int | None) -> Iterator[None]:
 def is_nvidia(device: torch.device) -> bool:
     """ROCm builds of torch call their devices "cuda" too."""
     return device.type == "cuda" and torch.version.cuda is not None and torch.version.hip is None
+
+
+def has_int8_library(device: torch.device) -> bool:
+    """Returns whether `torch._int_mm` runs on this GPU."""
+    return is_nvidia(device) or torch.cuda.get_device_properties(device).gcnArchName.startswith(HIPBLASLT_ARCHITECTURES)
 
 
 @functools.cache

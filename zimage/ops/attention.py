@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zimage.cuda.card import card, is_nvidia
 from zimage.cuda.launch import kernel, tensor_map
+from zimage.errors import InputError
 from zimage.ops.attention_schedule import SCHEDULE_MACROS, AttentionSchedule, Cut, Durations, assign
 from zimage.ops.attention_work import UNIT_QUERIES, Work
 from zimage.ops.core.cases import Case, OperandMaker
@@ -43,6 +44,11 @@ def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torc
 
     The products are taken in `dtype`, if that is narrower than the inputs.
     """
+    if not q.ndim == k.ndim == v.ndim == 3:
+        raise InputError(
+            f"q, k and v must be [tokens, heads, dim], not {[list(x.shape) for x in (q, k, v)]}; from "
+            "[batch, heads, tokens, dim], give each x[index].transpose(0, 1) in turn"
+        )
     if dtype not in (None, q.dtype):
         largest = v.abs().amax().clamp_min(1e-20)  # q and k are normalised, but v can pass FP16's range.
         return reference(q.to(dtype), k.to(dtype), (v / largest).to(dtype), causal).to(q.dtype) * largest
@@ -72,11 +78,11 @@ def _backends(device: torch.device, long: bool) -> list[SDPBackend]:
 
 
 def launch(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.dtype | None = None) -> Tensor:
-    tokens, heads, dim = q.shape
     require(on_hopper(q.device), "the kernel is for Hopper")
     require(not causal, "the kernel has no mask")
     require(dtype in (None, q.dtype), "the operands' types differ")
     require_heads(q, k, v)
+    tokens, heads, dim = q.shape
     out = q.new_empty((tokens, heads * dim))
     blocks = whole_clusters(q.device)
     assignment = assign(tokens, heads, UNIT_QUERIES * CLUSTER, blocks // CLUSTER, DURATIONS)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zimage.cuda.card import has_int8_library
 from zimage.errors import InputError
 from zimage.formats.codec import encode
 from zimage.formats.tensor import QuantizedTensor
@@ -32,7 +33,7 @@ def _has_integer_product(a: Tensor, b: Tensor) -> bool:
     if a.dtype != torch.int8 or b.dtype != torch.int8:
         return False
     if a.is_cuda:
-        return len(a) > 16 and a.shape[1] % 8 == len(b) % 8 == 0
+        return len(a) > 16 and a.shape[1] % 8 == len(b) % 8 == 0 and has_int8_library(a.device)
     return a.is_cpu and bool(torch.cpu._is_vnni_supported())
 
 
@@ -52,6 +53,13 @@ def reference(x: Operand, weight: Operand, scale: float = 1.0, dtype: torch.dtyp
 
     The result is in `dtype`, or else the type of x. Both operands may be eight-bit, with one scale a row.
     """
+    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise InputError(
+            f"x is {list(x.shape)} and the weight {list(weight.shape)}, but they must be [tokens, depth] and "
+            "[features, depth]"
+        )
+    if isinstance(scale, Tensor) and scale.numel() != 1:
+        raise InputError(f"the scale must be one number, not {list(scale.shape)}; add any bias with ops.add")
     dtype = dtype or x.dtype
     if isinstance(x, QuantizedTensor) or isinstance(weight, QuantizedTensor):
         a, a_scales = _codes(x)

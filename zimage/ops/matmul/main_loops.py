@@ -126,6 +126,7 @@ def multiply(
 ) -> Tensor:
     """x: [tokens, depth], weight: [rows, depth]. `library` computes the same with cuBLAS, if that can."""
     require(len(x.shape) == len(weight.shape) == 2 and x.shape[1] == weight.shape[1], "the shapes differ")
+    require(not isinstance(scale, Tensor), "the scale is a tensor")
     require(weight.shape[0] % (16 if epilogue.gated else 8) == 0, "the width is not a multiple of 8")
     a, a_scales = _data_and_scales(x)
     b, b_scales = _data_and_scales(weight)
