@@ -1,5 +1,7 @@
 """What the owner of a machine should hear before the first picture."""
 
+import re
+
 import torch
 
 from zimage.cuda.card import OLDEST_SM, card, is_nvidia, why_no_kernels
@@ -15,6 +17,19 @@ def why_gpu_unseen() -> str | None:
         f"There is an NVIDIA GPU, but torch {torch.__version__} cannot use it: it is built for {built}, and the driver "
         f"runs CUDA up to {version[0]}.{version[1]}. Install a torch that suits it from pytorch.org/get-started, "
         "or each picture will take minutes on the CPU."
+    )
+
+
+def why_too_old_for_torch(device: torch.device) -> str | None:
+    """torch calls such a card available, and fails only at its first kernel."""
+    if not is_nvidia(device):
+        return None
+    oldest = min((int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list()), default=0)
+    if card(device).sm >= oldest:
+        return None
+    return (
+        f"{card(device).name} is sm_{card(device).sm}, but torch {torch.__version__} has code only from sm_{oldest} "
+        "on; install its cu126 build from pytorch.org/get-started, or use `device=cpu`"
     )
 
 

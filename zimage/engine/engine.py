@@ -14,7 +14,7 @@ from torch import Tensor
 from zimage import devices
 from zimage.checkpoint.checkpoint import Checkpoint, open_checkpoint, random_checkpoint
 from zimage.checkpoint.lora.reading import Lora, from_tensors, read_lora
-from zimage.engine.advice import why_gpu_unseen, why_slow
+from zimage.engine.advice import why_gpu_unseen, why_slow, why_too_old_for_torch
 from zimage.engine.description import Description, describe
 from zimage.engine.generate import generate
 from zimage.engine.generated import Generated
@@ -47,7 +47,10 @@ class Engine:
         # News of the device should not wait for a download.
         if spec.device != "cpu" and (unseen := why_gpu_unseen()):
             tell_once(unseen)
-        if slow := why_slow(devices.choose_device(spec.device)):
+        device = devices.choose_device(spec.device)
+        if too_old := why_too_old_for_torch(device):
+            raise InputError(too_old)
+        if slow := why_slow(device):
             tell_once(slow)
         engine = cls(open_checkpoint(spec), spec)
         engine.tell_assumptions()
