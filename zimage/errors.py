@@ -9,22 +9,38 @@ from typing import Any
 class ZImageError(Exception):
     """The base of every error that zimage raises on purpose."""
 
+    exit_status = 1
+    """The command ends with this."""
+
 
 class InputError(ZImageError, ValueError):
     """A setting or argument that cannot be used."""
+
+    exit_status = 2
 
 
 class CheckpointError(ZImageError, OSError):
     """Model files that are missing, damaged or not of this model."""
 
+    exit_status = 3
+
+
+class UnknownModelError(InputError):
+    """The name of a model's file, which the models folder lacks."""
+
+    exit_status = CheckpointError.exit_status
+
 
 class LoraError(CheckpointError):
     """A LoRA that is missing, damaged or not for this model."""
+
+    exit_status = InputError.exit_status
 
 
 class NotEnoughMemoryError(ZImageError, MemoryError):
     """The model or the picture does not fit on the device."""
 
+    exit_status = 4
     latents: Any = None
     """The finished latents, if it was their decoding that failed."""
 

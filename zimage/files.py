@@ -158,13 +158,13 @@ def write_to_cache(path: Path, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, error_type: type[ZImageError] = CheckpointError) -> Iterator[None]:
     try:
         yield
-    except CheckpointError:
+    except ZImageError:
         raise
     except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+        raise error_type(f"cannot read {path}: {error.strerror or error}") from error
 
 
 @contextlib.contextmanager

@@ -113,7 +113,7 @@ def test_the_whole_file_is_checked_before_the_model_loads(zimage, monkeypatch, n
     monkeypatch.setattr(Reader, "read", lambda *_: pytest.fail("weights were read"))
     Path(name).write_bytes(data)
     run = zimage("generate", *QUICK, "--prompts", name, "-o", "out/")
-    assert (run.code, pictures()) == (1, [])
+    assert (run.code, pictures()) == (2, [])
     assert all(message in run.err for message in messages), run.err
 
 
@@ -293,7 +293,7 @@ def test_a_record_is_only_data(zimage, monkeypatch, changes, message):
     )
     Image.new("RGB", (8, 8)).save("a.png", pnginfo=chunks)
     run = zimage("generate", "--from", "a.png")
-    assert (run.code, run.files) == (1, ["a.png"])
+    assert (run.code, run.files) == (2, ["a.png"])
     assert message in run.err
 
 

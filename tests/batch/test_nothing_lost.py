@@ -64,7 +64,7 @@ def test_the_picture_of_from_is_not_replaced(zimage, output, flags):
     picture = shutil.copy(RELEASED / "products/mug.png", "theirs.png")
     Path("link.png").hardlink_to(picture)
     run = zimage("generate", "--from", picture, "--seed", 1, *flags, "-o", output)
-    assert (run.code, run.files) == (1, ["link.png", "theirs.png"])
+    assert (run.code, run.files) == (2, ["link.png", "theirs.png"])
     assert "would replace an input" in run.err
 
 
@@ -169,4 +169,4 @@ def test_a_row_stays_with_its_picture_and_goes_if_that_was_never_drawn(draw):
 @pytest.mark.parametrize("text", ["name,price\nmug,3", "picture,price\nholiday.png,3"])
 def test_someone_elses_manifest_is_left_alone(draw, text):
     MANIFEST.write_text(text)
-    assert (draw().code, MANIFEST.read_text()) == (1, text)
+    assert (draw().code, MANIFEST.read_text()) == (2, text)

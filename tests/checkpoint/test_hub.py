@@ -93,7 +93,7 @@ def test_local_parts_touch_no_network(hub, files, zimage):
 def test_an_unreachable_hub(hub, files, zimage):
     hub.stop()
     whole, single = zimage("generate", "-p", "a cat"), zimage("generate", "-p", "a cat", *flags(files))
-    assert (whole.code, single.code, single.files) == (1, 1, [])
+    assert (whole.code, single.code, single.files) == (3, 3, [])
     assert "--model demo" in whole.err
     assert "hold no tokenizer" in single.err
     assert "--tokenizer" in single.err

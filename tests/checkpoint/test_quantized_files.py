@@ -412,14 +412,14 @@ def test_convert_loses_nothing(wide, zimage):
         Path("a.safetensors"), tensors | {"layers.0.attention.out.weight": torch.full([256, 256], torch.nan)}
     )
     Path("b.safetensors").write_text("an older file")
-    for output, message in [
-        ("b.safetensors", "out.weight has NaN"),
-        ("./a.safetensors", "would be lost"),
-        ("c.gguf", "give it that ending"),
-        ("no/c.sft", "does not exist"),
+    for output, status, message in [
+        ("b.safetensors", 3, "out.weight has NaN"),
+        ("./a.safetensors", 2, "would be lost"),
+        ("c.gguf", 2, "give it that ending"),
+        ("no/c.sft", 2, "does not exist"),
     ]:
         run = zimage("convert", "--diffusion-model", source, "--quant", "int8", "-o", output, "--device", "cpu")
-        assert (run.code, run.files) == (1, ["a.safetensors", "b.safetensors"])
+        assert (run.code, run.files) == (status, ["a.safetensors", "b.safetensors"])
         assert message in run.err
     assert Path("b.safetensors").read_text() == "an older file"
 
@@ -435,4 +435,4 @@ def test_inspect(wide, zimage, files):
     )
     assert "a VAE" in zimage("inspect", files["vae"]).out
     run = zimage("inspect", tiny.save(Path("other"), {"\x1b[2Jname": torch.ones(1)}))
-    assert (run.code, "\x1b" in run.err, "no part of Z-Image" in run.err) == (1, False, True)
+    assert (run.code, "\x1b" in run.err, "no part of Z-Image" in run.err) == (3, False, True)

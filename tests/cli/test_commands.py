@@ -60,7 +60,7 @@ def test_a_choice_may_be_typed_in_capitals(generate, zimage):
 @pytest.mark.parametrize("dashes", ["", "--"])
 def test_a_usage_error_shows_control_characters(zimage, before, dashes):
     result = zimage(*before, f"{dashes}\x1b]0;title\x07")
-    assert result.code == (1 if "--format" in before else 2)
+    assert result.code == 2
     assert ("\x1b" in result.err, r"\x1b]0;title\x07" in result.err) == (False, True)
 
 
@@ -81,7 +81,7 @@ def test_a_failed_write_keeps_the_old_picture(generate, monkeypatch):
     Path("cat.png").write_bytes(b"old")
     monkeypatch.setattr(files.os, "fsync", fsync)
     result = generate("-o", "cat.png")
-    assert (result.code, result.files, Path("cat.png").read_bytes()) == (1, ["cat.png"], b"old")
+    assert (result.code, result.files, Path("cat.png").read_bytes()) == (2, ["cat.png"], b"old")
     assert "No space left" in result.err
 
 
@@ -125,7 +125,7 @@ def test_cuda_without_a_gpu(generate, monkeypatch):
 def test_too_little_memory(generate, monkeypatch, room, message):
     monkeypatch.setattr(devices, "capacity", lambda _: room)
     result = generate("-W", 4096, "-H", 4096)
-    assert (result.code, result.files) == (1, [])
+    assert (result.code, result.files) == (4, [])
     assert re.search(message, result.err)
 
 

@@ -92,7 +92,7 @@ def test_later_commands_use_it_as_if_it_were_not_there(zimage, monkeypatch):
     assert warm_pid() == pid
 
     refused = zimage(*DRAW, "--cache")
-    assert (refused.code, "try --progressive" in refused.err) == (1, True)
+    assert (refused.code, "try --progressive" in refused.err) == (2, True)
     Path("prompts.txt").write_text("a red circle\na blue square\n")
     assert len(zimage(*DRAW[:5], "--prompts", "prompts.txt", "--steps", 1, "-o", "out").out.split()) == 2
 
@@ -231,7 +231,7 @@ def test_a_default_and_its_value_are_the_same_model(first, second, alike):
 
 def test_a_model_that_cannot_be_opened_leaves_nothing_running(zimage):
     run = zimage("generate", "-p", "a cat", "--model", "demo", "--vae", "absent.sft", "--keep-warm", 5)
-    assert (run.code, "absent.sft" in run.err, warm_pid()) == (1, True, None)
+    assert (run.code, "absent.sft" in run.err, warm_pid()) == (3, True, None)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_a_failure_is_named_and_fails_the_command(zimage, monkeypatch):
 )
 def test_refusals(zimage, arguments, message):
     run = zimage("ops", *arguments)
-    assert (run.code, run.out) == (1, "")
+    assert (run.code, run.out) == (2, "")
     assert message in run.err
 
 

@@ -296,7 +296,7 @@ def test_bad_flags(zimage, tmp_path, monkeypatch, flags, message):
     (tmp_path / "text.png").write_text("hello")
     (tmp_path / "cut.png").write_bytes((tmp_path / "photo.png").read_bytes()[:300])
     run = zimage("generate", "--model", "demo", "-p", "a cat", "-o", "here/a.png", *flags)
-    assert (run.code, run.files) == (1, [])
+    assert (run.code, run.files) == (2, [])
     assert message in run.err
 
 

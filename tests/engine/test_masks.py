@@ -85,7 +85,7 @@ def test_every_front_end_takes_the_marks_and_the_blur(zimage, demo, server):
     strokes.save("strokes.png")
     edit = [*GENERATE, "-p", "a red circle", "-i", "photo.png", "--mask", "strokes.png"]
     refused = zimage(*edit)
-    assert (refused.code, "--mask-marks opaque or --mask-marks clear" in refused.err) == (1, True)
+    assert (refused.code, "--mask-marks opaque or --mask-marks clear" in refused.err) == (2, True)
     zimage(*edit, "--mask-marks", "opaque", "--mask-blur", 0, "-o", "a.png")
     expected = Image.open("a.png")
     assert np.array_equal(changed(expected, original), np.asarray(strokes)[..., 3] > 0)

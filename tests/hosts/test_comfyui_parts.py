@@ -161,4 +161,4 @@ def test_installing_writes_the_node_and_replaces_nothing_of_the_users(zimage):
     workflow.write_text("mine")
     assert (zimage("comfyui", "install", "portable/ComfyUI").code, workflow.read_text()) == (0, "mine")
     (folder / "__init__.py").write_text("mine")
-    assert (zimage("comfyui", "install", "portable").code, (folder / "__init__.py").read_text()) == (1, "mine")
+    assert (zimage("comfyui", "install", "portable").code, (folder / "__init__.py").read_text()) == (2, "mine")

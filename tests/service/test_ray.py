@@ -120,5 +120,5 @@ def test_an_address_where_nothing_listens_is_an_error(zimage):
         deaf.bind(("127.0.0.1", 0))
         flags = ["--workers", 2, "--ray-address", f"127.0.0.1:{deaf.getsockname()[1]}"]
         result = zimage("generate", "--model", "demo", "--prompts", "prompts.txt", "-o", "out", *flags)
-    assert result.code == 1
+    assert result.code == 2
     assert "no Ray answers at 127.0.0.1" in result.err

@@ -38,7 +38,7 @@ def run(arguments: list[str]) -> None:
         command(arguments, prog_name="zimage")
     except ZImageError as error:
         notices.tell(f"error: {error}")
-        sys.exit(1)
+        sys.exit(error.exit_status)
 
 
 def make_app(loaded: Collection[str] = COMMANDS) -> typer.Typer:

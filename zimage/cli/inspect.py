@@ -29,7 +29,7 @@ def inspect(
     ],
 ) -> None:
     file = home_expanded(file)
-    with reading(file), file.open("rb") as stream:
+    with reading(file, InputError), file.open("rb") as stream:
         opening = stream.read(12)
     is_picture = opening.startswith((b"\x89PNG", b"\xff\xd8\xff")) or opening[8:] == b"WEBP" or opening[4:8] == b"ftyp"
     if is_picture:

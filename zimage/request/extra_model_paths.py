@@ -34,7 +34,7 @@ def extra_folders(file: Path, kinds: Collection[str]) -> list[ExtraFolder]:
 def _sections(file: Path) -> dict[object, dict]:
     import yaml
 
-    with reading(file):
+    with reading(file, InputError):
         data = file.read_bytes()
     way_out = "see extra_model_paths.yaml.example in ComfyUI's folder"
     try:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from zimage.errors import InputError
+from zimage.errors import InputError, UnknownModelError
 from zimage.request import extra_model_paths
 from zimage.request.kinds import shown
 
@@ -99,7 +99,8 @@ class NamedFiles:
             return file
         close = difflib.get_close_matches(name[:200], self.listing(), 1)
         way_out = f"the nearest is {close[0]}" if close else "check the name"
-        raise InputError(f"`{self.setting}` names {shown(name)}, but there is no file of that name; {way_out}")
+        error_type = InputError if self.setting == "loras" else UnknownModelError
+        raise error_type(f"`{self.setting}` names {shown(name)}, but there is no file of that name; {way_out}")
 
 
 def _files(folder: Path) -> Iterator[Path]:

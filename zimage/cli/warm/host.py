@@ -181,7 +181,7 @@ class Host:
             return INTERRUPTED, True
         except ZImageError as error:
             notices.tell(f"error: {error}")
-            return 1, not isinstance(error, KernelError)
+            return error.exit_status, not isinstance(error, KernelError)
         except Exception:
             traceback.print_exc()
             return 1, False

@@ -26,7 +26,7 @@ def is_graph_file(path: Path) -> bool:
 
 def recipes_in_graph_file(path: Path) -> list[Recipe]:
     """Returns a recipe for each picture that a graph saves."""
-    with reading(path), path.open("rb") as file:
+    with reading(path, InputError), path.open("rb") as file:
         data = file.read(MAX_TEXT + 1)
     with _unreadable(path):
         document = _json_object(data, "it")
