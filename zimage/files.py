@@ -1,9 +1,10 @@
-"""Where zimage keeps its own files, and how it writes any file."""
+"""Where zimage keeps its own files, and how it reads and writes any file."""
 
 import contextlib
 import errno
 import functools
 import hashlib
+import io
 import itertools
 import os
 import shutil
@@ -12,13 +13,17 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, Any, BinaryIO
 
 from zimage.errors import CheckpointError, InputError, ZImageError
 
 if sys.platform != "win32":
     import fcntl
 
+# This stands for stdin where a file's name is needed.
+STDIN = Path("<stdin>")
+# A shell gives this status to a program whose reader, such as `head`, has had enough.
+BROKEN_PIPE = 141
 DRAFTS = ".zimage-*.tmp"
 # Where files cannot be locked, a draft counts as abandoned when nothing has been written to it for this long.
 ABANDONED_SECONDS = 24 * 3600
@@ -155,6 +160,44 @@ def write_to_cache(path: Path, data: bytes) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, data)
+
+
+def read_input(path: Path, max_bytes: int) -> bytes:
+    """Reads a file of the user's, or `STDIN`."""
+    with reading(path, InputError):
+        if path == STDIN:
+            data = sys.stdin.buffer.read(max_bytes + 1) if sys.stdin else b""
+        else:
+            with path.open("rb") as file:
+                data = file.read(max_bytes + 1)
+    if path == STDIN and not data:
+        raise InputError("stdin is empty; pipe something into it, and give - to one flag only")
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is larger than {max_bytes >> 20} MiB; give a smaller one")
+    return data
+
+
+def as_text(data: bytes, name: object, way_out: str = "save it as UTF-8 text") -> str:
+    try:
+        text = io.StringIO(data.decode("utf-8-sig"), newline=None).read()
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"{name}, line {line}: it is not UTF-8; {way_out}") from None
+    if "\0" in text or text.startswith("{\\rtf"):
+        raise InputError(f"{name} is not plain UTF-8 text; {way_out}")
+    return text
+
+
+def write_result(stdout: IO[Any], result: str | bytes) -> None:
+    try:
+        stdout.write(result)
+        stdout.flush()
+    except OSError as error:
+        with contextlib.suppress(OSError):  # Python would otherwise try again as it ends, and print that failure.
+            stdout.close()
+        if isinstance(error, BrokenPipeError):
+            sys.exit(BROKEN_PIPE)
+        raise InputError(f"cannot write to stdout: {error.strerror}") from error
 
 
 @contextlib.contextmanager

@@ -28,7 +28,6 @@ def generate(zimage, folder):
 def test_the_picture_is_the_pipelines(generate, pipe):
     result = generate("--seed", 0, "-o", "cat.png")
     assert (result.code, result.out, result.files) == (0, "cat.png\n", ["cat.png"])
-    assert re.search(r"2/2.*(it/s|s/it)", result.err)
     expected = tiny.paint(pipe, "a cat", width=48, height=32, num_inference_steps=2, output_type="pil")[0]
     assert np.array_equal(Image.open("cat.png"), expected)
 

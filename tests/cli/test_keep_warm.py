@@ -70,7 +70,7 @@ def test_later_commands_use_it_as_if_it_were_not_there(zimage, monkeypatch):
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     out, err = start(*DRAW, "-o", "warm.png", python=["-X", "importtime"]).communicate()
-    assert (out, "torch" in err, "typer" in err, "8/8" in err) == ("warm.png\n", False, False, True)
+    assert (out, "torch" in err, "typer" in err) == ("warm.png\n", False, False)
     assert cold.err.splitlines()[1] in err
     assert Path("warm.png").read_bytes() == Path("../cold.png").read_bytes() == Path("../a.png").read_bytes()
 

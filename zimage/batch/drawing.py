@@ -2,11 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-
-from PIL import Image
 
 from zimage import files
 from zimage.batch import version_1
@@ -23,9 +21,6 @@ from zimage.request.request import Request
 from zimage.service.background import Background
 from zimage.service.cluster import RayOptions
 
-# It encodes a picture if need be, writes it, and returns its file.
-Save = Callable[[], Path]
-
 
 @dataclass(frozen=True)
 class Task:
@@ -36,6 +31,8 @@ class Task:
     done: bool = False
     on_saved: Callable[[], None] | None = None
     """Only a row that names its file has this."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The cells that its row carries."""
 
     def save(self, data: bytes) -> Path:
         if self.on_saved and has_picture(self.destination.path):  # Someone has taken the name since the batch began.
@@ -45,6 +42,17 @@ class Task:
         if self.on_saved:
             self.on_saved()
         return path
+
+
+@dataclass(frozen=True)
+class Save:
+    """Calling it writes a picture that has been drawn, and returns its file."""
+
+    task: Task
+    encode: Callable[[], bytes]
+
+    def __call__(self) -> Path:
+        return self.task.save(self.encode())
 
 
 def plan_batch(
@@ -76,33 +84,30 @@ def plan_batch(
         request.check()
         if row.filename:
             path, done, on_saved = folder.place_named(row.filename, record, row.first_seed)
-            return Task(request, Destination(path), done, on_saved)
+            return Task(request, Destination(path), done, on_saved, row.others)
         path, done = folder.place(next(numbers), record, row.first_seed, earlier.pictures[index])
-        return Task(request, Destination(path), done)
+        return Task(request, Destination(path), done, columns=row.others)
 
     indices = ((line, index) for index, (line, _) in enumerate(rows))
     return [task for _, task in by_line(file, indices, place)]
 
 
 def draw_here(engine: Engine, tasks: Iterable[Task], encoding: Encoding, observer: Observer) -> Iterator[Save]:
-    def save(task: Task, picture: Image.Image, is_last: bool) -> Path:
-        return task.save(encoding.encode(picture, threads=is_last))
-
     tasks, to_draw = itertools.tee(tasks)
     pictures = engine.generate_many((task.request for task in to_draw), observer)
     for task, generated in zip(tasks, pictures, strict=True):
-        yield functools.partial(save, task, generated.to_pil(), generated.is_last)
+        yield Save(task, functools.partial(encoding.encode, generated.to_pil(), threads=generated.is_last))
 
 
 def draw_on_workers(options: RayOptions, spec: ModelSpec, tasks: Sequence[Task], encoding: Encoding) -> Iterator[Save]:
     from zimage.service.pool import draw_on_ray
 
     for index, data in draw_on_ray(options, spec, [task.request for task in tasks], encoding) if tasks else ():
-        yield functools.partial(tasks[index].save, data)
+        yield Save(tasks[index], functools.partial(bytes, data))
 
 
-def save_all(saves: Iterable[Save], on_saved: Callable[[Path], object]) -> None:
-    def save_and_report(save: Save) -> None:
+def save_all(saves: Iterable[Callable[[], Path]], on_saved: Callable[[Path], object]) -> None:
+    def save_and_report(save: Callable[[], Path]) -> None:
         on_saved(save())
 
     Background().run_all(functools.partial(save_and_report, save) for save in saves)

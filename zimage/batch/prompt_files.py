@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from zimage.errors import InputError
-from zimage.files import home_expanded
+from zimage.files import STDIN, as_text, home_expanded, read_input
 from zimage.pictures.encoding import SUFFIXES
 from zimage.request.dialects import FIELDS, Dialect
 from zimage.request.inputs import InputImage, parse_lora
@@ -76,7 +76,7 @@ class Row(NamedTuple):
 def read_prompts(path: Path, base: Request) -> list[tuple[int, Row]]:
     """Returns each row's line number, and `base` with the row's settings. A row that has no seed gets None."""
     text = _text(path)
-    suffix = path.suffix.lower()
+    suffix = _format_of(text) if path == STDIN else path.suffix.lower()
     base = replace(base, seed=None)
     read_row = _RowReader(path.parent, base)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
@@ -105,21 +105,16 @@ def read_prompts(path: Path, base: Request) -> list[tuple[int, Row]]:
 
 
 def _text(path: Path) -> str:
-    way_out = "save it as UTF-8 text, or as CSV UTF-8"
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB; split it")
-        text = io.StringIO(data.decode("utf-8-sig"), newline=None).read()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}: it is not UTF-8; {way_out}") from None
-    if "\0" in text or text.startswith("{\\rtf"):
-        raise InputError(f"{path} is not plain UTF-8 text; {way_out}")
+    text = as_text(read_input(path, MAX_BYTES), path, "save it as UTF-8 text, or as CSV UTF-8")
     return text.replace("\N{NO-BREAK SPACE}", " ")  # Pasted text often has these, and they look like spaces.
+
+
+def _format_of(text: str) -> str:
+    """Stdin has no ending to tell its format."""
+    if re.match(r'\s*(\{\s*"|\[\s*[{"])', text):
+        return ".json"
+    names = [name.strip(' "').lower() for name in re.split("[,;\t]", text.lstrip().partition("\n")[0])]
+    return ".csv" if "prompt" in names and len(names) > 1 else ".txt"
 
 
 def _starts_with_header(text: str) -> bool:

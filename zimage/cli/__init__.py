@@ -4,6 +4,7 @@ import io
 import sys
 
 from zimage.cli.warm import client
+from zimage.errors import ZImageError
 from zimage.importing import importing
 
 INTERRUPTED = 130
@@ -27,3 +28,8 @@ def main() -> None:
         run(arguments)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+    except ZImageError as error:
+        from zimage.notices import tell
+
+        tell(f"error: {error}")
+        sys.exit(error.exit_status)

@@ -10,7 +10,6 @@ import typer
 from zimage import notices
 from zimage.cli import options
 from zimage.cli.warm import client
-from zimage.errors import ZImageError
 from zimage.importing import importing
 from zimage.version import __version__
 
@@ -34,11 +33,7 @@ def run(arguments: list[str]) -> None:
     # A shell that asks for completions gives no arguments, and may need any command.
     with importing():
         command = typer.main.get_command(make_app(arguments[:1] or COMMANDS))
-    try:
-        command(arguments, prog_name="zimage")
-    except ZImageError as error:
-        notices.tell(f"error: {error}")
-        sys.exit(error.exit_status)
+    command(arguments, prog_name="zimage")
 
 
 def make_app(loaded: Collection[str] = COMMANDS) -> typer.Typer:

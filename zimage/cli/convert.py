@@ -17,6 +17,7 @@ SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")
 MODES = Choice.of(SAFETENSORS_MODES + QUANT_MODES)
 
 
+@options.with_quiet
 @options.with_flags("spec", ModelSpec, only=["model", "variant", "diffusion_model", "models_dir", "device"])
 def convert(
     *,
@@ -54,7 +55,8 @@ def convert(
         bar.total = total
         bar.update()
 
-    with tqdm(unit=" tensors") as bar, devices.working(where, "converting", "try --device cpu"), files.writing(output):
+    bar = tqdm(unit=" tensors", disable=None)  # None shows it only on a terminal.
+    with bar, devices.working(where, "converting", "try --device cpu"), files.writing(output):
         files.write_atomically(output.resolve(), converted_bytes(part, variant_of(spec, part), quant, where, count))
     print(printable(str(output)))
 

@@ -7,14 +7,15 @@ from typing import Annotated
 
 from zimage.batch.prompt_files import Row, by_line, read_prompts
 from zimage.cli import options
+from zimage.cli.batch_run import BatchRun
 from zimage.cli.defaults import lora_folder, models_folder, warm_minutes, with_defaults
 from zimage.cli.from_picture import Flags, from_picture
 from zimage.cli.options import choice_option, option
 from zimage.cli.other_flags import with_other_flags
-from zimage.cli.runs import Drawing, FileRun, PromptRun, Sheet
+from zimage.cli.runs import Drawing, PromptRun, Sheet
 from zimage.cli.sweeping import Axis, parse_sweeps, swept, swept_settings
 from zimage.errors import InputError
-from zimage.files import home_expanded, refuse_to_replace
+from zimage.files import STDIN, as_text, home_expanded, read_input, refuse_to_replace
 from zimage.pictures.encoding import SUFFIXES, Encoding
 from zimage.pictures.metadata import Record
 from zimage.pictures.reading import decode_images
@@ -28,8 +29,10 @@ from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
 
 FORMATS = Choice.of(("png", "jpg", "webp"))
 BATCH_COUNT = Integer(1, MAX_PICTURES, "leave it out for one picture")
+MAX_STDIN_PROMPT_BYTES = 1 << 20
 
 
+@options.with_quiet
 @with_other_flags
 @options.with_flags("request", Request, without=["prompt"])
 @options.with_flags("spec", ModelSpec)
@@ -37,7 +40,13 @@ def generate(
     *,
     prompt: Annotated[
         list[str] | None,
-        option("--prompt", "-p", group="Picture", metavar="TEXT", help="What to draw. It may be given several times."),
+        option(
+            "--prompt",
+            "-p",
+            group="Picture",
+            metavar="TEXT",
+            help="What to draw. - reads stdin. It may be given several times.",
+        ),
     ] = None,
     request: Request,
     origin: Annotated[
@@ -60,16 +69,20 @@ def generate(
             "-o",
             group="Output",
             metavar="FILE",
-            help="A .png, .jpg or .webp, or a folder. [default: zimage-SEED.png]",
+            help="A .png, .jpg or .webp, a folder, or - for stdout. [default: zimage-SEED.png]",
         ),
     ] = None,
     format: Annotated[
         str | None,
         choice_option(
-            "--format", choice=FORMATS, group="Output", help="The format of the files in a folder. [default: png]"
+            "--format",
+            choice=FORMATS,
+            group="Output",
+            help="The format of stdout, or of the files in a folder. [default: png]",
         ),
     ] = None,
     no_metadata: options.NoMetadata = False,
+    as_json: Annotated[bool, option("--json", group="Output", help="Print a line of JSON for each picture.")] = False,
     batch_count: Annotated[
         str,
         option(
@@ -110,7 +123,7 @@ def generate(
         option(group="Model", metavar="MINUTES", help="Leave the model loaded for later commands, until so long idle."),
     ] = None,
 ) -> Drawing:
-    texts, axes = prompt or [], parse_sweeps(sweep or [])
+    texts, axes = list(map(_prompt, prompt or [])), parse_sweeps(sweep or [])
     count = BATCH_COUNT.parse("--batch-count", batch_count)
     suffix = format and f".{FORMATS.parse('--format', format)}"
     ray = options.ray_options("--workers", workers, ray_address)
@@ -129,6 +142,8 @@ def generate(
         raise InputError("--without drops a setting of --from's picture; give one, or leave it out")
     if axes and (prompts or count > 1 or len(texts) > 1):
         raise InputError("--sweep varies one picture; to vary its seed or its prompt, sweep seed=1,2,3 or prompt=A|B")
+    if output == "-" and (prompts or axes or grid or as_json or count > 1 or len(texts) > 1):
+        raise InputError("-o - fills stdout with one picture; for several, or for --json, name a file or a folder")
 
     loras = lora_folder(spec, lora_model_dir)
     request = replace(with_lora_files(request, loras), prompt=texts[0] if texts else None)
@@ -145,7 +160,7 @@ def generate(
 
     sheet = Sheet(axes) if grid or axes else None
     if prompts:
-        file = home_expanded(prompts)
+        file = STDIN if prompts == "-" else home_expanded(prompts)
         if output is None or Path(output).suffix.lower() in SUFFIXES:
             raise InputError("--prompts draws into a folder; name one with -o, such as -o pictures/")
         rows = read_prompts(file, decode_images(request))
@@ -153,17 +168,36 @@ def generate(
         spec = _model_for([row.request for _, row in rows], spec, use_defaults=not origin)
         encoding = Encoding(suffix or _usual_suffix(rows), not no_metadata)
         inputs = [file, *_inputs([row.request for _, row in rows], spec, origin)]
-        file_run = FileRun(file, rows, inputs, request.seed, count, home_expanded(output), encoding, spec, ray)
-        return Drawing(file_run, spec, warm_minutes(keep_warm), sheet, on_ray=bool(ray), from_picture=not_typed)
-    requests = _requests(request, texts, count, axes, loras)
-    spec = _model_for(requests, spec, use_defaults=not origin)
-    destination, encoding = _output(output, 1 if axes else len(requests) * count, suffix, not no_metadata)
-    if destination.exact:
-        refuse_to_replace([destination.path], _inputs(requests, spec, origin))
-    if axes and destination.exact:  # The name is the grid's, and the pictures add their seeds to it.
-        sheet, destination = Sheet(axes, destination.path), replace(destination, exact=False)
-    prompt_run = PromptRun(requests, count, destination, encoding, recorded)
-    return Drawing(prompt_run, spec, warm_minutes(keep_warm), sheet, from_picture=not_typed)
+        pictures: BatchRun | PromptRun = BatchRun(
+            file, rows, inputs, request.seed, count, home_expanded(output), encoding, spec, ray
+        )
+    else:
+        requests = _requests(request, texts, count, axes, loras)
+        spec = _model_for(requests, spec, use_defaults=not origin)
+        destination, encoding = _output(output, 1 if axes else len(requests) * count, suffix, not no_metadata)
+        if destination and destination.exact:
+            refuse_to_replace([destination.path], _inputs(requests, spec, origin))
+            if axes:  # The name is the grid's, and the pictures add their seeds to it.
+                sheet, destination = Sheet(axes, destination.path), replace(destination, exact=False)
+        pictures = PromptRun(requests, count, destination, encoding, recorded)
+    minutes = warm_minutes(keep_warm)
+    return Drawing(
+        pictures=pictures,
+        spec=spec,
+        minutes=minutes,
+        sheet=sheet,
+        on_ray=bool(ray),
+        not_typed=not_typed,
+        as_json=as_json,
+    )
+
+
+def _prompt(typed: str) -> str:
+    if typed != "-":
+        return typed
+    if not (text := as_text(read_input(STDIN, MAX_STDIN_PROMPT_BYTES), STDIN).strip()):
+        raise InputError("stdin has only blank lines; pipe a prompt into it")
+    return text
 
 
 def _requests(request: Request, texts: Sequence[str], count: int, axes: list[Axis], loras: NamedFiles) -> list[Request]:
@@ -195,10 +229,14 @@ def _inputs(requests: list[Request], spec: ModelSpec, origin: str | None) -> set
     paths |= {each for each in weights if isinstance(each, Path)}
     if origin:
         paths.add(home_expanded(origin))
+    if STDIN in paths:  # A shell may have opened a file as stdin.
+        paths.add(Path("/dev/stdin"))
     return paths
 
 
-def _output(output: str | None, count: int, suffix: str | None, metadata: bool) -> tuple[Destination, Encoding]:
+def _output(output: str | None, count: int, suffix: str | None, metadata: bool) -> tuple[Destination | None, Encoding]:
+    if output == "-":
+        return None, Encoding(suffix or ".png", metadata)
     destination = choose_destination(output, count, f"zimage{suffix or '.png'}")
     encoding = Encoding(destination.path.suffix, metadata)
     if suffix and encoding.container != Encoding(suffix).container:

@@ -1,15 +1,26 @@
 """`zimage info`"""
 
+from collections.abc import Iterator
+from typing import Any
+
 from zimage import files
 from zimage.cli import options
 from zimage.cli.defaults import config_file, read_defaults, with_defaults
+from zimage.cli.terminal import print_json, print_lines
 from zimage.cli.warm import client
-from zimage.notices import printable
 from zimage.request.model import ModelSpec
 
 
 @options.with_flags("spec", ModelSpec, only=["device", "dtype"])
-def info(*, spec: ModelSpec) -> None:
+def info(*, spec: ModelSpec, as_json: options.AsJson = False) -> None:
+    facts = _facts(with_defaults(spec, own_model=True))
+    if as_json:
+        print_json(facts)
+    else:
+        print_lines(_lines(facts))
+
+
+def _facts(spec: ModelSpec) -> dict[str, Any]:
     from zimage import devices
     from zimage.bench.timing import versions
     from zimage.conformance.survey import survey
@@ -17,22 +28,39 @@ def info(*, spec: ModelSpec) -> None:
     from zimage.engine import Engine, why_gpu_unseen
     from zimage.model import PICTURE_OPS
 
-    engine = Engine.with_random_weights(with_defaults(spec))
+    engine = Engine.with_random_weights(spec)
     model = engine.description
-    device, dtype = model.device, model.dtype
-    needed = engine.weight_bytes() / devices.GIB
-    print("versions  " + ", ".join(f"{name} {version}" for name, version in versions(device).items()))
-    print(f"device    {device}: {devices.device_name(device)}, {devices.capacity(device) / devices.GIB:.1f} GiB")
-    print(f"dtype     {devices.dtype_name(dtype)}, in which Z-Image's weights take {needed:.1f} GiB")
-    print(printable(f"cache     {files.cache_folder()}"))
-    print(printable(f"config    {config_file()}{'' if config_file().exists() else ' (absent)'}"))
-    for name, (typed, origin) in read_defaults().items():
-        print(printable(f"default   --{name.replace('_', '-')} {typed}, from {origin}"))
-    print(printable(f"warm      {client.ask('status') or 'no model'}"))
-    if unseen := why_gpu_unseen():
-        print(f"GPU       {unseen}")
+    device = model.device
     reason = why_no_kernels(device)
-    print(f"kernels   off: {reason}\n" if reason else "kernels   on\n")
     reasons = {op.name: reason for op in PICTURE_OPS} if reason else survey(PICTURE_OPS, device, model.activation_dtype)
-    for name, why in sorted(reasons.items()):
-        print(f"{name:14}{f'PyTorch reference: {why}' if why else 'kernel'}")
+    return {
+        "versions": versions(device),
+        "device": str(device),
+        "card": devices.device_name(device),
+        "memory_bytes": devices.capacity(device),
+        "dtype": devices.dtype_name(model.dtype),
+        "weight_bytes": engine.weight_bytes(),
+        "cache": str(files.cache_folder()),
+        "config": str(config_file()),
+        "defaults": {name: {"value": typed, "from": origin} for name, (typed, origin) in read_defaults().items()},
+        "warm": client.ask("status"),
+        "why_gpu_unseen": why_gpu_unseen(),
+        "why_no_kernels": reason,
+        "ops": {name: {"kernel": not why, "why_not": why or None} for name, why in sorted(reasons.items())},
+    }
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    yield "versions  " + ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+    yield f"device    {facts['device']}: {facts['card']}, {facts['memory_bytes'] / 2**30:.1f} GiB"
+    yield f"dtype     {facts['dtype']}, in which Z-Image's weights take {facts['weight_bytes'] / 2**30:.1f} GiB"
+    yield f"cache     {facts['cache']}"
+    yield f"config    {facts['config']}{'' if config_file().exists() else ' (absent)'}"
+    for name, default in facts["defaults"].items():
+        yield f"default   --{name.replace('_', '-')} {default['value']}, from {default['from']}"
+    yield f"warm      {facts['warm'] or 'no model'}"
+    if unseen := facts["why_gpu_unseen"]:
+        yield f"GPU       {unseen}"
+    yield f"kernels   off: {facts['why_no_kernels']}\n" if facts["why_no_kernels"] else "kernels   on\n"
+    for name, op in facts["ops"].items():
+        yield f"{name:14}" + ("kernel" if op["kernel"] else f"PyTorch reference: {op['why_not']}")

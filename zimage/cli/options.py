@@ -1,5 +1,6 @@
 """Flags, made from the declarations of the settings."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
@@ -9,6 +10,9 @@ import typer
 from typer.core import TyperCommand
 
 from zimage.errors import InputError
+from zimage.files import STDIN, read_input
+from zimage.notices import quietly
+from zimage.request.inputs import MAX_IMAGE_BYTES, ImageKind, InputImage
 from zimage.request.kinds import Choice, Integer, Switch
 from zimage.request.model import ModelSpec
 from zimage.request.settings import Declared, Setting, check_all
@@ -79,13 +83,31 @@ def with_flags(
         def parse_and_run(**arguments: Any) -> Any:
             typed = {each: arguments.pop(each.name) for each in settings}
             given = {each: text for each, text in typed.items() if text not in (None, [])}
-            values = check_all({each.name: functools.partial(each.as_flag.parse, text) for each, text in given.items()})
+            values = check_all({each.name: functools.partial(parse_flag, each, text) for each, text in given.items()})
             return command(**arguments, **{parameter: declared(**values)})
 
         flags = [_flag(each, each.group or usual_group) for each in settings]
         return with_parameters(parse_and_run, command, flags, instead_of=parameter)
 
     return decorate
+
+
+def parse_flag(setting: Setting, typed: Any) -> Any:
+    if typed == "-" and isinstance(setting.kind, ImageKind):
+        return InputImage.from_bytes(read_input(STDIN, MAX_IMAGE_BYTES), str(STDIN))
+    return setting.as_flag.parse(typed)
+
+
+def with_quiet(command: Command) -> Command:
+    """Gives a command `--quiet`. Work that it returns to be run later is quiet too."""
+
+    def run_quietly(quiet: bool, **arguments: Any) -> Any:
+        with quietly(quiet):
+            work = command(**arguments)
+        return work and dataclasses.replace(work, quiet=quiet)
+
+    flag = keyword("quiet", bool, option("--quiet", "-q", help="Print only the results, and any error."), default=False)
+    return with_parameters(run_quietly, command, [flag])
 
 
 def with_parameters(

@@ -1,4 +1,21 @@
-"""Tables for a terminal."""
+"""Results on stdout."""
+
+import json
+import sys
+from collections.abc import Iterable
+
+from zimage.files import write_result
+from zimage.notices import printable
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        write_result(sys.stdout, f"{printable(line)}\n")
+
+
+def print_json(value: object) -> None:
+    """It is ASCII, so no name in it can reach a terminal as a control character."""
+    print_lines([json.dumps(value)])
 
 
 def print_table(rows: list[list[str]]) -> None:

@@ -28,6 +28,9 @@ class Work(Protocol):
     @property
     def on_ray(self) -> bool: ...
 
+    @property
+    def quiet(self) -> bool: ...
+
     def run_here(self) -> None: ...
 
 
@@ -50,7 +53,8 @@ def run(work: Work) -> int:
         if connection is None:
             work.run_here()
             return 0
-        kind, status = _converse(connection, {"question": "work", "work": pickle.dumps(work)} | _surroundings())
+        message = {"question": "work", "work": pickle.dumps(work), "quiet": work.quiet}
+        kind, status = _converse(connection, message | _surroundings())
         if kind == "exit":
             return int(status)
     raise ZImageError("the warm process keeps giving way to other commands; try again without --keep-warm")
@@ -75,8 +79,10 @@ def _converse(connection: "Connection", message: contact.Message) -> tuple[str, 
         while True:
             try:
                 kind, value = connection.recv()
-                if kind in ("stdout", "stderr"):
-                    print(value, end="", file=getattr(sys, kind), flush=True)
+                if kind == "stdout":
+                    files.write_result(sys.stdout.buffer if isinstance(value, bytes) else sys.stdout, value)
+                elif kind == "stderr":
+                    print(value, end="", file=sys.stderr, flush=True)
                 elif kind == "begun":
                     has_begun = True
                 else:
@@ -113,7 +119,7 @@ def _surroundings() -> contact.Message:
         "folder": str(Path.cwd()),
         "umask": umask,
         "columns": shutil.get_terminal_size().columns,
-        "is_terminal": sys.stderr.isatty(),
+        "is_terminal": {"stdout": sys.stdout.isatty(), "stderr": sys.stderr.isatty()},
         "encoding": sys.stderr.encoding,
     }
 

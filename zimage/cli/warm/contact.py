@@ -6,7 +6,7 @@ its owner can read, so nothing is unpickled from anyone else.
 A command sends one `Message`. It then gets pairs of a kind and a value. Any of the last three ends the conversation:
 
     ("begun", None)                      the process has taken the work
-    ("stdout", text), ("stderr", text)   output
+    ("stdout", text), ("stderr", text)   output; stdout may also get a picture's bytes
     ("exit", status)                     the work has ended
     ("declined", None)                   the command is to parse its arguments itself
     ("answer", description)              the process's status, or its last word once it has freed its memory

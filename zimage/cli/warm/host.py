@@ -85,6 +85,7 @@ class Host:
         contact.publish(listener.address, self.key)
         print("listening", flush=True)
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        sys.stdin = None  # Reading it is then an error, so a command that needs its stdin parses its own arguments.
         sys.stdout, sys.stderr = Output("stdout", lambda: self.current), Output("stderr", lambda: self.current)
 
         def accept() -> None:
@@ -110,7 +111,7 @@ class Host:
         if question == "stop":
             self.is_stopping = True
             self._interrupt()
-        elif self.current:
+        elif self.current and not visitor.message.get("quiet"):
             waiting = f"waiting for {self._description()}, which another command is using; `zimage stop` ends it\n"
             visitor.reply("stderr", notices.printable(waiting))
         self.waiting.put(visitor)
@@ -211,7 +212,7 @@ class Host:
 @functools.cache
 def _parser() -> Any:
     app = options.make_typer(add_completion=False)
-    app.command()(generate)
+    app.command(cls=options.GroupedCommand)(generate)
     return typer.main.get_command(app)
 
 

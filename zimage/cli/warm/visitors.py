@@ -57,9 +57,13 @@ class Output(io.TextIOBase):
 
     def isatty(self) -> bool:
         visitor = self.current()
-        return bool(visitor and visitor.message["is_terminal"])
+        return bool(visitor and visitor.message["is_terminal"][self.name])
 
-    def write(self, text: str) -> int:
+    @property
+    def buffer(self) -> "Output":
+        return self
+
+    def write(self, text: str | bytes) -> int:
         if visitor := self.current():
             visitor.reply(self.name, text)
         return len(text)
