@@ -30,17 +30,16 @@ def _ask(url: str, index: int) -> float:
 
 def _served(engine, path: str) -> float:
     """Counted from the first answer to the last, so that the queue's filling does not count."""
-    import uvicorn
-
     from zimage.serve import app
     from zimage.serve.gallery import Gallery
+    from zimage.serve.server import Server, listen
     from zimage.serve.state import ServerState
     from zimage.service.worker import Worker
 
-    state, listener = ServerState(backend=Worker(lambda: engine)), app.listen("127.0.0.1", 0)
+    state, listener = ServerState(backend=Worker(lambda: engine)), listen("127.0.0.1", 0)
     folder = tempfile.TemporaryDirectory()
     routes = app.make_app(state, "random", None, Gallery(Path(folder.name)), gallery_token=TOKEN)
-    server = uvicorn.Server(uvicorn.Config(routes, log_level="warning", ws="none"))
+    server = Server(routes)
     (thread := threading.Thread(target=server.run, args=[[listener]])).start()
     try:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}{path}"

@@ -13,7 +13,6 @@ from types import SimpleNamespace
 
 import httpx
 import openai
-import uvicorn
 from PIL import Image
 from tiny import ROOT, placed
 
@@ -21,6 +20,7 @@ from zimage import ZImagePipeline
 from zimage.serve import app
 from zimage.serve.gallery import Gallery
 from zimage.serve.lora_folder import LoraFolder
+from zimage.serve.server import Server, listen
 from zimage.serve.state import ServerState
 from zimage.service.worker import Worker
 
@@ -49,9 +49,9 @@ def in_process(
     state = ServerState(
         backend=worker, loras=LoraFolder((lora_dir,) if lora_dir else ()), capacity=capacity, metadata=metadata
     )
-    listener = app.listen("127.0.0.1", port)
+    listener = listen("127.0.0.1", port)
     routes = app.make_app(state, "demo", api_key, gallery and Gallery(gallery), origins, TOKEN)
-    server = uvicorn.Server(uvicorn.Config(routes, log_level="warning", ws="none", timeout_graceful_shutdown=1))
+    server = Server(routes, stop_seconds=1)
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()
     try:

@@ -15,10 +15,11 @@ from zimage.cli.warm import client
 from zimage.errors import InputError
 from zimage.files import home_expanded
 from zimage.notices import tell
-from zimage.request.kinds import Integer, shown
+from zimage.request.kinds import Choice, Integer, shown
 from zimage.request.model import DEFAULT_MODEL, ModelSpec
 
 SERVING_PACKAGES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
+LOG_LEVEL = Choice.of(("debug", "info", "warning", "error"))
 
 
 @options.with_flags("spec", ModelSpec)
@@ -41,6 +42,9 @@ def serve(
         Path | None, option(metavar="FOLDER", help="For the page's pictures. [default: in your data folder]")
     ] = None,
     allow_origin: Annotated[list[str] | None, option(metavar="URL", help="A web app that may call the APIs.")] = None,
+    log_level: Annotated[
+        str, options.choice_option(choice=LOG_LEVEL, show_default=True, help="Which requests get a line on stderr.")
+    ] = "info",
     no_metadata: options.NoMetadata = False,
     replicas: Annotated[
         int | None, option(group="Many pictures", metavar="N", help="Serve from so many GPUs, on Ray.")
@@ -52,7 +56,7 @@ def serve(
         raise InputError("serving needs FastAPI and uvicorn; install zimage with the extra [serve]")
     from platformdirs import user_data_path
 
-    from zimage.serve import app, gallery_token
+    from zimage.serve import app, gallery_token, request_log, server
     from zimage.serve.gallery import Gallery
     from zimage.serve.guard import is_loopback
     from zimage.serve.lora_folder import LoraFolder
@@ -62,6 +66,7 @@ def serve(
 
     Integer(0, 65_535, "try 8000").check("--port", port)
     Integer(1, 10_000, "try 64").check("--queue", queue)
+    log_level = LOG_LEVEL.parse("--log-level", log_level)
     ray = options.ray_options("--replicas", replicas, ray_address)
     if not api_key and not is_loopback(host):
         raise InputError(f"{host} can be reached from other machines, so it needs --api-key or ZIMAGE_API_KEY")
@@ -72,9 +77,10 @@ def serve(
     data_folder = user_data_path("zimage", appauthor=False)
     token = None if api_key else gallery_token.load_or_create(data_folder / "gallery-token")
     kept = Gallery(home_expanded(gallery).absolute() if gallery else data_folder / "gallery")
-    listener = app.listen(host, port)
+    listener = server.listen(host, port)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
+    request_log.log_to_stderr(log_level)
     client.ask("give way")
     state = ServerState(
         backend=Replicas(ray, spec) if ray else Worker(functools.partial(open_model, spec)),
@@ -88,7 +94,7 @@ def serve(
         tell(f"to draw in your browser, open this link, and keep it secret: {url}/#token={token}")
     tell(f"the page's pictures are kept in {kept.folder}")
     threading.Thread(target=kept.tidy, daemon=True).start()
-    app.run(app.make_app(state, name, api_key, kept, origins, token), state, listener, lambda: tell("ready"))
+    server.run(app.make_app(state, name, api_key, kept, origins, token), state, listener, lambda: tell("ready"))
 
 
 def _origin(typed: str) -> str:

@@ -1,14 +1,11 @@
-"""The routes, and running them."""
+"""The routes."""
 
 import mimetypes
-import signal
-import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 
-import uvicorn
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -16,19 +13,19 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
-from zimage.errors import InputError, ZImageError
+from zimage.errors import ZImageError
 from zimage.serve import page_routes
 from zimage.serve.bodies import request_schema
 from zimage.serve.errors import ApiError
 from zimage.serve.gallery import Gallery
 from zimage.serve.guard import Guard
 from zimage.serve.images import Edit, Generation
+from zimage.serve.request_log import ID_HEADER
 from zimage.serve.sdapi import routes as sdapi_routes
 from zimage.serve.state import ServerState
 from zimage.version import __version__
 
 PAGE = Path(__file__).with_name("page")
-STOP_SECONDS = 20
 POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
 
 
@@ -45,7 +42,13 @@ def make_app(
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "zimage"}
     app.add_middleware(Guard, api_key=api_key, gallery_token=gallery_token, allowed_origins=origins)
     if origins:
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[ID_HEADER],
+        )
     app.include_router(sdapi_routes.router(state, model))
     if gallery:
         app.include_router(page_routes.router(state, gallery))
@@ -62,14 +65,14 @@ def make_app(
     @app.exception_handler(ApiError)
     @app.exception_handler(ZImageError)
     async def explain(_: Request, error: Exception) -> Response:
-        return ApiError.of(error).response
+        return ApiError.of(error).respond()
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
         # Clients ask a route for its OPTIONS to learn whether the server is there.
         if request.method == "OPTIONS" and error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
             return Response(status_code=HTTPStatus.NO_CONTENT, headers=error.headers)
-        return ApiError(error.detail, status=error.status_code).response
+        return ApiError(error.detail, status=error.status_code).respond()
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
@@ -112,35 +115,3 @@ def make_app(
         return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
-        )
-    except OSError as error:
-        raise InputError(
-            f"cannot listen on {host} port {port}: {error.strerror}; try another --port or --host"
-        ) from None
-
-
-def run(app: FastAPI, state: ServerState, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Serves until SIGTERM or Ctrl-C, and for up to STOP_SECONDS more. A failure to load is raised."""
-    server = uvicorn.Server(
-        uvicorn.Config(app, access_log=False, log_level="warning", ws="none", timeout_graceful_shutdown=STOP_SECONDS)
-    )
-    loading = state.backend.loading
-
-    def stop(*_: object) -> None:
-        server.should_exit = True
-
-    loading.add_done_callback(lambda _: stop() if loading.exception() else on_ready())
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)  # uvicorn raises the signal again when it has finished.
-    try:
-        server.run([listener])
-    finally:
-        state.backend.close()
-    if loading.done():
-        loading.result()

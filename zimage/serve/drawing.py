@@ -15,14 +15,12 @@ from zimage.request.dialects import Dialect
 from zimage.request.lora_tags import with_tagged_loras
 from zimage.request.request import Request
 from zimage.request.seeds import consecutive_seeds
-from zimage.serve import replies
+from zimage.serve import replies, request_log
 from zimage.serve.bodies import JOB_LIMITS, MAX_LORAS, OpenAiFields
 from zimage.serve.errors import ApiError
 from zimage.serve.state import ServerState
 from zimage.serve.uploads import Upload
 from zimage.service.jobs import EncodedPicture, Job, Progress
-
-CLIENT_LEFT = 499
 
 
 class DrawingResponse(Response):
@@ -46,7 +44,7 @@ class DrawingResponse(Response):
         state, self.send = self.state, send
         http = HttpRequest(scope, receive)
         start = time.perf_counter()
-        status = 200
+        line = request_log.current.get()
         try:
             state.require_room()
             upload = await self.receive(http)
@@ -54,17 +52,17 @@ class DrawingResponse(Response):
                 await _while_connected(http, self._respond(http, upload))
             state.metrics.answering.observe(time.perf_counter() - start)
         except ClientDisconnect:
-            status = CLIENT_LEFT
+            line.status = request_log.CLIENT_LEFT
         except Exception as error:
             failure = ApiError.of(error, self.dialect)
             failure.message = state.loras.hide_path(failure.message)
-            status = failure.status
             if self.streaming:
+                failure.add_to_log()
                 await send({"type": "http.response.body", "body": replies.server_sent("error", failure.body)})
             else:
-                await failure.response(scope, receive, send)
+                await failure.respond()(scope, receive, send)
         finally:
-            state.metrics.requests.labels(status).inc()
+            state.metrics.requests.labels(line.status).inc()
 
     async def job(self, body: OpenAiFields, upload: Upload, **details: Any) -> Job:
         """Returns a job within the server's limits. `details` are other fields of `Job`."""
@@ -97,11 +95,16 @@ class DrawingResponse(Response):
             await self.send({"type": "http.response.body", "body": b""})
 
     async def _counted(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
+        line, start = request_log.current.get(), time.perf_counter()
         async with contextlib.aclosing(self.state.backend.draw(job)) as arrivals:
             async for arrival in arrivals:
                 if isinstance(arrival, EncodedPicture) and arrival.record:
                     self.state.metrics.pictures.inc()
                     self.state.metrics.drawing.observe(arrival.seconds)
+                    if not line.pictures:
+                        line.waiting_seconds = time.perf_counter() - start - arrival.seconds
+                    line.pictures += 1
+                    line.drawing_seconds += arrival.seconds
                 yield arrival
 
 

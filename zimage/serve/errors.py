@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse, Response
 
 from zimage.errors import InputError, LoraError, NotEnoughMemoryError, NotFiniteError
 from zimage.request.dialects import Dialect, first_mentioned
+from zimage.serve import request_log
 from zimage.service.jobs import Unavailable
 
 STATUSES = {InputError: 400, LoraError: 400, NotFiniteError: 500, Unavailable: 503, NotEnoughMemoryError: 507}
@@ -29,7 +30,7 @@ class ApiError(Exception):
             return error
         status = next((status for kind, status in STATUSES.items() if isinstance(error, kind)), None)
         if status is None:
-            log.error("a request failed", exc_info=error)
+            log.error("id=%s failed", request_log.current.get().id, exc_info=error)
             return ApiError("the server failed; see its log", status=500)
         setting = first_mentioned(str(error)) if status == 400 else None
         param = "loras" if isinstance(error, LoraError) else setting and Dialect.API.spelling(setting).name
@@ -40,6 +41,10 @@ class ApiError(Exception):
         kind = ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    @property
-    def response(self) -> Response:
+    def add_to_log(self) -> None:
+        line = request_log.current.get()
+        line.status, line.cause = self.status, self.message
+
+    def respond(self) -> Response:
+        self.add_to_log()
         return Response(json.dumps(self.body), self.status, HEADERS.get(self.status), JSONResponse.media_type)

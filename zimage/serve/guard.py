@@ -40,7 +40,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
         if refusal:
-            await refusal.response(scope, receive, send)
+            await refusal.respond()(scope, receive, send)
         else:
             await self.app(scope, receive, send)
 
