@@ -1,54 +1,60 @@
-"""Pictures a second for 16 clients of the server and for a batch, beside a bare loop. Run, it is those clients."""
+"""Pictures a second for 16 clients of the API, the page and a batch, beside a bare loop. Run, it is the clients."""
 
 import json
-import subprocess
 import sys
 import tempfile
-import threading
 import time
-import urllib.request
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from served import ask, run_client, serving
+
 CLIENTS, REQUESTS, BARE_PICTURES = 16, 24, 8
-API_PATH, PAGE_PATH = "/v1/images/generations", "/gallery/draw"
-TOKEN = "benchmark"
+PROMPTS = [f"a lovely cat, number {index}" for index in range(REQUESTS)]
+# The page waits this long between its requests for news.
+PAGE_PAUSE_SECONDS = 0.1
 
 
-def _ask(url: str, index: int) -> float:
-    """The page's way sends a form, and gets steps, previews and a picture that is saved in the gallery."""
-    prompt, is_page = f"a lovely cat, number {index}", url.endswith(PAGE_PATH)
-    form = f'--end\r\nContent-Disposition: form-data; name="prompt"\r\n\r\n{prompt}\r\n--end--\r\n'
-    body, kind = (
-        (form, "multipart/form-data; boundary=end") if is_page else (json.dumps({"prompt": prompt}), "application/json")
-    )
-    request = urllib.request.Request(url, body.encode(), {"Content-Type": kind, "X-Gallery-Token": TOKEN})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        assert (b"event: picture" if is_page else b"b64_json") in response.read()
-    return time.perf_counter()
+def _api_clients(port: int) -> list[float]:
+    """Returns the time at which each picture arrived."""
+
+    def draw(prompt: str) -> float:
+        assert b"b64_json" in ask(port, "/v1/images/generations", {"prompt": prompt})
+        return time.perf_counter()
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        return list(pool.map(draw, PROMPTS))
 
 
-def _served(engine, path: str) -> float:
-    """Counted from the first answer to the last, so that the queue's filling does not count."""
-    from zimage.serve import app
-    from zimage.serve.gallery import Gallery
-    from zimage.serve.server import Server, listen
-    from zimage.serve.state import ServerState
-    from zimage.service.worker import Worker
+def _tab(port: int) -> list[str]:
+    """Queues the prompts, follows their steps, and fetches each thumbnail. Returns the pictures' names."""
+    news, names = json.loads(ask(port, "/gallery/changes")), []
+    for prompt in PROMPTS:
+        ask(port, "/gallery/queue", {"prompt": prompt})
+    while len(names) < REQUESTS:
+        time.sleep(PAGE_PAUSE_SECONDS)
+        news = json.loads(ask(port, f"/gallery/changes?{urllib.parse.urlencode(news['seen'])}"))
+        assert not any(prompt["error"] for prompt in news["queue"]), news["queue"]
+        for picture in news["pictures"]:
+            ask(port, f"/gallery/pictures/{picture['name']}?small=true")
+            names.append(picture["name"])
+    return names
 
-    state, listener = ServerState(backend=Worker(lambda: engine)), listen("127.0.0.1", 0)
-    folder = tempfile.TemporaryDirectory()
-    routes = app.make_app(state, "random", None, Gallery(Path(folder.name)), gallery_token=TOKEN)
-    server = Server(routes)
-    (thread := threading.Thread(target=server.run, args=[[listener]])).start()
-    try:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}{path}"
-        times = sorted(json.loads(subprocess.check_output([sys.executable, __file__, url])))
-    finally:
-        server.should_exit = True
-        thread.join()
-        folder.cleanup()
-    return (len(times) - 1) / (times[-1] - times[0])
+
+def _rate(times: list[float]) -> float:
+    """Counted from the first picture to the last, so that the queue's filling does not count."""
+    return (len(times) - 1) / (max(times) - min(times))
+
+
+def _served(engine) -> float:
+    with serving(engine) as (port, _):
+        return _rate(run_client(__file__, "api", port))
+
+
+def _page(engine) -> float:
+    with serving(engine) as (port, gallery):
+        return _rate([(gallery / name).stat().st_mtime for name in run_client(__file__, "page", port)])
 
 
 def _batch(engine) -> float:
@@ -64,7 +70,7 @@ def _batch(engine) -> float:
     with tempfile.TemporaryDirectory() as folder:
         tasks, paths = plan_batch(engine, Path("prompts"), rows, BatchFolder(Path(folder), ".png"), Encoding()), []
         save_all(draw_here(engine, tasks, Encoding(), Observer()), paths.append)
-        return (len(paths) - 1) / (paths[-1].stat().st_mtime - paths[0].stat().st_mtime)
+        return _rate([path.stat().st_mtime for path in paths])
 
 
 def measure(_: object) -> dict:
@@ -79,13 +85,13 @@ def measure(_: object) -> dict:
         ]
         result[quant or "bf16"] = {
             "bare": BARE_PICTURES / sum(times[2:]),
-            "served": _served(engine, API_PATH),
-            "page": _served(engine, PAGE_PATH),
+            "served": _served(engine),
+            "page": _page(engine),
             "batch": _batch(engine),
         }
     return result
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        print(json.dumps(list(pool.map(_ask, [sys.argv[1]] * REQUESTS, range(REQUESTS)))))
+    client = {"api": _api_clients, "page": _tab}[sys.argv[1]]
+    print(json.dumps(client(int(sys.argv[2]))))

@@ -9,13 +9,12 @@ from platformdirs import user_data_path
 from serving import TOKEN, command, demo, in_process, until
 
 from zimage.serve import gallery_token, page_routes
-from zimage.serve.gallery import Gallery
 
 
 def test_every_route_of_the_gallery_needs_the_token(tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     with in_process(demo, gallery=tmp_path) as server:
-        routes = page_routes.router(server.state, Gallery(tmp_path)).routes
+        routes = page_routes.router(server.queue).routes
         statuses = {
             server.http.request(method, re.sub("{.*}", "a.png", route.path), headers=headers).status_code
             for route in routes

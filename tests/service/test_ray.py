@@ -1,5 +1,6 @@
 """Two CPU workers on a local Ray, and one on a GPU."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from serving import command, data_of, until
+from serving import command, data_of, page_form, until
 from tiny import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds workers by their process titles")
@@ -63,7 +64,8 @@ def test_every_picture_arrives_once_though_a_worker_is_killed(tmp_path):
 
 def test_replicas_serve_the_same_pictures(tmp_path):
     generate("-p", "a confidential circle", "--seed", 0, "--batch-count", 4, "-o", tmp_path).communicate()
-    with command(tmp_path / "log", "--model", "demo", "--replicas", 2) as server, ThreadPoolExecutor(4) as pool:
+    flags = ["--model", "demo", "--replicas", 2, "--gallery", tmp_path / "gallery"]
+    with command(tmp_path / "log", *flags) as server, ThreadPoolExecutor(4) as pool:
 
         def draw(seed):
             return data_of(server.images.generate(prompt="a confidential circle", extra_body={"seed": seed}).data[0])
@@ -75,6 +77,10 @@ def test_replicas_serve_the_same_pictures(tmp_path):
             server.http.post("/v1/images/generations", json={"prompt": "x " * 2000}).json()["error"]["param"]
             == "prompt"
         )
+        token = {"headers": {"X-Gallery-Token": re.search(r"#token=(\w+)", (tmp_path / "log").read_text())[1]}}
+        queued = [page_form(prompt=prompt, seed=0) | token for prompt in ("x " * 2000, "a confidential circle")]
+        assert [server.http.post("/gallery/queue", **form).status_code for form in queued] == [400, 202]
+        until(lambda: [path.read_bytes() for path in tmp_path.glob("gallery/*.png")] == expected[:1])
         first, _ = titled(server.process, "ray::ServeReplica")
         first.kill()
         first.wait(30)

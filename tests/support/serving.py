@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import functools
 import io
+import json
 import os
 import re
 import subprocess
@@ -43,7 +45,15 @@ def clients(url, key=None, **more):
 
 @contextlib.contextmanager
 def in_process(
-    open_pipeline, capacity=64, lora_dir=None, api_key=None, gallery=None, origins=(), port=0, metadata=True
+    open_pipeline,
+    capacity=64,
+    lora_dir=None,
+    api_key=None,
+    gallery=None,
+    origins=(),
+    port=0,
+    metadata=True,
+    stop_seconds=1,
 ):
     worker = Worker(lambda: open_pipeline().engine)
     state = ServerState(
@@ -51,11 +61,17 @@ def in_process(
     )
     listener = listen("127.0.0.1", port)
     routes = app.make_app(state, "demo", api_key, gallery and Gallery(gallery), origins, TOKEN)
-    server = Server(routes, stop_seconds=1)
+    server = Server(routes, stop_seconds)
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()
     try:
-        yield clients(f"http://127.0.0.1:{listener.getsockname()[1]}", api_key, state=state)
+        yield clients(
+            f"http://127.0.0.1:{listener.getsockname()[1]}",
+            api_key,
+            state=state,
+            queue=routes.state.queue,
+            uvicorn=server,
+        )
     finally:
         server.should_exit = True
         thread.join(30)
@@ -74,6 +90,11 @@ def command(log, *flags):
         process.wait(60)
 
 
+def page_form(files=(), **settings):
+    """The arguments of a POST such as the page sends."""
+    return {"files": {"settings": (None, json.dumps(settings)), **dict(files)}, "headers": {"X-Gallery-Token": TOKEN}}
+
+
 def data_of(item):
     return base64.b64decode(item.b64_json)
 
@@ -89,3 +110,7 @@ def png(image):
 
 def demo():
     return placed(ZImagePipeline.from_pretrained("demo"), "cpu")
+
+
+# Servers that run one after another can share a loaded model.
+shared_demo = functools.cache(demo)

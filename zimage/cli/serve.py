@@ -85,6 +85,7 @@ def serve(
     state = ServerState(
         backend=Replicas(ray, spec) if ray else Worker(functools.partial(open_model, spec)),
         loras=LoraFolder(tuple(folder.absolute() for folder in lora_folder(spec, lora_dir).folders)),
+        gpus=replicas or 1,
         capacity=queue * (replicas or 1),
         metadata=not no_metadata,
     )

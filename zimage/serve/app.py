@@ -10,17 +10,20 @@ from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from zimage.errors import ZImageError
+from zimage.request.dialects import Dialect
 from zimage.serve import page_routes
 from zimage.serve.bodies import request_schema
 from zimage.serve.errors import ApiError
 from zimage.serve.gallery import Gallery
 from zimage.serve.guard import Guard
 from zimage.serve.images import Edit, Generation
-from zimage.serve.request_log import ID_HEADER
+from zimage.serve.page_queue import PageQueue
+from zimage.serve.request_log import CLIENT_LEFT, ID_HEADER
 from zimage.serve.sdapi import routes as sdapi_routes
 from zimage.serve.state import ServerState
 from zimage.version import __version__
@@ -50,22 +53,24 @@ def make_app(
             expose_headers=[ID_HEADER],
         )
     app.include_router(sdapi_routes.router(state, model))
-    if gallery:
-        app.include_router(page_routes.router(state, gallery))
+    app.state.queue = queue = PageQueue(state, gallery) if gallery else None
+    if queue:
+        app.include_router(page_routes.router(queue))
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may call it plain text, which browsers refuse.
     app.mount("/page", StaticFiles(directory=PAGE))
 
-    def is_ready() -> bool:
-        loading = state.backend.loading
-        return loading.done() and not loading.exception()
-
-    state.metrics.ready.set_function(is_ready)
-    state.metrics.queued.set_function(lambda: state.queued)
+    state.metrics.ready.set_function(lambda: state.health()["status"] == "ready")
+    state.metrics.queued.set_function(lambda: state.queued + (queue.pending if queue else 0))
 
     @app.exception_handler(ApiError)
     @app.exception_handler(ZImageError)
-    async def explain(_: Request, error: Exception) -> Response:
-        return ApiError.of(error).respond()
+    async def explain(request: Request, error: Exception) -> Response:
+        is_from_page = request.scope["path"].startswith("/gallery")
+        return state.explain(error, Dialect.PAGE if is_from_page else Dialect.API).respond()
+
+    @app.exception_handler(ClientDisconnect)
+    async def give_up(*_: object) -> Response:
+        return Response(status_code=CLIENT_LEFT)
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
@@ -106,9 +111,8 @@ def make_app(
 
     @app.get("/health")
     async def health() -> Response:
-        if is_ready():
-            return JSONResponse({"status": "ready"} | state.backend.loading.result()._asdict())
-        return JSONResponse({"status": "failed" if state.backend.loading.done() else "loading"}, 503)
+        health = state.health()
+        return JSONResponse(health, 200 if health["status"] == "ready" else 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -54,8 +54,7 @@ class DrawingResponse(Response):
         except ClientDisconnect:
             line.status = request_log.CLIENT_LEFT
         except Exception as error:
-            failure = ApiError.of(error, self.dialect)
-            failure.message = state.loras.hide_path(failure.message)
+            failure = state.explain(error, self.dialect)
             if self.streaming:
                 failure.add_to_log()
                 await send({"type": "http.response.body", "body": replies.server_sent("error", failure.body)})
@@ -63,22 +62,6 @@ class DrawingResponse(Response):
                 await failure.respond()(scope, receive, send)
         finally:
             state.metrics.requests.labels(line.status).inc()
-
-    async def job(self, body: OpenAiFields, upload: Upload, **details: Any) -> Job:
-        """Returns a job within the server's limits. `details` are other fields of `Job`."""
-        settings = body.settings()
-        settings["loras"] = self.state.loras.find(body.lora_strengths())
-        settings["seed"] = consecutive_seeds(settings.get("seed"), body.n)[0]
-        request = with_tagged_loras(Request(**settings), self.state.loras.file)
-        if upload.files:
-            async with self.state.decoding:
-                request = await asyncio.to_thread(upload.attached_to, request)
-        if len(request.loras or ()) > MAX_LORAS:
-            raise ApiError(f"there are more than {MAX_LORAS} LoRAs; leave some out", "loras")
-        return Job(request=request, count=body.n, limits=JOB_LIMITS, **details)
-
-    def drawn(self, job: Job) -> contextlib.aclosing[AsyncGenerator[EncodedPicture | Progress, None]]:
-        return contextlib.aclosing(self._counted(job))
 
     async def stream(self, event: bytes) -> None:
         """The status waits for the first event, so that an early error has its own."""
@@ -94,18 +77,39 @@ class DrawingResponse(Response):
         else:
             await self.send({"type": "http.response.body", "body": b""})
 
-    async def _counted(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
-        line, start = request_log.current.get(), time.perf_counter()
-        async with contextlib.aclosing(self.state.backend.draw(job)) as arrivals:
-            async for arrival in arrivals:
-                if isinstance(arrival, EncodedPicture) and arrival.record:
-                    self.state.metrics.pictures.inc()
-                    self.state.metrics.drawing.observe(arrival.seconds)
-                    if not line.pictures:
-                        line.waiting_seconds = time.perf_counter() - start - arrival.seconds
-                    line.pictures += 1
-                    line.drawing_seconds += arrival.seconds
-                yield arrival
+
+async def job_of(state: ServerState, body: OpenAiFields, upload: Upload, **details: Any) -> Job:
+    """Returns a job within the server's limits. `details` are other fields of `Job`."""
+    settings = body.settings()
+    settings["loras"] = state.loras.find(body.lora_strengths())
+    settings["seed"] = consecutive_seeds(settings.get("seed"), body.n)[0]
+    request = with_tagged_loras(Request(**settings), state.loras.file)
+    if upload.files:
+        async with state.decoding:
+            request = await asyncio.to_thread(upload.attached_to, request)
+    if len(request.loras or ()) > MAX_LORAS:
+        raise ApiError(f"there are more than {MAX_LORAS} LoRAs; leave some out", "loras")
+    request.check()
+    return Job(request=request, count=body.n, limits=JOB_LIMITS, **details)
+
+
+def drawn(state: ServerState, job: Job) -> contextlib.aclosing[AsyncGenerator[EncodedPicture | Progress, None]]:
+    """Leaving the context cancels what is not yet drawn."""
+    return contextlib.aclosing(_counted(state, job))
+
+
+async def _counted(state: ServerState, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
+    line, start = request_log.current.get(), time.perf_counter()
+    async with contextlib.aclosing(state.backend.draw(job)) as arrivals:
+        async for arrival in arrivals:
+            if isinstance(arrival, EncodedPicture) and arrival.record:
+                state.metrics.pictures.inc()
+                state.metrics.drawing.observe(arrival.seconds)
+                if not line.pictures:
+                    line.waiting_seconds = time.perf_counter() - start - arrival.seconds
+                line.pictures += 1
+                line.drawing_seconds += arrival.seconds
+            yield arrival
 
 
 async def _while_connected(http: HttpRequest, work: Coroutine[Any, Any, None]) -> None:

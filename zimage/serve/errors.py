@@ -2,12 +2,13 @@
 
 import json
 import logging
+import re
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
 from zimage.errors import InputError, LoraError, NotEnoughMemoryError, NotFiniteError
-from zimage.request.dialects import Dialect, first_mentioned
+from zimage.request.dialects import FIELDS, Dialect, first_mentioned
 from zimage.serve import request_log
 from zimage.service.jobs import Unavailable
 
@@ -16,6 +17,18 @@ ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_
 # Without the last, the official client would try a picture that does not fit twice more.
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 507: {"x-should-retry": "false"}}
 log = logging.getLogger("zimage")
+
+
+def in_page_words(message: str) -> str:
+    """Spells each setting that a message mentions as the page's form does."""
+    return re.sub("^cfg ", "CFG ", Dialect.PAGE.respell(message))
+
+
+def page_label(field: str) -> str:
+    """Returns what the page's form calls a field of the API."""
+    if field in FIELDS:
+        return in_page_words(f"`{FIELDS[field].setting.name}`")
+    return "count" if field == "n" else field
 
 
 class ApiError(Exception):
@@ -27,6 +40,8 @@ class ApiError(Exception):
     def of(error: Exception, dialect: Dialect = Dialect.API) -> "ApiError":
         """An error that is not meant for the client is logged, and the client is told only that there was one."""
         if isinstance(error, ApiError):
+            if dialect == Dialect.PAGE and error.param and error.message.startswith(f"{error.param} "):
+                error.message = page_label(error.param) + error.message.removeprefix(error.param)
             return error
         status = next((status for kind, status in STATUSES.items() if isinstance(error, kind)), None)
         if status is None:
@@ -34,7 +49,8 @@ class ApiError(Exception):
             return ApiError("the server failed; see its log", status=500)
         setting = first_mentioned(str(error)) if status == 400 else None
         param = "loras" if isinstance(error, LoraError) else setting and Dialect.API.spelling(setting).name
-        return ApiError(dialect.respell(str(error)), param or None, status, "out_of_memory" if status == 507 else None)
+        message = in_page_words(str(error)) if dialect == Dialect.PAGE else dialect.respell(str(error))
+        return ApiError(message, param or None, status, "out_of_memory" if status == 507 else None)
 
     @property
     def body(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import bisect
 import contextlib
 import datetime
 import hashlib
-import io
+import itertools
 import os
 import re
 import time
@@ -19,14 +19,16 @@ from zimage.pictures.metadata import IMAGE_SETTINGS, Record, peek_record
 from zimage.pictures.reading import open_image
 from zimage.request.inputs import InputImage
 from zimage.serve.errors import ApiError
+from zimage.serve.thumbnails import small_copy
 
 PAGE_SIZE = 48
 THUMBNAIL_SIDE = 512
 TRASH_SECONDS = 30 * 24 * 3600
-FAVOURITES, TRASH, THUMBNAILS, SOURCES = ".favourites", ".trash", ".thumbnails", ".sources"
+FAVOURITES, TRASH, THUMBNAILS, SOURCES, QUEUE = ".favourites", ".trash", ".thumbnails", ".sources", ".queue"
 PICTURE_NAME = re.compile(r"[^./\\:\0][^/\\:\0]*\.png")
 # The gallery names its own pictures TIME-SEED.png, with a further number if that name is taken.
-OWN_PICTURE_NAME = re.compile(r"\d{8}-\d{6}-\d{6}(-\d+)+\.png")
+OWN_PICTURE_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-(?P<seed>\d+)(-\d+)*\.png")
+DATE_LENGTH = len("20270102")
 THUMBNAIL_NAME = re.compile(r"zimage-[0-9a-f]{32}\.jpg")
 SOURCE_NAME = re.compile("[0-9a-f]{64}")
 Details = tuple[tuple[int, int], Record | None]
@@ -42,8 +44,11 @@ class Gallery:
             files.try_writing(folder / "picture.png", exact=False)
         self._details: dict[str, Details] = {}
 
-    def add(self, data: bytes, seed: int, sources: Iterable[InputImage]) -> str:
-        """Names begin with the time, so that they sort by it. The `sources` are kept for drawing the picture again."""
+    def add(self, picture: bytes | Path, seed: int, sources: Iterable[InputImage]) -> str:
+        """Writes a picture, or moves its file here, and returns its name. The `sources` are kept for drawing it again.
+
+        Names begin with the time, so that they sort by it.
+        """
         now = datetime.datetime.now(datetime.UTC)
         with files.writing(self.folder):
             for source in sources:
@@ -52,7 +57,14 @@ class Gallery:
                     path.touch()  # `tidy` spares a photo that was used lately.
                 else:
                     files.write_atomically(path, source.data or b"", private=True)
-            return files.write_without_replacing(self.folder / f"{now:%Y%m%d-%H%M%S-%f}-{seed}.png", data).name
+            path = self.folder / f"{now:%Y%m%d-%H%M%S-%f}-{seed}.png"
+            if isinstance(picture, Path):
+                return files.move_without_replacing(picture, path).name
+            return files.write_without_replacing(path, picture).name
+
+    def remember(self, name: str, details: Details) -> None:
+        """Keeps a picture's record in memory. With --no-metadata, that is the only place where it is."""
+        self._details[self.version(name)] = details
 
     def page(self, search: str, only_favourites: bool, before: str | None) -> list[str]:
         """Returns one page of names, newest first, starting after `before`. Files are opened only for a search."""
@@ -61,21 +73,27 @@ class Gallery:
             names = names[: bisect.bisect_left(names, before)]
         if only_favourites:
             starred = set(_names_in(self.folder / FAVOURITES))
-            names = [name for name in names if name in starred and self.is_favourite(name)]
-        words, found = search.casefold().split(), []
-        for name in reversed(names):
-            if all(word in self._text_of(name) for word in words):
-                found.append(name)
-            if len(found) == PAGE_SIZE:
-                break
-        return found
+            names = [name for name in names if name in starred]
+        matching = (name for name in reversed(names) if self.matches(name, search, only_favourites))
+        return list(itertools.islice(matching, PAGE_SIZE))
+
+    def matches(self, name: str, search: str, only_favourites: bool) -> bool:
+        if only_favourites and not self.is_favourite(name):
+            return False
+        return all(self._has_word(name, word) for word in search.casefold().split())
 
     def details(self, name: str) -> Details:
         """Returns a picture's size and record."""
-        key = _cache_key(self.folder / name)
+        key = self.version(name)
         if key not in self._details:
             self._details[key] = peek_record(self.folder / name)
         return self._details[key]
+
+    def version(self, name: str) -> str:
+        return _cache_key(self.folder / name)
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.folder / name)
 
     def file(self, name: str, subfolder: str = "") -> Path:
         path = self.folder / subfolder / name
@@ -88,11 +106,9 @@ class Gallery:
         cached = self._thumbnail_file(picture)
         with contextlib.suppress(FileNotFoundError):
             return cached.read_bytes()
-        image = open_image(picture, name).convert("RGB")
-        image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-        image.save(buffer := io.BytesIO(), "JPEG", quality=88)
-        files.write_to_cache(cached, buffer.getvalue())
-        return buffer.getvalue()
+        thumbnail = small_copy(open_image(picture, name), THUMBNAIL_SIDE)
+        files.write_to_cache(cached, thumbnail)
+        return thumbnail
 
     def source(self, sha256: str) -> Path:
         path = self.folder / SOURCES / sha256
@@ -186,10 +202,14 @@ class Gallery:
     def _thumbnail_file(self, picture: Path) -> Path:
         return self.folder / THUMBNAILS / f"zimage-{_cache_key(picture)}.jpg"
 
-    def _text_of(self, name: str) -> str:
-        record = self.details(name)[1] or {}
-        loras = (lora["name"] for lora in record.get("loras", []))
-        return " ".join([name, record.get("prompt", ""), *loras]).casefold()
+    def _has_word(self, name: str, word: str) -> bool:
+        """A seed must match whole. The digits of the time in our own names count only from the start of the date."""
+        record, own_name = self.details(name)[1] or {}, OWN_PICTURE_NAME.fullmatch(name)
+        seed = own_name["seed"] if own_name else str(record.get("seed", ""))
+        if word == seed or (own_name and len(word) >= DATE_LENGTH and name.startswith(word)):
+            return True
+        texts = [record.get("prompt", ""), *(lora["name"] for lora in record.get("loras", []))]
+        return word in " ".join(texts if own_name else [name, *texts]).casefold()
 
 
 def _names_in(folder: Path) -> list[str]:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from zimage.pictures.encoding import Encoding
 from zimage.serve import replies, uploads
 from zimage.serve.bodies import ImagesBody
-from zimage.serve.drawing import DrawingResponse
+from zimage.serve.drawing import DrawingResponse, drawn, job_of
 from zimage.serve.errors import ApiError
 from zimage.service.jobs import EncodedPicture
 
@@ -20,14 +20,15 @@ class Generation(DrawingResponse):
 
     async def answer(self, http: HttpRequest, upload: uploads.Upload) -> Response | None:
         body = ImagesBody.read(upload.fields)
-        job = await self.job(
+        job = await job_of(
+            self.state,
             body,
             upload,
             encoding=Encoding(f".{body.output_format}", self.state.metadata, body.output_compression),
             previews=body.partial_images if body.stream else 0,
         )
         items = []
-        async with self.drawn(job) as pictures:
+        async with drawn(self.state, job) as pictures:
             async for picture in pictures:
                 assert isinstance(picture, EncodedPicture)
                 described = replies.described(job, picture)

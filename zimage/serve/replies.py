@@ -1,14 +1,26 @@
-"""Answers in OpenAI's shapes."""
+"""Answers that carry pictures: a plain file for the page, and OpenAI's shapes for its API."""
 
 import base64
 import json
 import time
 from typing import Any
 
+from starlette.responses import Response
+
 from zimage.request.dialects import Dialect
 from zimage.service.jobs import EncodedPicture, Job
 
 PIXELS_PER_TOKEN = 16 * 16
+# No other site may embed a picture, and no browser or proxy may keep a copy of it.
+PRIVATE = {
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def private_picture(data: bytes, container: str) -> Response:
+    return Response(data, headers=PRIVATE, media_type=f"image/{container}")
 
 
 def item(picture: EncodedPicture, url: str | None = None) -> dict[str, Any]:

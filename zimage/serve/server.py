@@ -1,13 +1,16 @@
 """Listens on a port, and runs the routes until it is told to stop."""
 
+import asyncio
 import signal
 import socket
+import time
 from collections.abc import Callable
 
 import uvicorn
 from fastapi import FastAPI
 
 from zimage.errors import InputError
+from zimage.serve.page_queue import PageQueue
 from zimage.serve.request_log import RequestLog
 from zimage.serve.state import ServerState
 
@@ -33,6 +36,18 @@ class Server(uvicorn.Server):
             RequestLog(app), access_log=False, log_level="warning", ws="none", timeout_graceful_shutdown=stop_seconds
         )
         super().__init__(config)
+        self.stop_seconds = stop_seconds
+        self.queue: PageQueue | None = app.state.queue
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if not self.queue:
+            return await super().shutdown(sockets)
+        deadline = time.monotonic() + self.stop_seconds
+        self.queue.changes.announce()  # The tabs that wait for news would hold their connections open.
+        await super().shutdown(sockets)
+        while self.queue.pending and not self.force_exit and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        await self.queue.close()
 
 
 def run(app: FastAPI, state: ServerState, listener: socket.socket, on_ready: Callable[[], None]) -> None:

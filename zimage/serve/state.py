@@ -6,9 +6,11 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from zimage.request.dialects import Dialect
 from zimage.serve.errors import ApiError
 from zimage.serve.lora_folder import LoraFolder
 from zimage.serve.uploads import Arriving
@@ -68,6 +70,7 @@ class Running:
 class ServerState:
     backend: Backend
     loras: LoraFolder = field(default_factory=LoraFolder)
+    gpus: int = 1
     capacity: int = 64
     metadata: bool = True
     queued: int = 0
@@ -82,6 +85,18 @@ class ServerState:
             return await asyncio.shield(asyncio.wrap_future(self.backend.loading))
         except Exception:
             raise Unavailable("the model could not be loaded; see the server's log") from None
+
+    def health(self) -> dict[str, Any]:
+        loading = self.backend.loading
+        if not loading.done():
+            return {"status": "loading"}
+        return {"status": "failed"} if loading.exception() else {"status": "ready"} | loading.result()._asdict()
+
+    def explain(self, error: Exception, dialect: Dialect) -> ApiError:
+        """Returns an error as a client may see it."""
+        failure = ApiError.of(error, dialect)
+        failure.message = self.loras.hide_path(failure.message)
+        return failure
 
     def require_room(self) -> None:
         if self.queued >= self.capacity:

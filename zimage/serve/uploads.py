@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -94,27 +94,36 @@ class Arriving(dict[object, int]):
 async def receive_json(request: HttpRequest, arriving: Arriving, max_bytes: int = MAX_JSON_BYTES) -> Upload:
     async with arriving.body(request, max_bytes) as chunks:
         body = b"".join([chunk async for chunk in chunks])
+    return Upload(parse_json(body))
+
+
+def parse_json(body: bytes | str) -> Any:
     try:
-        return Upload(json.loads(body))
+        return json.loads(body)
     except (ValueError, RecursionError) as error:
         raise ApiError(f"the body is not JSON ({error})") from None
 
 
-async def receive_form(request: HttpRequest, arriving: Arriving) -> Upload:
+async def receive_form(
+    request: HttpRequest,
+    arriving: Arriving,
+    max_bytes: int = MAX_FORM_BYTES,
+    file_fields: Mapping[str, str] = FILE_FIELDS,
+) -> Upload:
     if not request.headers.get("content-type", "").startswith("multipart/form-data"):
         raise ApiError("an edit is sent as multipart/form-data, with the picture as a file in `image`")
     try:
-        async with arriving.body(request, MAX_FORM_BYTES) as chunks:
+        async with arriving.body(request, max_bytes) as chunks:
             form = await MultiPartParser(request.headers, chunks, max_files=18, max_fields=128).parse()
     except (MultiPartException, ValueError) as error:
         raise ApiError(f"the form cannot be read ({error})") from None
     try:
         # A chat client sends all its recent pictures, and the last is the one to edit.
-        last = {FILE_FIELDS[name]: value for name, value in form.multi_items() if name in FILE_FIELDS}
+        last = {file_fields[name]: value for name, value in form.multi_items() if name in file_fields}
         files = {name: await file.read() for name, file in last.items() if isinstance(file, UploadFile)}
         if len(files) < len(last):
             raise ApiError("a picture must be an uploaded file", "image")
-        return Upload(_nested([item for item in form.multi_items() if item[0] not in FILE_FIELDS]), files)
+        return Upload(_nested([item for item in form.multi_items() if item[0] not in file_fields]), files)
     finally:
         await form.close()
 

@@ -54,13 +54,18 @@ class Progress(NamedTuple):
 
 class ModelFacts(NamedTuple):
     default_size: int
+    default_steps: int
     variant: str
     has_control_net: bool
+    is_demo: bool
 
 
 class Backend(Protocol):
     @property
     def loading(self) -> Future[ModelFacts]: ...
+
+    async def check(self, job: Job) -> tuple[str, ...]:
+        """Refuses a job that cannot be drawn, and returns its notices. Until the model is loaded, every job passes."""
 
     def draw(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
         """Closing the generator cancels what is not yet drawn."""

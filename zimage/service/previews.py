@@ -37,6 +37,7 @@ class JobObserver(StepCounter):
         if self.job.progress:
             in_earlier_passes = self.queued - step.index
             self.report(Progress(self.picture, min(in_earlier_passes + self.count(step), self.total), self.total))
+            self.check()  # Counting waited for the GPU, and the job may have been cancelled meanwhile.
         self.queued += 1
         if self.queued in self.due and time.perf_counter() - self.last_sent >= self.job.preview_gap:
             preview = step.preview()

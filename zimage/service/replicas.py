@@ -15,6 +15,8 @@ from zimage.service.jobs import EncodedPicture, Job, ModelFacts, Progress, Unava
 from zimage.service.opening import open_engine
 from zimage.service.worker import Worker
 
+REPLICA_DIED = "the replica that had this request has died; try again"
+
 
 class _Replica:
     def __init__(self, spec: dict[str, Any]) -> None:
@@ -23,6 +25,12 @@ class _Replica:
 
     def facts(self) -> ModelFacts:
         return self.worker.loading.result()
+
+    async def check(self, job: Job) -> tuple[str, ...] | ZImageError:
+        try:
+            return await self.worker.check(job)
+        except ZImageError as error:
+            return error
 
     async def __call__(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress | ZImageError, None]:
         try:
@@ -59,22 +67,33 @@ class Replicas:
             handle = serve.run(deployment.bind(spec.to_json()), name=self.name, route_prefix=None, logging_config=quiet)
         except RuntimeError as error:
             raise ZImageError(f"a replica could not load the model: {str(error).strip().splitlines()[-1]}") from None
-        self.handle = handle.options(stream=True)
+        self.handle, self.streaming_handle = handle, handle.options(stream=True)
         return handle.facts.remote().result()
+
+    async def check(self, job: Job) -> tuple[str, ...]:
+        if not self.loading.done() or self.loading.exception():
+            return ()
+        try:
+            result = await self.handle.check.remote(job)
+        except self.ray.exceptions.RayActorError:
+            raise Unavailable(REPLICA_DIED) from None
+        if isinstance(result, ZImageError):
+            raise result
+        return result
 
     async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
         try:
             await asyncio.shield(asyncio.wrap_future(self.loading))
         except ZImageError:
             raise Unavailable("the model could not be loaded; see the server's log") from None
-        response = self.handle.remote(job)
+        response = self.streaming_handle.remote(job)
         try:
             async for picture in response:
                 if isinstance(picture, ZImageError):
                     raise picture
                 yield picture
         except self.ray.exceptions.RayActorError:
-            raise Unavailable("the replica that had this request has died; try again") from None
+            raise Unavailable(REPLICA_DIED) from None
         finally:
             response.cancel()
 

@@ -60,18 +60,25 @@ class Worker:
             self.engine = self._open_engine()
         self.engine.load()
         model = self.engine.description
-        return ModelFacts(model.default_size, model.variant, model.has_control_net)
+        return ModelFacts(
+            model.default_size, model.defaults.steps, model.variant, model.has_control_net, model.name == "demo"
+        )
 
     def close(self) -> None:
         for pool in (self._checking, self._drawing):
             pool.shutdown(wait=False, cancel_futures=True)
 
+    async def check(self, job: Job) -> tuple[str, ...]:
+        if not self.loading.done() or self.loading.exception():
+            return ()
+        return await asyncio.wrap_future(self._checking.submit(self._check, job))
+
     async def draw(self, job: Job) -> AsyncGenerator[EncodedPicture | Progress, None]:
         loop = asyncio.get_running_loop()
         arrivals = asyncio.Queue[Arrival]()
-        if self._waiting and self.loading.done() and not self.loading.exception():
+        if self._waiting:
             # A job that cannot be drawn need not wait for its turn to be refused.
-            await loop.run_in_executor(self._checking, self._check, job)
+            await self.check(job)
         ticket = _Ticket(job, lambda arrival: loop.call_soon_threadsafe(arrivals.put_nowait, arrival))
         self._waiting.append(ticket)
         work = self._drawing.submit(self._work, ticket)
@@ -113,10 +120,11 @@ class Worker:
         for generated in pictures:
             self._send_picture(ticket, generated, observer.started)
 
-    def _check(self, job: Job) -> None:
+    def _check(self, job: Job) -> tuple[str, ...]:
         resolved = self.engine.prepare(job.request)
         if job.limits:
             job.limits.check(resolved, job.count)
+        return resolved.notices
 
     def _reload(self) -> None:
         """Until it succeeds, `loading` shows that nothing can be drawn. Each later job tries again."""

@@ -16,10 +16,9 @@ export function takeTokenFromLink() {
 }
 
 function unreachable(error) {
-  throw error.name === "AbortError" ? error : new Error("the server cannot be reached; is it still running?");
+  if (error.name === "AbortError") throw error;
+  throw Object.assign(new Error("the server cannot be reached; is it still running?"), { isUnreachable: true });
 }
-
-const refusal = ({ message, type, code }, status) => Object.assign(new Error(message), { type, code, status });
 
 export async function call(path, options = {}) {
   const key = $("key").value.trim();
@@ -35,11 +34,14 @@ export async function call(path, options = {}) {
   }
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw refusal({ message: `the server answered ${response.status}`, ...body?.error }, response.status);
+  const { message = `the server answered ${response.status}`, code } = body?.error ?? {};
+  // An answer that is not in the server's own shape comes from a proxy that could not reach it.
+  throw Object.assign(new Error(message), { code, status: response.status, isUnreachable: !body });
 }
 
 export const json = async (path, options) => (await call(path, options)).json().catch(unreachable);
-export const blob = async (path) => (await call(path)).blob().catch(unreachable);
+export const blobIn = (response) => response.blob().catch(unreachable);
+export const blob = async (path, options) => blobIn(await call(path, options));
 export const pathOf = (entry) => `pictures/${encodeURIComponent(entry.name)}`;
 
 export function pngOf(base64) {
@@ -53,21 +55,7 @@ export function posting(entries) {
   return { method: "POST", body };
 }
 
-// Yields steps, previews and pictures.
-export async function* draw({ fields, loras, files }, signal) {
-  const response = await call("draw", { ...posting({ ...fields, loras: JSON.stringify(loras), ...files }), signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  while (true) {
-    const chunk = await reader.read().catch(unreachable);
-    if (chunk.done) return;
-    // A blank line ends each event, and a chunk may end in the middle of one.
-    const events = (unfinished + chunk.value).split("\n\n");
-    unfinished = events.pop();
-    for (const text of events) {
-      const event = JSON.parse(text.slice(text.indexOf("data: ") + "data: ".length));
-      if (event.error) throw refusal(event.error);
-      yield event;
-    }
-  }
+// The settings go as JSON, since a browser would change the line breaks in a plain field.
+export function postingRequest({ fields, loras, files }) {
+  return posting({ settings: JSON.stringify({ ...fields, loras }), ...files });
 }

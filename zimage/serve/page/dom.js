@@ -16,19 +16,3 @@ export function show(image, blob) {
 }
 
 export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
-
-export function complain(error) {
-  $("error").hidden = !error;
-  $("error").textContent = error ? capitalised(error.message) : "";
-  $("error").dataset.status = error?.status ?? "";
-  if (error?.code === "invalid_api_key") $("key-field").hidden = false;
-}
-
-// Returns a handler whose failure is shown.
-export const guarded = (handler) => async (...values) => {
-  try {
-    await handler(...values);
-  } catch (error) {
-    complain(error);
-  }
-};

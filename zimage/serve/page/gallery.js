@@ -1,125 +1,109 @@
-// The saved pictures, a page at a time, and one of them large.
+// The grid of saved pictures that fit the search, newest first, a page at a time.
 
-import { blob, call, json, pathOf } from "./api.js";
-import { $, fromTemplate, guarded, make, show } from "./dom.js";
+import { bindActions } from "./actions.js";
+import { blob, json, pathOf } from "./api.js";
+import { describe, titleOf } from "./captions.js";
+import { $, fromTemplate, show } from "./dom.js";
+import { guarded } from "./messages.js";
+import { oneAtATime } from "./tasks.js";
 
-const SHOWN_FIELDS = { seed: "seed", steps: "steps", sampler: "", strength: "strength", variation: "variation" };
-const deleted = [];
-let listing = 0;
-let viewed;
+// Listings and changes take turns, so that an old answer never replaces a newer one.
+const inTurn = oneAtATime();
+// The name at which the listing stopped, or null if there are no older pictures.
+let before = null;
+let newestListing = 0;
 
-// The page adds those that need the form or the queue.
-export const actions = {
-  async download(entry) {
-    const { prompt = "", seed = "" } = entry.settings?.fields ?? {};
-    const words = prompt.toLowerCase().match(/[\p{L}\p{N}]+/gu)?.join("-").slice(0, 40);
-    // The microseconds in the gallery's name keep two pictures of one prompt and seed apart.
-    const microseconds = entry.name.slice(16, 22);
-    const download = words && entry.has_metadata ? `${words}-${seed}-${microseconds}.png` : entry.name;
-    const link = make("a", { href: URL.createObjectURL(await blob(pathOf(entry))), download });
-    link.click();
-    setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
-  },
-  async favourite(entry, card) {
-    await call(`${pathOf(entry)}/favourite?favourite=${!entry.favourite}`, { method: "PUT" });
-    entry.favourite = !entry.favourite;
-    card.querySelector("[data-action=favourite]").ariaPressed = entry.favourite;
-  },
-  async delete(entry, card) {
-    // The server answers with the picture's name in the trash, which differs if that name was taken.
-    deleted.push(await json(pathOf(entry), { method: "DELETE" }));
-    discard(card);
-    $("deleted").hidden = false;
-  },
-};
+const cards = () => [...$("gallery").children];
+export const cardOf = (name) => cards().find((card) => card.entry.name === name);
+export const filter = () => ({ search: $("search").value, favourites: $("favourites").checked });
+export const thumbnailOf = (entry) => blob(`${pathOf(entry)}?small=true`);
 
-function describe({ size, settings }) {
-  const fields = settings?.fields ?? {};
-  const given = Object.entries(SHOWN_FIELDS).filter(([name]) => fields[name]);
-  return [
-    size.join("×"),
-    ...given.map(([name, label]) => `${label} ${fields[name]}`.trim()),
-    fields.cfg_scale > 1 && `CFG ${fields.cfg_scale}`,
-    ...(settings?.loras ?? []).map(({ name, strength }) => `${name} ${strength}`),
-  ].filter(Boolean).join(" · ");
-}
-
-// A picture is behind the key, so it is fetched here, once it is nearly in sight.
+// A picture is behind the token, so it is fetched here, once it is nearly in sight.
 const sighting = new IntersectionObserver((changes) => {
   for (const { target: card } of changes.filter((change) => change.isIntersecting)) {
     sighting.unobserve(card);
-    blob(`${pathOf(card.entry)}?small=true`).then((small) => show(card.querySelector("img"), small), () => {});
+    thumbnailOf(card.entry).then(
+      (small) => card.isConnected && show(card.querySelector("img"), small),
+      (error) => (card.isBlank = error.isUnreachable),
+    );
   }
 }, { rootMargin: "600px" });
 
-function cardOf(entry) {
-  const card = Object.assign(fromTemplate("card"), { entry });
-  card.querySelector(".prompt").textContent = entry.settings?.fields.prompt ?? entry.name;
-  card.querySelector(".settings").textContent = describe(entry);
-  card.querySelector("img").style.aspectRatio = entry.size[1] ? entry.size.join("/") : 1;
-  card.querySelector(".open").onclick = guarded(() => view(card));
-  for (const button of card.querySelectorAll("[data-action]")) {
-    button.onclick = guarded(() => actions[button.dataset.action](entry, card));
-    button.hidden = !entry.settings && ["reuse", "vary"].includes(button.dataset.action);
+// Fetches again the thumbnails that were asked for while the server was away.
+export function retryThumbnails() {
+  for (const card of cards().filter(({ isBlank }) => isBlank)) {
+    card.isBlank = false;
+    sighting.observe(card);
   }
-  card.querySelector("[data-action=favourite]").ariaPressed = entry.favourite;
-  sighting.observe(card);
+}
+
+function addCard(name) {
+  const card = fromTemplate("card");
+  card.append(fromTemplate("actions"));
+  $("gallery").insertBefore(card, cards().find(({ entry }) => entry.name < name) ?? null);
   return card;
 }
 
+function put(entry) {
+  const card = cardOf(entry.name) ?? addCard(entry.name);
+  if (card.entry?.version !== entry.version) sighting.observe(card);
+  card.entry = entry;
+  card.querySelector(".open").ariaLabel = `View large: ${titleOf(entry)}`;
+  card.querySelector(".prompt").textContent = titleOf(entry);
+  card.querySelector(".settings").textContent = describe(entry);
+  bindActions(card.querySelector(".actions"), entry);
+}
+
 function discard(card) {
+  if (card.querySelector(":focus-visible")) (card.nextElementSibling ?? card.previousElementSibling)?.querySelector(".open").focus();
   sighting.unobserve(card);
   show(card.querySelector("img"), null);
   card.remove();
 }
 
-export function addPicture(entry) {
-  const older = [...$("gallery").children].find((card) => card.entry.name <= entry.name);
-  if (older?.entry.name !== entry.name) $("gallery").insertBefore(cardOf(entry), older ?? null);
+function emptyText({ search, favourites }) {
+  if (search.trim()) return `No ${favourites ? "favourite" : "picture"} matches this search.`;
+  return favourites ? "There are no favourites yet." : "There are no pictures here yet.";
 }
 
-// Shows the newest pictures that fit the search or, with `older`, the next ones.
-export async function list(older = false) {
-  // Only the newest listing is shown, since an earlier one may be answered after it.
-  const turn = ++listing;
-  const earlier = [...$("gallery").children];
-  const before = older && earlier.length ? { before: earlier.at(-1).entry.name } : {};
-  const query = new URLSearchParams({ search: $("search").value, favourites: $("favourites").checked, ...before });
-  const { entries, more } = await json(`pictures?${query}`);
-  if (turn !== listing) return;
-  if (!older) earlier.forEach(discard);
-  entries.forEach(addPicture);
-  $("older").hidden = !more;
-  // Only now is it known whether the gallery is empty. The style sheet hides this line while there are pictures.
-  $("empty").hidden = false;
+async function fetchPage(more) {
+  const asked = filter();
+  const page = await json(`pictures?${new URLSearchParams({ ...asked, ...more })}`);
+  before = page.before;
+  $("older").hidden = !before;
+  // The style sheet hides this line while there are pictures.
+  Object.assign($("empty"), { hidden: Boolean(before), textContent: emptyText(asked) });
+  return page.entries;
 }
 
-async function view(card) {
-  viewed = card;
-  if (!$("viewer").open) $("viewer").showModal();
-  const picture = await blob(pathOf(card.entry));
-  if (viewed !== card) return;
-  show($("large"), picture);
-  $("large").alt = card.querySelector(".prompt").textContent;
+export function list() {
+  const listing = ++newestListing;
+  return inTurn(async () => {
+    if (listing !== newestListing) return;
+    const entries = await fetchPage({});
+    cards().filter((card) => !entries.some(({ name }) => name === card.entry.name)).forEach(discard);
+    entries.forEach(put);
+  });
 }
 
-const step = guarded(async (older) => {
-  if (older && !viewed.nextElementSibling && !$("older").hidden) await list(true);
-  const card = older ? viewed.nextElementSibling : viewed.previousElementSibling;
-  if (card) await view(card);
+export const listOlder = () => inTurn(async () => {
+  if (before) (await fetchPage({ before })).forEach(put);
 });
 
-$("viewer").onkeydown = ({ key }) => {
-  if (key === "ArrowLeft" || key === "ArrowRight") step(key === "ArrowRight");
-};
-$("newer-picture").onclick = () => step(false);
-$("older-picture").onclick = () => step(true);
-$("close").onclick = () => $("viewer").close();
-$("viewer").onclose = () => viewed.querySelector(".open").focus();
-$("search").oninput = $("favourites").onchange = guarded(() => list());
-$("older").onclick = guarded(() => list(true));
-$("restore").onclick = guarded(async () => {
-  addPicture(await json(`${pathOf(deleted.at(-1))}/restore`, { method: "POST" }));
-  deleted.pop();
-  $("deleted").hidden = !deleted.length;
+// A picture that is older than the listing is left for its own page.
+export const applyChanges = (changes) => inTurn(() => {
+  for (const { name, entry, matches } of changes) {
+    if (matches && (!before || name >= before)) put(entry);
+    else if (cardOf(name)) discard(cardOf(name));
+  }
 });
+
+// Returns the entry of the next older or newer card, if there is one. The picture itself need not have a card.
+export async function neighbourOf(name, isOlder) {
+  const find = () => (isOlder ? cards().find(({ entry }) => entry.name < name) : cards().findLast(({ entry }) => entry.name > name));
+  if (isOlder && !find()) await listOlder();
+  return find()?.entry;
+}
+
+$("search").oninput = $("favourites").onchange = guarded(list);
+$("older").onclick = guarded(listOlder);

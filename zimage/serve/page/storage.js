@@ -18,12 +18,3 @@ const inStore = (mode, work) => database
 
 export const load = (key) => inStore("readonly", (store) => settled(store.get(key)));
 export const save = (key, value) => inStore("readwrite", (store) => settled(store.put(value, key)));
-export const forget = (key) => inStore("readwrite", (store) => settled(store.delete(key)));
-
-// Returns [key, value] for each key that starts so, in the keys' order.
-export async function loadAll(prefix) {
-  const range = IDBKeyRange.bound(prefix, `${prefix}\uffff`);
-  const found = await inStore("readonly", (store) => Promise.all([store.getAllKeys(range), store.getAll(range)].map(settled)));
-  const [keys, values] = found ?? [[], []];
-  return keys.map((key, index) => [key, values[index]]);
-}

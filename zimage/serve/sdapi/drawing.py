@@ -15,7 +15,7 @@ from zimage.request.kinds import shown
 from zimage.request.request import SAMPLER, SCHEDULER
 from zimage.serve import uploads
 from zimage.serve.bodies import ImagesBody
-from zimage.serve.drawing import DrawingResponse
+from zimage.serve.drawing import DrawingResponse, drawn, job_of
 from zimage.serve.errors import ApiError
 from zimage.serve.sdapi.translation import Translation
 from zimage.serve.state import Running, ServerState
@@ -39,7 +39,7 @@ class Txt2Img(DrawingResponse):
         translation = Translation(upload.fields, upload.files, facts.variant, self.model)
         body, encoding = ImagesBody.read(translation.fields), Encoding(".png", self.state.metadata)
         try:
-            pictures = await self._draw(await self.job(body, upload, encoding=encoding, progress=True))
+            pictures = await self._draw(await job_of(self.state, body, upload, encoding=encoding, progress=True))
         except InputError as error:
             raise ApiError(translation.respell(str(error)), translation.field_of(str(error))) from None
         info = _info(pictures, self.model)
@@ -53,7 +53,7 @@ class Txt2Img(DrawingResponse):
         pictures: list[EncodedPicture] = []
 
         async def collect() -> None:
-            async with self.drawn(job) as arrivals:
+            async with drawn(self.state, job) as arrivals:
                 async for arrival in arrivals:
                     if isinstance(arrival, Progress):
                         running.progress = arrival
