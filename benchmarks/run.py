@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import attention
 import engine
 import hosts
+import live
 import loras
 import older_cards
 import peers
@@ -46,6 +47,7 @@ SECTIONS = {
     "small_cards": small_cards.measure,
     "loras": loras.measure,
     "throughput": throughput.measure,
+    "live": live.measure,
     "peers": peers.measure,
     "hosts": hosts.measure,
     "pictures": pictures.measure,
