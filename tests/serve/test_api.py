@@ -299,7 +299,7 @@ def test_sigterm_finishes_what_was_accepted_and_no_prompt_is_logged(tmp_path):
 
 def test_a_model_that_cannot_load_ends_the_server(tmp_path):
     with command(tmp_path / "log", "--model", tmp_path) as server:
-        assert server.process.wait(60) == 1
+        assert server.process.wait(60) == 3
     assert "error: " in (log := (tmp_path / "log").read_text())
     assert "Traceback" not in log
 
