@@ -92,10 +92,10 @@ def test_a_text_file_splits_only_at_line_ends(tmp_path):
             b'prompt,width\n"two\nlines",32\ncat,9000\ndog,x\n,32',
             ["line 4: width 9000", "line 5: width 'x'", "line 6: it has no"],
         ),
-        ("a.csv", b"prompt,seed\na cat, sleeping,3", ["line 2: seed 'sleeping'"]),
+        ("a.csv", b"prompt,seed\na cat, sleeping", ["line 2: seed 'sleeping'"]),
         ("a.csv", b"prompt\na cat, sleeping", ["line 2: 'sleeping' is in no column"]),
         ("a.csv", b"prompt,seed\na cat,1.23E+15", ["plain digits"]),
-        ("a.csv", b"a cat\na dog", ["line 1: the first row must name the columns"]),
+        ("a.csv", b"a cat\na dog", ["line 1: no column is named 'prompt', and this row has 'a cat'"]),
         ("a.csv", b'prompt\na cat\n"a dog\na fox', ["line 3", "quote"]),
         (
             "a.jsonl",

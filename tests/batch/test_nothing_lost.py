@@ -13,6 +13,7 @@ from zimage.batch.drawing import Task
 RELEASED = Path(__file__).with_name("released")
 QUICK = ["generate", "--model", "demo", "--device", "cpu", "--steps", 2, "-W", 32, "-H", 32]
 MANIFEST = Path("out/manifest.csv")
+FIRST_SEED = 3595717059
 BLUE = "00001-a-blue-square-0d7450621967.png"
 
 
@@ -49,8 +50,11 @@ def contents():
 
 
 def test_released_folders_resume(draw):
-    before = contents()
-    assert ("0 of 3 pictures" in draw().err, contents()) == (True, before)
+    before, listed = contents(), table()
+    assert "0 of 3 pictures" in draw().err
+    assert contents() == before | {MANIFEST.name: MANIFEST.read_bytes()}
+    facts = [["picture_state", "picture_seed"], *(["drawn", str(FIRST_SEED + index)] for index in range(3))]
+    assert table() == [old + new for old, new in zip(listed, facts, strict=True)]
     shutil.rmtree("out")
     shutil.copytree(RELEASED / "headed", "out")
     second = next(Path("out").glob("00002-*"))
@@ -118,23 +122,26 @@ def test_a_second_prompt_file_adds_to_the_manifest(draw):
     before = table()
     draw("more.csv", "prompt,sku,colour\na blue square,7,blue\na red square,8,red")
     expected = [["'0042", ""], ["'0043", ""], ["'0044", ""], ["7", "blue"], ["8", "red"]]
-    assert ([row[2:] for row in table()[1:]], [row[:3] for row in table()[:4]]) == (expected, before)
+    assert ([row[2:4] for row in table()[1:]], [row[:3] for row in table()[:4]]) == (expected, before)
+    assert (draw().out, [row[2:4] for row in table()[1:]]) == ("", expected)
     merged = table()
-    assert ([draw(name).out for name in ("products.csv", "more.csv")], table()) == (["", ""], merged)
+    assert ([draw(name).out for name in ("more.csv", "products.csv")], table()) == (["", ""], merged)
 
 
 @pytest.mark.parametrize(
     ("delimiter", "encoding"), [(",", "utf-8"), (";", "utf-8-sig"), (",", "cp1252"), ("\t", "utf-16")]
 )
 def test_a_manifest_saved_by_a_spreadsheet_resumes_and_keeps_its_edits(draw, delimiter, encoding):
+    draw()
     header, *rows = table()
-    rows = [["approved", *header], *(["sí", *row] for row in reversed(rows)), ["=COUNTA(A2:A4)", "", "", "", "stray"]]
+    rows = [["approved", *header], *(["sí", *row] for row in reversed(rows)), ["=COUNTA(A2:A4)", *[""] * 5, "stray"]]
     save_as_a_spreadsheet(rows, delimiter, encoding)
     saved = MANIFEST.read_bytes()
     assert ("0 of 3 pictures" in draw().err, MANIFEST.read_bytes()) == (True, saved)
     draw("more.csv", "prompt,filename,名\n方块,cup,=1+1")
     assert [row[: len(old)] for row, old in zip(table(delimiter), rows, strict=False)] == rows
-    assert (table(delimiter)[0][-1], table(delimiter)[-1]) == ("名", ["", "cup.png", "方块", "", "", "'=1+1"])
+    added = ["", "cup.png", "方块", "", "drawn", str(FIRST_SEED), "", "'=1+1"]
+    assert (table(delimiter)[0][-1], table(delimiter)[-1]) == ("名", added)
     originals = [path.read_bytes() for path in Path("out").glob("manifest-was-*")]
     assert originals == ([saved] if encoding == "cp1252" else [])
 
@@ -158,7 +165,7 @@ def test_a_row_stays_with_its_picture_and_goes_if_that_was_never_drawn(draw):
     edit("a blue square", "a blue circle")
     draw()
     [earlier], [blue] = Path("out").glob("mug-was-*"), Path("out").glob("00001-*")
-    assert table()[1:] == [
+    assert [[*row[:3], row[-1]] for row in table()[1:]] == [
         [earlier.name, "a red circle", "'0042", "lovely"],
         ["plate.png", "a green triangle", "'0044", ""],
         ["mug.png", "a red square", "'0042", ""],
@@ -170,3 +177,15 @@ def test_a_row_stays_with_its_picture_and_goes_if_that_was_never_drawn(draw):
 def test_someone_elses_manifest_is_left_alone(draw, text):
     MANIFEST.write_text(text)
     assert (draw().code, MANIFEST.read_text()) == (2, text)
+
+
+def test_a_folder_resumes_once_a_column_that_is_now_refused_is_renamed(draw):
+    text = (RELEASED / "products.csv").read_text()
+    assert "very like cfg_scale" in draw("products.csv", text.replace("sku", "guidance")).err
+    assert "0 of 3 pictures" in draw("products.csv", text.replace("sku", "our guidance")).err
+
+
+def test_a_users_own_state_column_is_not_ours(draw):
+    draw("more.csv", "prompt,state,picture_state\nblue,Ohio,good")
+    last = dict(zip(table()[0], table()[-1], strict=True))
+    assert (last["state"], last["picture_state (given)"], last["picture_state"]) == ("Ohio", "good", "drawn")

@@ -15,7 +15,7 @@ import torch
 from comfyui_graphs import PLAIN, graph, node, picture, wire
 
 from zimage import ZImageError
-from zimage.batch import prompt_files
+from zimage.batch import rows
 from zimage.batch.folder import BatchFolder
 from zimage.batch.manifest import check_manifest
 from zimage.batch.prompt_files import read_prompts
@@ -175,13 +175,13 @@ def test_a_config_key_with_a_huge_number_of_parts(tmp_path, monkeypatch):
 
 
 def test_many_short_rows_under_a_huge_header(tmp_path):
-    rows = prompt_files._table(tmp_path, "prompt" + "," * (2 * HUGE) + "\na" * (HUGE // 10))
-    assert sum(1 for _ in rows) == HUGE // 10
+    path = written(tmp_path / "a.csv", "prompt" + "," * (2 * HUGE) + "\na" * (HUGE // 100))
+    assert len(read_prompts(path, Request())) == HUGE // 100
 
 
 def test_a_filename_of_many_accents_is_not_normalised(tmp_path, monkeypatch):
     """Normalising sorts them by insertion."""
-    monkeypatch.setattr(prompt_files, "unicodedata", None)
+    monkeypatch.setattr(rows, "unicodedata", None)
     name = "a" + "\N{COMBINING ACUTE ACCENT}" * 5000 + "\N{COMBINING CEDILLA}" * 5000
     with pytest.raises(ZImageError, match="longer than 200 bytes"):
         read_prompts(written(tmp_path / "a.jsonl", json.dumps({"prompt": "a", "filename": name})), Request())

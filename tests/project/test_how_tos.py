@@ -49,7 +49,10 @@ def belongings(tmp_path_factory):
     cut_out.putalpha(box_mask((200, 150), (20, 20, 90, 70)).convert("L"))
     cut_out.save(path / "cut-out.png")
     (path / "prompts.txt").write_text("a cat\na dog\n")
-    (path / "prompts.csv").write_text(blocks("batches", "csv")[0])
+    for name, table in zip(["prompts.csv", "products.csv"], blocks("batches", "csv"), strict=True):
+        (path / name).write_text(table)
+    (path / "photos").mkdir()
+    shutil.copy(path / "photo.jpg", path / "photos")
     return path
 
 

@@ -10,7 +10,7 @@ from zimage import files
 from zimage.batch import version_1
 from zimage.batch.earlier_masks import EarlierMasks
 from zimage.batch.folder import BatchFolder, has_picture, set_aside
-from zimage.batch.prompt_files import Row, by_line
+from zimage.batch.rows import Row, Rows, by_line
 from zimage.engine import Engine, Observer
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record
@@ -58,7 +58,7 @@ class Save:
 def plan_batch(
     engine: Engine,
     file: Path,
-    rows: Sequence[tuple[int, Row]],
+    rows: Rows,
     folder: BatchFolder,
     encoding: Encoding,
     check_memory: bool = True,

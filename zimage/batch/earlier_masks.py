@@ -4,12 +4,11 @@ Those releases did not record `mask_marks`, so the keys of their pictures lack i
 """
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
 
 from zimage.batch import version_1
 from zimage.batch.folder import BatchFolder, Keys
-from zimage.batch.prompt_files import Row
+from zimage.batch.rows import Line, Row, Rows
 from zimage.engine import Engine
 from zimage.errors import InputError
 from zimage.pictures.metadata import Record
@@ -20,7 +19,7 @@ from zimage.request.request import MASK_BLUR, Request
 
 
 class EarlierMasks:
-    def __init__(self, engine: Engine, folder: BatchFolder, rows: Sequence[tuple[int, Row]]) -> None:
+    def __init__(self, engine: Engine, folder: BatchFolder, rows: Rows) -> None:
         self._engine, self._folder, self._keys = engine, folder, Keys()
         self._marks: dict[str, str] = {}
         """How each mask that has an earlier picture here was read, by its hash."""
@@ -43,7 +42,7 @@ class EarlierMasks:
         is_read_as_before = marks and record.get("mask_marks") == marks and "mask_blur" not in record
         return _without_marks(record) if is_read_as_before else record
 
-    def _look_for(self, line: int, row: Row) -> None:
+    def _look_for(self, line: Line, row: Row) -> None:
         if not row.request.mask or row.request.mask.sha256 in self._marks:
             return
         mask = decode("mask", row.request.mask)
@@ -56,7 +55,7 @@ class EarlierMasks:
         elif self._version_2_drew(row, guess):
             self._marks[mask.sha256] = guess
 
-    def _version_1_drew(self, line: int, row: Row) -> bool:
+    def _version_1_drew(self, line: Line, row: Row) -> bool:
         request = row.request
         if not _agrees(request, "white"):
             return False

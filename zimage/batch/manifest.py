@@ -1,28 +1,34 @@
 """manifest.csv, which lists a folder's pictures beside the prompt file's other columns.
 
 People edit it, and several prompt files may share it. So it is merged, never written anew: a cell changes only if it
-still holds what this prompt file gave it last time.
+still holds what this prompt file gave it last time. Only the columns of `FACTS` are always set.
 """
 
 import contextlib
 import hashlib
 import json
 import os
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from zimage import files
-from zimage.batch.folder import BatchFolder, set_aside
+from zimage.batch.folder import BatchFolder, has_picture, set_aside
 from zimage.batch.table import Cells, Table
 from zimage.errors import InputError
+from zimage.notices import tell
 
 MANIFEST = "manifest.csv"
 PICTURE = "picture"
+# A user's own column may well be named "state" or "photo".
+STATE, SEED, PHOTO = FACTS = "picture_state", "picture_seed", "picture_photo"
+# While a batch is drawn, at most this share of the time goes to writing the states.
+STATES_SHARE = 0.02
 # No spreadsheet has more. Every row is filled up to the widest, so without a limit a small file could become huge.
 MAX_COLUMNS = 16_384
 Entry = Mapping[str, str]
-"""The cells that a prompt file gives one picture, by column."""
+"""The cells of one picture, by column."""
 
 
 def check_manifest(folder: BatchFolder, prompt_file: Path) -> None:
@@ -38,18 +44,68 @@ def update_manifest(
     path, history = folder.path / MANIFEST, _history_file(folder, prompt_file)
     table = _read(folder)
     before = table.to_bytes()
-    previous = _read_history(history)
+    previous = _read_history(history) if history else {}
+    given = [{column: cell for column, cell in entry.items() if column not in FACTS} for entry in entries]
     for row in table.rows:
         if new_name := renamed.get(table.get(row, PICTURE)):
             table.set(row, PICTURE, new_name)
-    _drop_superseded(table, entries, previous, folder.path)
-    _merge(table, entries, previous)
-    with files.writing(path):
-        if table.to_bytes() != before:  # Otherwise it is left alone: Excel may have it open, and so locked.
+    _drop_superseded(table, given, previous, folder.path)
+    _merge(table, given, previous)
+    by_picture = {entry[PICTURE]: entry for entry in entries}
+    _set_states(table, folder, {*by_picture, *renamed.values()})
+    for row in table.rows:
+        entry = by_picture.get(table.get(row, PICTURE), {})
+        for column in (SEED, PHOTO):
+            if column in entry:
+                table.set(row, column, entry[column])
+    _write(table, before, path)
+    if history:
+        with files.writing(path):
+            files.write_atomically(history, json.dumps(given).encode())
+
+
+@contextlib.contextmanager
+def following_states(folder: BatchFolder) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each picture. The states are written as the batch goes on, and when it stops."""
+    next_time = 0.0
+
+    def write() -> None:
+        table = _read(folder)  # Someone may have edited it meanwhile.
+        before = table.to_bytes()
+        _set_states(table, folder)
+        _write(table, before, folder.path / MANIFEST)
+
+    def write_if_due() -> None:
+        nonlocal next_time
+        if (start := time.monotonic()) >= next_time:
+            with contextlib.suppress(InputError):  # A spreadsheet may have the file locked, and drawing goes on.
+                write()
+            next_time = start + (time.monotonic() - start) / STATES_SHARE
+
+    try:
+        yield write_if_due
+    finally:
+        try:
+            write()
+        except InputError as error:
+            tell(f"The manifest's states are out of date until the command is run again: {error}")
+
+
+def _set_states(table: Table, folder: BatchFolder, new_names: Collection[str] = ()) -> None:
+    with files.writing(folder.path):
+        present = {path.name for path in folder.path.iterdir()}
+        for row in table.rows:
+            name = table.get(row, PICTURE)
+            if name in new_names or folder.is_own_name(name) or (name and table.get(row, STATE)):
+                table.set(row, STATE, "drawn" if name in present and has_picture(folder.path / name) else "not drawn")
+
+
+def _write(table: Table, before: bytes, path: Path) -> None:
+    if (data := table.to_bytes()) != before:  # Otherwise it is left alone: Excel may have it open, and so locked.
+        with files.writing(path):
             if table.encoding_was_guessed:
                 set_aside(path)
-            files.write_atomically(path.resolve(), table.to_bytes())
-        files.write_atomically(history, json.dumps(entries).encode())
+            files.write_atomically(path.resolve(), data)
 
 
 def _read(folder: BatchFolder) -> Table:
@@ -111,11 +167,13 @@ def _drop_superseded(table: Table, entries: Sequence[Entry], previous: Mapping[s
 
 
 def _carried_cells(cells: Iterable[tuple[str, str]]) -> frozenset[tuple[str, str]]:
-    return frozenset((column, value) for column, value in cells if value and column not in (PICTURE, "prompt"))
+    return frozenset((column, value) for column, value in cells if value and column not in (PICTURE, "prompt", *FACTS))
 
 
-def _history_file(folder: BatchFolder, prompt_file: Path) -> Path:
+def _history_file(folder: BatchFolder, prompt_file: Path) -> Path | None:
     """Returns the file that holds the entries which this prompt file gave last time."""
+    if prompt_file == files.STDIN:  # It may be another file each time.
+        return None
     digest = hashlib.sha256(os.fsencode(prompt_file.resolve())).hexdigest()
     return folder.path / f".zimage-batch.{digest[:12]}.json"
 

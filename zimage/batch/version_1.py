@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zimage.batch.folder import BatchFolder, Keys
-from zimage.batch.prompt_files import Row
+from zimage.batch.rows import Rows
 from zimage.pictures.fitting import working_size
 from zimage.pictures.metadata import Record
 from zimage.request.lora_tags import with_tags_as_words
@@ -50,7 +50,7 @@ def possible_records(record: Record, request: Request, resolved: Resolved, defau
     return records
 
 
-def find_pictures(folder: BatchFolder, rows: Sequence[tuple[int, Row]], records: Sequence[list[Record]]) -> Found:
+def find_pictures(folder: BatchFolder, rows: Rows, records: Sequence[list[Record]]) -> Found:
     """`records` has, for each row, the records that version 1 may have made of it."""
     first_line, first_row = rows[0]
     offsets = [0]
@@ -63,9 +63,7 @@ def find_pictures(folder: BatchFolder, rows: Sequence[tuple[int, Row]], records:
     return Found(attempts[offset], offset, any(request.lora_tags for request in drawn))
 
 
-def _pictures(
-    folder: BatchFolder, rows: Sequence[tuple[int, Row]], records: Sequence[list[Record]], seed_offset: int
-) -> list[Path | None]:
+def _pictures(folder: BatchFolder, rows: Rows, records: Sequence[list[Record]], seed_offset: int) -> list[Path | None]:
     keys = Keys()
     pictures: list[Path | None] = []
     for (_, row), candidates in zip(rows, records, strict=True):

@@ -1,22 +1,21 @@
 """`zimage generate`: from flags to the work that `runs.py` does."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from zimage.batch.prompt_files import Row, by_line, read_prompts
 from zimage.cli import options
-from zimage.cli.batch_run import BatchRun
 from zimage.cli.defaults import lora_folder, models_folder, warm_minutes, with_defaults
 from zimage.cli.from_picture import Flags, from_picture
 from zimage.cli.options import choice_option, option
 from zimage.cli.other_flags import with_other_flags
-from zimage.cli.runs import Drawing, PromptRun, Sheet
+from zimage.cli.runs import Drawing, Pictures, PromptRun, Sheet
 from zimage.cli.sweeping import Axis, parse_sweeps, swept, swept_settings
 from zimage.errors import InputError
 from zimage.files import STDIN, as_text, home_expanded, read_input, refuse_to_replace
-from zimage.pictures.encoding import SUFFIXES, Encoding
+from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import Record
 from zimage.pictures.reading import decode_images
 from zimage.pictures.saving import Destination, choose_destination
@@ -34,7 +33,7 @@ MAX_STDIN_PROMPT_BYTES = 1 << 20
 
 @options.with_quiet
 @with_other_flags
-@options.with_flags("request", Request, without=["prompt"])
+@options.with_flags("request", Request, without=["prompt", "init_image"])
 @options.with_flags("spec", ModelSpec)
 def generate(
     *,
@@ -46,6 +45,17 @@ def generate(
             group="Picture",
             metavar="TEXT",
             help="What to draw. - reads stdin. It may be given several times.",
+        ),
+    ] = None,
+    init_image: Annotated[
+        str | None,
+        option(
+            "--init-image",
+            "-i",
+            "--init-img",
+            group="Photos",
+            metavar="FILE",
+            help="A photo to start from, or - for stdin. With a folder, each of its photos is edited into -o FOLDER.",
         ),
     ] = None,
     request: Request,
@@ -107,11 +117,15 @@ def generate(
         option(
             group="Many pictures",
             metavar="FILE",
-            help="One prompt a line, or .csv or .jsonl with settings. Needs -o FOLDER.",
+            help="One prompt a line, or .xlsx, .csv or .jsonl. -p may be a template of its {columns}.",
         ),
     ] = None,
+    column: Annotated[
+        list[str] | None,
+        option(group="Many pictures", metavar="SETTING=NAME", help="Take a setting from a column: filename=SKU."),
+    ] = None,
     workers: Annotated[
-        int | None, option(group="Many pictures", metavar="N", help="Draw --prompts on so many GPUs, on Ray.")
+        int | None, option(group="Many pictures", metavar="N", help="Draw a batch on so many GPUs, on Ray.")
     ] = None,
     ray_address: options.RayAddress = None,
     spec: ModelSpec,
@@ -127,22 +141,32 @@ def generate(
     count = BATCH_COUNT.parse("--batch-count", batch_count)
     suffix = format and f".{FORMATS.parse('--format', format)}"
     ray = options.ray_options("--workers", workers, ray_address)
+    photos = None
+    if init_image and init_image != "-" and os.path.isdir(home_expanded(init_image)):
+        photos = home_expanded(init_image)
+    elif init_image is not None:
+        request = replace(request, init_image=options.parse_flag(Request.settings()["init_image"], init_image))
+    source = _file_or_stdin(prompts) if prompts else photos
     has_prompt = bool(texts) or any(axis.name == "prompt" for axis in axes)
-    if has_prompt and prompts:
-        raise InputError("give either --prompt or --prompts, not both")
     if not (has_prompt or prompts or origin):
         raise InputError("give either --prompt or --prompts, or a picture to draw again with --from")
     if request.steps and request.sigmas:
         raise InputError("--sigmas sets the number of steps too; leave out --steps")
-    if ray and not prompts:
-        raise InputError("--workers shares out a file of prompts; give one with --prompts")
+    if photos and (prompts or origin):
+        raise InputError("-i FOLDER takes neither --prompts nor --from; give --prompt, or name each photo in a row")
+    if source and len(texts) > 1:
+        raise InputError("a batch takes one --prompt; run the command once for each")
+    if column and not prompts:
+        raise InputError("--column names a column of --prompts; give that too, or leave it out")
+    if ray and not source:
+        raise InputError("--workers shares out a batch; give one with --prompts, or with -i FOLDER")
     if ray and keep_warm:
         raise InputError("--keep-warm holds one model on this machine, so it cannot take --workers; leave one out")
     if without and not origin:
         raise InputError("--without drops a setting of --from's picture; give one, or leave it out")
-    if axes and (prompts or count > 1 or len(texts) > 1):
+    if axes and (source or count > 1 or len(texts) > 1):
         raise InputError("--sweep varies one picture; to vary its seed or its prompt, sweep seed=1,2,3 or prompt=A|B")
-    if output == "-" and (prompts or axes or grid or as_json or count > 1 or len(texts) > 1):
+    if output == "-" and (source or axes or grid or as_json or count > 1 or len(texts) > 1):
         raise InputError("-o - fills stdout with one picture; for several, or for --json, name a file or a folder")
 
     loras = lora_folder(spec, lora_model_dir)
@@ -159,18 +183,26 @@ def generate(
         request = replace(request, control_strength=CONTROL_STRENGTH)
 
     sheet = Sheet(axes) if grid or axes else None
-    if prompts:
-        file = STDIN if prompts == "-" else home_expanded(prompts)
-        if output is None or Path(output).suffix.lower() in SUFFIXES:
-            raise InputError("--prompts draws into a folder; name one with -o, such as -o pictures/")
-        rows = read_prompts(file, decode_images(request))
-        rows = by_line(file, rows, lambda row: row._replace(request=with_lora_files(row.request, loras)))
-        spec = _model_for([row.request for _, row in rows], spec, use_defaults=not origin)
-        encoding = Encoding(suffix or _usual_suffix(rows), not no_metadata)
-        inputs = [file, *_inputs([row.request for _, row in rows], spec, origin)]
-        pictures: BatchRun | PromptRun = BatchRun(
-            file, rows, inputs, request.seed, count, home_expanded(output), encoding, spec, ray
-        )
+    pictures: Pictures
+    if source:
+        from zimage.batch.columns import Layout
+        from zimage.batch.photos import read_photos
+        from zimage.batch.prompt_files import read_prompts
+        from zimage.batch.rows import by_line
+        from zimage.cli.batch_run import BatchRun, choose_folder, usual_suffix
+
+        folder = choose_folder(output, source)
+        if photos:
+            rows = read_photos(photos, decode_images(request), suffix or ".png")
+        else:
+            layout = Layout.parse(texts[0] if texts else None, column or [], hides_prompt=no_metadata)
+            rows = read_prompts(source, decode_images(request), layout)
+        rows = by_line(source, rows, lambda row: row._replace(request=with_lora_files(row.request, loras)))
+        requests = [row.request for _, row in rows]
+        spec = _model_for(requests, spec, use_defaults=not origin)
+        encoding = Encoding(suffix or usual_suffix(rows) or ".png", not no_metadata)
+        inputs = [source, *_inputs(requests, spec, origin)]
+        pictures = BatchRun(source, rows, inputs, request.seed, count, folder, encoding, spec, ray)
     else:
         requests = _requests(request, texts, count, axes, loras)
         spec = _model_for(requests, spec, use_defaults=not origin)
@@ -190,6 +222,10 @@ def generate(
         not_typed=not_typed,
         as_json=as_json,
     )
+
+
+def _file_or_stdin(typed: str) -> Path:
+    return STDIN if typed == "-" else home_expanded(typed)
 
 
 def _prompt(typed: str) -> str:
@@ -215,11 +251,6 @@ def _model_for(requests: list[Request], spec: ModelSpec, use_defaults: bool) -> 
     if bool(spec.control_net) != controlled:
         raise InputError("--control-net and --control-image go together; give both, or the first with --mask")
     return spec.located()
-
-
-def _usual_suffix(rows: list[tuple[int, Row]]) -> str:
-    suffixes = (Path(row.filename).suffix.lower() for _, row in rows if row.filename)
-    return next((suffix for suffix in suffixes if suffix in SUFFIXES), ".png")
 
 
 def _inputs(requests: list[Request], spec: ModelSpec, origin: str | None) -> set[Path]:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from zimage.engine import Engine
 
 OpenEngine = Callable[[], "Engine"]
+Pictures = Callable[[OpenEngine, "Results"], list[Path]]
+"""It draws and saves them, and returns their files."""
 
 
 class Sheet(NamedTuple):
@@ -71,8 +73,7 @@ def described(request: Request, columns: Mapping[str, str]) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Drawing:
-    pictures: Callable[[OpenEngine, Results], list[Path]]
-    """It draws and saves them, and returns their files."""
+    pictures: Pictures
     spec: ModelSpec
     minutes: float
     """How long the model is to stay warm."""

@@ -139,6 +139,18 @@ def peek_record(path: Path) -> tuple[tuple[int, int], Record | None]:
     return size, None
 
 
+def peek_any_record(path: Path) -> Record | None:
+    """Like `peek_record`, for any file that zimage saves."""
+    if path.suffix.lower() == ".png":
+        return peek_record(path)[1]
+    with (
+        contextlib.suppress(OSError, Image.DecompressionBombError, InputError),
+        Image.open(path, formats=["JPEG", "WEBP"]) as image,
+    ):
+        return metadata_of(image, path).record
+    return None
+
+
 def metadata_of(image: Image.Image, path: object) -> Metadata:
     """A record may come from a stranger, so it is checked."""
     exif = exif_of(image)
