@@ -83,7 +83,8 @@ async function draw(settings) {
 
 const followWhenFilled = () => afterFilling(follow);
 
-$("live-switch").onchange = ({ target: { checked } }) => {
+// The form also hears this event, just afterwards. With the later `change` event, the first picture would be asked for twice.
+$("live-switch").oninput = ({ target: { checked } }) => {
   $("live").hidden = !checked;
   asked = null;
   cancel();
