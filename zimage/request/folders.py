@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -65,7 +65,7 @@ class NamedFiles:
         """Returns each file by its path within its folder, without the ending unless another has the same name."""
         by_path: dict[PurePosixPath, Path] = {}
         for folder in self.folders:
-            for file in _files(folder):
+            for file in files_in(folder, SUFFIXES):
                 # As in ComfyUI, a file hides its namesake in a later folder.
                 by_path.setdefault(PurePosixPath(file.relative_to(folder).as_posix()), file)
         found: dict[str, Path] = {}
@@ -103,7 +103,7 @@ class NamedFiles:
         raise error_type(f"`{self.setting}` names {shown(name)}, but there is no file of that name; {way_out}")
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def files_in(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
     """People link folders from other disks, so links are followed, but each folder only once."""
     seen = set()
     for root, subfolders, names in os.walk(folder, followlinks=True):
@@ -114,4 +114,4 @@ def _files(folder: Path) -> Iterator[Path]:
         seen.add(real)
         subfolders.sort()
         files = (Path(root, name) for name in sorted(names) if not name.startswith("."))
-        yield from (file for file in files if file.suffix.lower() in SUFFIXES and os.path.isfile(file))
+        yield from (file for file in files if file.suffix.lower() in suffixes and os.path.isfile(file))
