@@ -220,10 +220,11 @@ def test_a_shops_spreadsheet(zimage):
     generate = [*QUICK, "--prompts", "sheet/a.csv", "-o", "out"]
     assert zimage(*generate).out.split() == ["out/_mugs_red.jpg", "out/_CON.jpg"]
     assert "init_image" in record_of("out/_mugs_red.jpg")
+    seed = str(record_of("out/_mugs_red.jpg")["seed"])
     with Path("out/manifest.csv").open(encoding="utf-8-sig") as file:
         assert list(csv.reader(file))[:2] == [
-            ["picture", "prompt", "SKU", "Price"],
-            ["_mugs_red.jpg", "a red circle", "'00123", "'=1+1"],
+            ["picture", "prompt", "SKU", "Price", "picture_state", "picture_seed", "picture_photo"],
+            ["_mugs_red.jpg", "a red circle", "'00123", "'=1+1", "drawn", seed, str(Path("sheet/mug.png"))],
         ]
     assert zimage(*generate).out == ""
     Path("sheet/a.csv").write_text("\n".join(rows).replace("blue", "green"))

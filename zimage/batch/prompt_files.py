@@ -11,7 +11,7 @@ from typing import Any
 from zimage.batch.column_names import COLUMNS, plain
 from zimage.batch.columns import Cells, Layout, RowReader
 from zimage.batch.rows import WORKBOOK_SUFFIXES, Row, Rows, by_line
-from zimage.batch.spreadsheets import HEADER_ROWS, read_csv, read_table
+from zimage.batch.spreadsheets import HEADER_ROWS, read_csv, read_sheet
 from zimage.errors import InputError
 from zimage.files import STDIN, as_text, read_input
 from zimage.notices import tell
@@ -48,7 +48,7 @@ def _rows(path: Path, reader: RowReader) -> Rows:
     if suffix in WORKBOOK_SUFFIXES or (path == STDIN and data.startswith(ZIP_OPENING)):
         from zimage.batch.workbook import workbook_rows  # openpyxl is slow to import.
 
-        return read_table(path, workbook_rows(path, data), reader)
+        return read_sheet(path, workbook_rows(path, data), reader)
     text = as_text(data, path, "give the .xlsx workbook if there is one, or save it as CSV UTF-8 or UTF-8 text")
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # Pasted text often has these, and they look like spaces.
     if suffix in TABLE_SUFFIXES:

@@ -20,6 +20,8 @@ HEADER_ROWS = 50
 NAMES_SHOWN = 20
 TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
 AMOUNT = re.compile(r"[\d\s.,'%$€£¥+-]+")
+# A table that is copied from a chat or a web page often ends with this line.
+END_OF_CODE = "```"
 TableRow = tuple[int, list[str]]
 """The number of a row that is not blank, and its cells."""
 
@@ -36,17 +38,17 @@ def read_csv(path: Path, text: str, reader: RowReader) -> Rows:
         _tell_of_titles(path, header, needed)
     # A title may have any quotes, but below it a stray quote would join rows.
     rows = _csv_rows(path, text, delimiter, strict=True, first_line=header[0])
-    return _read(path, next(rows), rows, reader, may_overflow=True)
+    return _read(path, next(rows), rows, reader, is_workbook=False)
 
 
-def read_table(path: Path, rows: Iterator[TableRow], reader: RowReader) -> Rows:
+def read_sheet(path: Path, rows: Iterator[TableRow], reader: RowReader) -> Rows:
     opening, needed = _opening(rows), reader.layout.needed_names
     if not opening:
         return []
     header = max(opening, key=lambda row: _fitness(row, needed))
     if above := opening.index(header):
         _tell_of_titles(path, header, needed)
-    return _read(path, header, itertools.chain(opening[above + 1 :], rows), reader, may_overflow=False)
+    return _read(path, header, itertools.chain(opening[above + 1 :], rows), reader, is_workbook=True)
 
 
 def _csv_rows(path: Path, text: str, delimiter: str, strict: bool, first_line: int = 1) -> Iterator[TableRow]:
@@ -55,7 +57,7 @@ def _csv_rows(path: Path, text: str, delimiter: str, strict: bool, first_line: i
     line = first_line
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if any(map(str.strip, cells)) and cells != [END_OF_CODE]:
                 yield line, cells
             line = first_line + reader.line_num
     except csv.Error as error:
@@ -83,15 +85,15 @@ def _tell_of_titles(path: Path, header: TableRow, needed: list[str]) -> None:
         tell(f"{place(path, header[0])} names the columns, so what is above it is left out")
 
 
-def _read(path: Path, header: TableRow, rows: Iterable[TableRow], reader: RowReader, may_overflow: bool) -> Rows:
-    """With `may_overflow`, a cell to the right of the header is most likely the rest of a prompt that has a comma."""
-    [(_, names)] = by_line(path, [(header[0], header)], lambda row: _names(row, reader))
+def _read(path: Path, header: TableRow, rows: Iterable[TableRow], reader: RowReader, is_workbook: bool) -> Rows:
+    [(_, names)] = by_line(path, [(header[0], header)], lambda row: _names(row, reader, is_workbook))
 
     last = max(names)
 
     def named(cells: list[str]) -> Cells:
         filled = [(index, cell) for index, cell in enumerate(cells) if cell.strip()]
-        if may_overflow and (stray := [cell for index, cell in filled if index > last]):
+        # In text, a cell to the right of the header is most likely the rest of a prompt that has a comma.
+        if not is_workbook and (stray := [cell for index, cell in filled if index > last]):
             raise InputError(
                 f"{shown(stray[0])} is in no column; name its column, or put a prompt that has commas in double quotes"
             )
@@ -100,13 +102,15 @@ def _read(path: Path, header: TableRow, rows: Iterable[TableRow], reader: RowRea
     return by_line(path, _without_total(path, rows), lambda cells: reader(named(cells)))
 
 
-def _names(header: TableRow, reader: RowReader) -> dict[int, str]:
+def _names(header: TableRow, reader: RowReader, is_workbook: bool) -> dict[int, str]:
     """Returns the columns' names by their places. A name that comes again gets a number, so that no cell is lost."""
     names = {index: name.strip() for index, name in enumerate(header[1]) if name.strip()}
     needed = reader.layout.needed_names
     if missing := _missing(header, needed):
         found = ", ".join(map(shown, itertools.islice(names.values(), NAMES_SHOWN)))
         way_out = "check the name" if reader.layout.template else 'name one so, or give a template: -p "a {NAME}"'
+        if is_workbook:
+            way_out += ". Only the first sheet is read"
         raise InputError(f"no column is named {shown(missing[0])}, and this row has {found}; {way_out}")
     counts = Counter(map(plain, names.values()))
     if repeated := [name for name in needed if counts[plain(name)] > 1]:
