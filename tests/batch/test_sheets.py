@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from zimage.batch import workbook
 from zimage.batch.columns import Layout
 from zimage.batch.prompt_files import read_prompts
+from zimage.batch.template import Template
 from zimage.errors import InputError
 from zimage.files import STDIN
 from zimage.request.request import Request
@@ -50,7 +51,12 @@ def saved(rows, name="a.xlsx", delimiter=",", formats=None):
 
 
 def read(path, template=None, *choices, hides_prompt=False):
-    return [row for _, row in read_prompts(path, Request(), Layout.parse(template, choices, hides_prompt))]
+    return [
+        row
+        for _, row in read_prompts(
+            path, Request(), Layout.parse(template and Template(template), choices, hides_prompt)
+        )
+    ]
 
 
 def rewritten(path, change, compression=zipfile.ZIP_DEFLATED):
@@ -116,6 +122,11 @@ def test_what_is_in_doubt_is_refused_by_name(text, arguments, message):
     Path("a.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read(Path("a.csv"), *arguments)
+
+
+def test_a_table_that_was_copied_with_its_code_fence():
+    Path("a.csv").write_text("```csv\nprompt,seed\na cat,1\n```\n")
+    assert [row.request for row in read(Path("a.csv"))] == [Request(prompt="a cat", seed=1)]
 
 
 def test_no_cell_is_lost_under_a_missing_or_repeated_name():

@@ -154,8 +154,10 @@ def imported_by(*arguments):
     return set(re.findall(r"\| +([\w.]+)$", log, re.MULTILINE))
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["generate", "-p", "a cat", "-W", 9000]])
-def test_help_and_bad_flags_do_not_wait_for_torch(arguments):
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["generate", "-p", "a cat", "-W", 9000], ["-p", "a cat", "--model", "demo", "--dry-run"]]
+)
+def test_help_bad_flags_and_a_dry_run_do_not_wait_for_torch(arguments):
     modules = imported_by(*arguments)
     assert "typer" in modules
     assert modules.isdisjoint({"torch", "numpy"})
@@ -165,6 +167,7 @@ def test_a_picture_imports_no_slow_library(folder, tmp_path):
     modules = imported_by("generate", "-p", "a cat", "--model", folder, "-W", 16, "-H", 16, "-o", tmp_path / "a.png")
     assert (tmp_path / "a.png").exists()
     assert modules.isdisjoint({"transformers", "diffusers", "huggingface_hub", "torch._dynamo", "sympy", "rich"})
+    assert modules.isdisjoint({"openpyxl", "zimage.batch.prompt_files", "zimage.request.wildcards"})
 
 
 @pytest.mark.parametrize(

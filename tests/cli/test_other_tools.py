@@ -50,6 +50,8 @@ def redraw(zimage, monkeypatch):
     for name in FILES:
         Path("models", name).parent.mkdir(parents=True, exist_ok=True)
         Path("models", name).touch()
+    # The result is to have only the files that the picture names.
+    monkeypatch.setattr("zimage.cli.published_files.PUBLISHED", {})
     drawings = []
     monkeypatch.setattr(Drawing, "run_here", lambda drawing: drawings.append(drawing))
 

@@ -152,9 +152,14 @@ def everything(shell, folder):
         shell(*QUICK, "-p", "a", "--cache", "--quiet"),
         shell(*QUICK, "-p", "a", "-o", "bar.png", terminal="stderr"),
         shell(*QUICK, "-p", "a", "--control-image", "bar.png", "--control-net", "absent.sft"),
+        shell(*QUICK, "-p", "((a))", "--json", ZIMAGE_CFG_SCALE="2", ZIMAGE_FORMAT="jpg", ZIMAGE_HOME="x"),
+        shell(*QUICK, "-p", "a", ZIMAGE_STPES="2"),
+        shell(*QUICK[:-6], "-p", "{red|blue}", "--wildcards", "--aspect", "2:1", "-H", 16, "-s", 3, "--json"),
+        shell(*QUICK, "--prompts", "-", "-p", "{A} {b|c}", "--wildcards", "-o", "sheet", stdin=b"Title\nA,B\n1,2"),
+        shell(*QUICK, "-p", "a", "--dry-run", "--quant", "int8"),
         shell(*QUICK, "-p", "a", "-o", "piped.png", "-q", stdout_error=BrokenPipeError()),
     ]
-    assert [run.code for run in results] == [0, 0, 2, 0, 0, 0, 0, 2, 0, 3, 141]
+    assert [run.code for run in results] == [0, 0, 2, 0, 0, 0, 0, 2, 0, 3, 0, 2, 0, 0, 0, 141]
     for run in results:
         # A bar's times and the free memory vary.
         run.err = re.sub(r"(\r[^\r\n]*)+", "BAR", re.sub(r"in [\d.]+ GiB", "", run.err)).replace(str(folder), "")

@@ -16,7 +16,18 @@ from zimage import ZImagePipeline
 from zimage.request.model import BASE_MODEL, DEFAULT_MODEL
 
 DOCS = ROOT / "docs"
-PAGES = ["loras", "guidance", "edits", "controlnet", "batches", "metadata", "notebooks", "small-cards", "quantization"]
+PAGES = [
+    "loras",
+    "guidance",
+    "edits",
+    "controlnet",
+    "batches",
+    "wildcards",
+    "metadata",
+    "notebooks",
+    "small-cards",
+    "quantization",
+]
 
 
 def blocks(page, language):
@@ -51,6 +62,8 @@ def belongings(tmp_path_factory):
     (path / "prompts.txt").write_text("a cat\na dog\n")
     for name, table in zip(["prompts.csv", "products.csv"], blocks("batches", "csv"), strict=True):
         (path / name).write_text(table)
+    (path / "wildcards").mkdir()
+    (path / "wildcards/animals.txt").write_text("cat\ndog\n")
     (path / "photos").mkdir()
     shutil.copy(path / "photo.jpg", path / "photos")
     return path

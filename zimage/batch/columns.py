@@ -47,8 +47,8 @@ class Layout:
         return [*self.prompt_names, *(name for _, name in self.chosen)]
 
     @staticmethod
-    def parse(prompt: str | None, choices: Sequence[str], hides_prompt: bool) -> "Layout":
-        layout = Layout(None if prompt is None else Template(prompt), tuple(map(_choice, choices)), hides_prompt)
+    def parse(template: Template | None, choices: Sequence[str], hides_prompt: bool) -> "Layout":
+        layout = Layout(template, tuple(map(_choice, choices)), hides_prompt)
         if not layout.needed_names:
             raise InputError(
                 'with a file of prompts, `prompt` is a template over its columns, such as "a {Colour} mug"; '

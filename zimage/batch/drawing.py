@@ -9,7 +9,7 @@ from pathlib import Path
 from zimage import files
 from zimage.batch import version_1
 from zimage.batch.earlier_masks import EarlierMasks
-from zimage.batch.folder import BatchFolder, has_picture, set_aside
+from zimage.batch.folder import BatchFolder, has_picture, set_aside, with_wildcards
 from zimage.batch.rows import Row, Rows, by_line
 from zimage.engine import Engine, Observer
 from zimage.pictures.encoding import Encoding
@@ -82,6 +82,8 @@ def plan_batch(
         row, record = rows[index][1], checked[index][0]
         request = earlier.continued(row.request)
         request.check()
+        if row.unexpanded:
+            record = with_wildcards(record, row.unexpanded)
         if row.filename:
             path, done, on_saved = folder.place_named(row.filename, record, row.first_seed)
             return Task(request, Destination(path), done, on_saved, row.others)

@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from zimage import files
+from zimage.batch.rows import with_suffix
 from zimage.errors import InputError
-from zimage.pictures.encoding import SUFFIXES, Encoding
 from zimage.pictures.metadata import MODEL_FILES, Record
+from zimage.request.request import Request
 from zimage.request.seeds import SEED, random_seed
 
 SEED_FILE = ".zimage-batch.json"
@@ -80,10 +81,7 @@ class BatchFolder:
         with files.writing(path):
             if not path.exists():
                 files.write_atomically(path, json.dumps({"version": 1, "seed": random_seed()}).encode())
-        try:
-            return SEED.check("its seed", json.loads(path.read_bytes())["seed"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} cannot be read ({error}); give the first picture's seed with `seed`") from None
+        return read_seed(path)
 
     def place(
         self, number: int, record: Record, first_seed: int | None, earlier: Path | None = None
@@ -101,7 +99,7 @@ class BatchFolder:
 
     def place_named(self, name: str, record: Record, first_seed: int | None) -> tuple[Path, bool, Callable[[], None]]:
         """Like `place`, for a row that names its file. It also returns a function to call once the file is saved."""
-        path = self._named_path(name)
+        path = self.path / with_suffix(name, self.suffix)
         if path.name.casefold() in self._taken:
             raise InputError(f"an earlier row also has the filename {path.name}; give each its own")
         self._taken.add(path.name.casefold())
@@ -117,7 +115,7 @@ class BatchFolder:
         """Returns whether this picture was drawn here, and gives it no place. `keys` counts the equal rows."""
         if not name:
             return keys.next_for(_content(record, first_seed)) in self.found
-        filename = self._named_path(name).name
+        filename = with_suffix(name, self.suffix)
         return self.named.get(filename) == keys.next_for(_content(record, first_seed) | {"filename": filename})
 
     def is_own_name(self, name: str) -> bool:
@@ -132,16 +130,27 @@ class BatchFolder:
             self._note({path.name: "" for path in self._outdated})
         return renamed
 
-    def _named_path(self, name: str) -> Path:
-        suffix = Path(name).suffix.lower()
-        if suffix in SUFFIXES and Encoding(suffix).container != Encoding(self.suffix).container:
-            raise InputError(f"{name} is not a {self.suffix} file like the others; give them all one ending")
-        return self.path / (name if suffix in SUFFIXES else name + self.suffix)
-
     def _note(self, keys: dict[str, str]) -> None:
         with files.writing(self.path), (self.path / NAMES_FILE).open("a", encoding="utf-8") as file:
             file.writelines(f"\n{key}/{name}" for name, key in keys.items())
         self.named |= keys
+
+
+def read_seed(path: Path) -> int:
+    try:
+        return SEED.check("its seed", json.loads(path.read_bytes())["seed"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} cannot be read ({error}); give the first picture's seed with `seed`") from None
+
+
+def with_wildcards(record: Record, unexpanded: Request) -> Record:
+    """Returns the record from which the key of a row with wildcards is made.
+
+    What they pick follows from the seed, which changes when the row moves. So the key has them in the place of that.
+    """
+    own_loras = sum(lora.strength != 0 for lora in unexpanded.loras or ())
+    prompts = [unexpanded.prompt, unexpanded.negative_prompt]
+    return record | {"wildcards": prompts, "loras": record.get("loras", [])[:own_loras]}
 
 
 def set_aside(path: Path) -> Path:
@@ -151,6 +160,8 @@ def set_aside(path: Path) -> Path:
 
 def _content(record: Record, first_seed: int | None) -> Record:
     content = {key: value for key, value in record.items() if key not in ("model", *MODEL_FILES)}
+    if "wildcards" in content:
+        del content["prompt"], content["negative_prompt"]
     content["loras"] = [(lora["sha256"], lora["strength"]) for lora in record.get("loras", [])]
     return content if first_seed is None else content | {"seed": f"from {first_seed}"}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from zimage.errors import InputError
-from zimage.pictures.encoding import SUFFIXES
+from zimage.pictures.encoding import SUFFIXES, Encoding
 from zimage.request.dialects import Dialect
 from zimage.request.kinds import shown
 from zimage.request.request import Request
@@ -33,6 +33,8 @@ class Row(NamedTuple):
     """The batch's first seed, once the row has been given a seed that follows from it."""
     under_text_header: bool = False
     """Whether the row is a line of a text file whose first line is just `prompt`."""
+    unexpanded: Request | None = None
+    """The request before its wildcards were expanded, if it had any."""
 
 
 Rows = list[tuple[Line, Row]]
@@ -74,6 +76,14 @@ def safe_name(typed: str) -> str:
     if not name or len(name.encode()) > MAX_NAME_BYTES:
         raise InputError(f"the filename {shown(typed)} is empty, or longer than {MAX_NAME_BYTES} bytes")
     return f"_{name}" if RESERVED_ON_WINDOWS.match(name) or name.startswith("-") else name
+
+
+def with_suffix(filename: str, suffix: str) -> str:
+    """Returns a row's filename with the batch's ending, which the row may have given already."""
+    own = Path(filename).suffix.lower()
+    if own in SUFFIXES and Encoding(own).container != Encoding(suffix).container:
+        raise InputError(f"{filename} is not a {suffix} file like the others; give them all one ending")
+    return filename if own in SUFFIXES else filename + suffix
 
 
 def with_seeds(source: Path, rows: Rows, first_seed: int, count: int) -> Rows:

@@ -1,9 +1,13 @@
 """What a command says before it draws."""
 
+import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from zimage.notices import tell
+from zimage.request.kinds import shown
 from zimage.request.model import ModelSpec
+from zimage.request.request import Request
 from zimage.request.resolved import Resolved
 from zimage.service.cluster import RayOptions
 from zimage.service.opening import open_engine
@@ -12,6 +16,21 @@ if TYPE_CHECKING:
     from zimage.engine import Engine
 
 ALWAYS_SHOWN = ("prompt", "negative_prompt", "width", "height", "steps", "seed", "guidance", "sigmas")
+WILDCARD = re.compile(r"\{[^{}|]*\|[^{}]*\}|__[^\W_][\w/*. -]{0,100}?__")
+WORD_WEIGHT = re.compile(r"\(\([^()]+\)\)|\([^():]*[^\s\d():] ?: ?[\d.]+ ?\)")
+
+
+def tell_of_syntax(requests: Iterable[Request], expands_wildcards: bool) -> None:
+    """Other tools give these signs a meaning, so one line says that here they are only words."""
+    texts = dict.fromkeys(text for request in requests for text in (request.prompt, request.negative_prompt) if text)
+    reasons = {} if expands_wildcards else {WILDCARD: "--wildcards expands it"}
+    reasons[WORD_WEIGHT] = "Z-Image does not weight words"
+    sentences = []
+    for pattern, reason in reasons.items():
+        if match := next(filter(None, map(pattern.search, texts)), None):
+            sentences.append(f"{shown(match[0])} is drawn as words: {reason}.")
+    if sentences:
+        tell(" ".join(sentences))
 
 
 def open_model(spec: ModelSpec) -> "Engine":

@@ -45,8 +45,15 @@ def make_app(loaded: Collection[str] = COMMANDS) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, help=summary, short_help=summary)
         else:
-            app.command(name, cls=options.GroupedCommand, help=summary, short_help=summary)(command)
+            cls = _serve_class() if name == "serve" and name in loaded else options.GroupedCommand
+            app.command(name, cls=cls, help=summary, short_help=summary)(command)
     return app
+
+
+def _serve_class() -> type[options.GroupedCommand]:
+    from zimage.cli.serve_defaults import ServeCommand
+
+    return ServeCommand
 
 
 def _print_version(asked: bool) -> None:

@@ -3,43 +3,31 @@
 import contextlib
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from zimage.batch.folder import holding, shows_prompt
+from zimage.batch.folder import SEED_FILE, holding, read_seed, shows_prompt
 from zimage.batch.manifest import FACTS, PHOTO, PICTURE, SEED, check_manifest, following_states, update_manifest
-from zimage.batch.rows import Row, Rows, with_seeds
+from zimage.batch.rows import Row, Rows, by_line, with_seeds, with_suffix
 from zimage.cli.announcing import announce
-from zimage.cli.runs import OpenEngine, Results
-from zimage.errors import InputError
-from zimage.files import home_expanded, refuse_to_replace
+from zimage.cli.runs import OpenEngine, Planned, Results
+from zimage.files import refuse_to_replace
 from zimage.notices import tell
-from zimage.pictures.encoding import SUFFIXES, Encoding
+from zimage.pictures.encoding import Encoding
 from zimage.pictures.metadata import peek_any_record
 from zimage.request.model import ModelSpec
+from zimage.request.seeds import random_seed
 from zimage.service.cluster import RayOptions
 
 if TYPE_CHECKING:
     from zimage.batch.drawing import Task
+    from zimage.request.aspect import Aspect
+    from zimage.request.wildcards import Wildcards
 
 
-def choose_folder(output: str | None, source: Path) -> Path:
-    if output is None or Path(output).suffix.lower() in SUFFIXES:
-        raise InputError("a batch is drawn into a folder; name one with -o, such as -o pictures/")
-    folder = home_expanded(output)
-    if os.path.isdir(folder) and os.path.isdir(source) and folder.samefile(source):
-        raise InputError(f"the pictures would be mixed with the photos in {source}; name another folder with -o")
-    return folder
-
-
-def usual_suffix(rows: Rows) -> str | None:
-    """Returns the ending that the rows give their files."""
-    suffixes = (Path(row.filename).suffix.lower() for _, row in rows if row.filename)
-    return next((suffix for suffix in suffixes if suffix in SUFFIXES), None)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BatchRun:
     source: Path
     """The file of prompts, or the folder of photos."""
@@ -48,17 +36,19 @@ class BatchRun:
     """Every file that the command reads. None may be replaced or renamed."""
     seed: int | None
     count: int
-    output: Path
+    output: Path | None
+    """Only a dry run may lack it."""
     encoding: Encoding
     spec: ModelSpec
     ray: RayOptions | None
+    wildcards: "Wildcards | None"
+    aspect: "Aspect | None"
 
     def __call__(self, open_engine: OpenEngine, results: Results) -> list[Path]:
+        assert self.output
         encoding, ray = self.encoding, self.ray
         with holding(self.output, encoding.suffix, named_by_prompt=encoding.metadata) as folder:
-            rows = with_seeds(
-                self.source, self.rows, folder.first_seed() if self.seed is None else self.seed, self.count
-            )
+            rows = self._pictures(folder.first_seed() if self.seed is None else self.seed)
             has_manifest = any(row.filename or row.others for _, row in rows)
             if has_manifest:
                 check_manifest(folder, self.source)
@@ -68,6 +58,9 @@ class BatchRun:
             from zimage.batch.drawing import draw_here, draw_on_workers, plan_batch
             from zimage.engine import Observer
 
+            if aspect := self.aspect:
+                side = engine.description.default_size
+                rows = by_line(self.source, rows, lambda row: row._replace(request=aspect.applied(row.request, side)))
             tasks = plan_batch(engine, self.source, rows, folder, encoding, check_memory=not ray)
             pending = [task for task in tasks if not task.done]
             refuse_to_replace((task.destination.path for task in pending), self.inputs)
@@ -91,16 +84,43 @@ class BatchRun:
                 results.save_all(saves, lambda _: (bar.update(), update_states()))
         return [task.destination.path for task in tasks]
 
+    def planned(self) -> Iterable[Planned]:
+        folder, seed = self.output or Path(), self.seed
+        if seed is None:
+            has_begun = self.output and os.path.exists(folder / SEED_FILE)
+            seed = read_seed(folder / SEED_FILE) if has_begun else random_seed()
+
+        def planned(row: Row) -> Planned:
+            row.request.check()
+            file = folder / with_suffix(row.filename, self.encoding.suffix) if row.filename else None
+            return Planned(row.request, file, row.others)
+
+        return [picture for _, picture in by_line(self.source, self._pictures(seed), planned)]
+
+    def _pictures(self, first_seed: int) -> Rows:
+        """Returns a row for each picture, with its seed and the prompt that is drawn."""
+        rows = with_seeds(self.source, self.rows, first_seed, self.count)
+        return by_line(self.source, rows, self._expanded) if self.wildcards else rows
+
+    def _expanded(self, row: Row) -> Row:
+        assert self.wildcards
+        unexpanded = row.request if self.wildcards.appear_in(row.request) else None
+        return row._replace(request=self.wildcards.expanded(row.request), unexpanded=unexpanded)
+
     def _entry(self, row: Row, task: "Task") -> dict[str, str]:
         request, path = task.request, task.destination.path
-        entry = {PICTURE: path.name} | ({"prompt": request.prompt or ""} if self.encoding.metadata else {})
+        prompt, seed = request.prompt, request.seed
+        if task.done and (row.first_seed is not None or row.unexpanded):
+            # The row may have moved since it was drawn. It would now get another seed, and pick other wildcards.
+            record = peek_any_record(path) or {}
+            seed = record.get("seed")
+            if row.unexpanded:
+                prompt = record.get("prompt")
+        entry = {PICTURE: path.name} | ({"prompt": prompt or ""} if self.encoding.metadata else {})
         for name, cell in row.others.items():
             entry[f"{name} (given)" if name in (PICTURE, "prompt", *FACTS) else name] = cell
-        if not task.done or row.first_seed is None:
-            entry[SEED] = str(request.seed)
-        # The row may have moved since it was drawn, and would now get another seed.
-        elif (record := peek_any_record(path)) and "seed" in record:
-            entry[SEED] = str(record["seed"])
+        if seed is not None:
+            entry[SEED] = str(seed)
         if request.init_image:
             entry[PHOTO] = request.init_image.name
         return entry

@@ -1,30 +1,34 @@
-"""`zimage generate`: from flags to the work that `runs.py` does."""
+"""`zimage generate`: its flags, and which of them go together."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from zimage.cli import options
-from zimage.cli.defaults import lora_folder, models_folder, warm_minutes, with_defaults
+from zimage.cli.defaults import WARM_MINUTES, flag_or_default, lora_folder, models_folder, picture_defaults
 from zimage.cli.from_picture import Flags, from_picture
 from zimage.cli.options import choice_option, option
+from zimage.cli.order import Order, prompt_run
 from zimage.cli.other_flags import with_other_flags
-from zimage.cli.runs import Drawing, Pictures, PromptRun, Sheet
-from zimage.cli.sweeping import Axis, parse_sweeps, swept, swept_settings
+from zimage.cli.runs import Drawing, Pictures, Sheet
+from zimage.cli.sweeping import parse_sweeps, swept_settings
 from zimage.errors import InputError
-from zimage.files import STDIN, as_text, home_expanded, read_input, refuse_to_replace
-from zimage.pictures.encoding import Encoding
+from zimage.files import STDIN, as_text, home_expanded, read_input
+from zimage.pictures.encoding import SUFFIXES
 from zimage.pictures.metadata import Record
-from zimage.pictures.reading import decode_images
-from zimage.pictures.saving import Destination, choose_destination
 from zimage.request.folders import NamedFiles
-from zimage.request.kinds import Choice, Integer
+from zimage.request.kinds import Choice, File, Integer, Switch, Text
 from zimage.request.lora_tags import with_lora_files
 from zimage.request.model import ModelSpec
 from zimage.request.request import CONTROL_STRENGTH, Request
-from zimage.request.seeds import MAX_PICTURES, consecutive_seeds
+from zimage.request.seeds import MAX_PICTURES
+
+if TYPE_CHECKING:
+    from zimage.request.aspect import Aspect
+    from zimage.request.wildcards import Wildcards
 
 FORMATS = Choice.of(("png", "jpg", "webp"))
 BATCH_COUNT = Integer(1, MAX_PICTURES, "leave it out for one picture")
@@ -37,6 +41,7 @@ MAX_STDIN_PROMPT_BYTES = 1 << 20
 @options.with_flags("spec", ModelSpec)
 def generate(
     *,
+    context: typer.Context,
     prompt: Annotated[
         list[str] | None,
         option(
@@ -59,6 +64,9 @@ def generate(
         ),
     ] = None,
     request: Request,
+    aspect: Annotated[
+        str | None, option(group="Picture", metavar="W:H", help="A shape such as 16:9, at the model's usual size.")
+    ] = None,
     origin: Annotated[
         str | None,
         option(
@@ -70,7 +78,7 @@ def generate(
     ] = None,
     without: Annotated[
         list[str] | None,
-        option(group="Picture", metavar="NAME", help="Drop this setting, field or node of --from's picture."),
+        option(group="Picture", metavar="NAME", help="Drop this default, or this part of --from's picture."),
     ] = None,
     output: Annotated[
         str | None,
@@ -93,6 +101,9 @@ def generate(
     ] = None,
     no_metadata: options.NoMetadata = False,
     as_json: Annotated[bool, option("--json", group="Output", help="Print a line of JSON for each picture.")] = False,
+    dry_run: Annotated[
+        bool, option("--dry-run", group="Output", help="Print what would be drawn, and load nothing.")
+    ] = False,
     batch_count: Annotated[
         str,
         option(
@@ -103,6 +114,14 @@ def generate(
             help="Pictures to draw of each prompt, with consecutive seeds. [default: 1]",
         ),
     ] = "1",
+    wildcards: Annotated[
+        str | None,
+        option(
+            group="Exploring",
+            metavar="[FOLDER]",
+            help="Expand {red|blue} in prompts, and __animals__ from FOLDER/animals.txt, by each picture's seed.",
+        ),
+    ] = None,
     grid: Annotated[bool, option("--grid", group="Exploring", help="Also save a contact sheet.")] = False,
     sweep: Annotated[
         list[str] | None,
@@ -136,16 +155,14 @@ def generate(
         str | None,
         option(group="Model", metavar="MINUTES", help="Leave the model loaded for later commands, until so long idle."),
     ] = None,
-) -> Drawing:
+) -> Drawing | None:
     texts, axes = list(map(_prompt, prompt or [])), parse_sweeps(sweep or [])
     count = BATCH_COUNT.parse("--batch-count", batch_count)
     suffix = format and f".{FORMATS.parse('--format', format)}"
+    if workers is not None:
+        ray_address = flag_or_default("ray_address", ray_address, Text())
     ray = options.ray_options("--workers", workers, ray_address)
-    photos = None
-    if init_image and init_image != "-" and os.path.isdir(home_expanded(init_image)):
-        photos = home_expanded(init_image)
-    elif init_image is not None:
-        request = replace(request, init_image=options.parse_flag(Request.settings()["init_image"], init_image))
+    request, photos = _with_photo(request, init_image)
     source = _file_or_stdin(prompts) if prompts else photos
     has_prompt = bool(texts) or any(axis.name == "prompt" for axis in axes)
     if not (has_prompt or prompts or origin):
@@ -162,62 +179,71 @@ def generate(
         raise InputError("--workers shares out a batch; give one with --prompts, or with -i FOLDER")
     if ray and keep_warm:
         raise InputError("--keep-warm holds one model on this machine, so it cannot take --workers; leave one out")
-    if without and not origin:
-        raise InputError("--without drops a setting of --from's picture; give one, or leave it out")
+    if aspect and request.width and request.height:
+        raise InputError("--aspect works out the side that is not given; leave out --width or --height")
+    if source and ((output is None and not dry_run) or Path(output or "").suffix.lower() in SUFFIXES):
+        raise InputError("a batch is drawn into a folder; name one with -o, such as -o pictures/")
     if axes and (source or count > 1 or len(texts) > 1):
         raise InputError("--sweep varies one picture; to vary its seed or its prompt, sweep seed=1,2,3 or prompt=A|B")
     if output == "-" and (source or axes or grid or as_json or count > 1 or len(texts) > 1):
         raise InputError("-o - fills stdout with one picture; for several, or for --json, name a file or a folder")
 
-    loras = lora_folder(spec, lora_model_dir)
+    loras = lora_folder(spec, flag_or_default("lora_model_dir", lora_model_dir or None, File()))
     request = replace(with_lora_files(request, loras), prompt=texts[0] if texts else None)
+    varied = {"prompt"} if prompts else swept_settings(axes)
+    flags = Flags(request, spec, loras, without or [], varied)
     recorded: Record = {}
-    not_typed: frozenset[str] = frozenset()
+    defaults: dict[str, Any] = {}
     if origin:
-        varied = {"prompt"} if prompts else swept_settings(axes)
-        flags = Flags(request, replace(spec, models_dir=models_folder(spec)), loras, without or [], varied)
+        flags = replace(flags, spec=replace(spec, models_dir=models_folder(spec)))
         request, spec, recorded = from_picture(home_expanded(origin), flags)
-        not_typed = frozenset(name for name in request.given() if not flags.gives(name))
+        if aspect:
+            request = replace(request, width=flags.request.width, height=flags.request.height)
+    else:
+        defaults = picture_defaults(without or [])
+        if aspect:
+            defaults = {name: value for name, value in defaults.items() if name not in ("width", "height")}
+        default_seed = defaults.pop("seed", None)
+        if context.params["seed"] is None:  # The request has no seed after --seed -1 either.
+            request = replace(request, seed=default_seed)
+    not_typed = frozenset(name for name in (*request.given(), *defaults) if not flags.gives(name))
     control_net_repaints = spec.control_net and request.mask and not request.control_image and not prompts
     if control_net_repaints and request.control_strength is None:
-        request = replace(request, control_strength=CONTROL_STRENGTH)
+        request = replace(request, control_strength=defaults.get("control_strength", CONTROL_STRENGTH))
 
-    sheet = Sheet(axes) if grid or axes else None
+    order = Order(
+        request=request,
+        spec=spec,
+        origin=home_expanded(origin) if origin else None,
+        defaults=defaults,
+        loras=loras,
+        wildcards=None if wildcards is None else _wildcards(wildcards, loras),
+        aspect=None if aspect is None else _aspect(aspect),
+        count=count,
+        output=output,
+        suffix=suffix,
+        default_suffix=f".{flag_or_default('format', None, FORMATS) or 'png'}",
+        metadata=not flag_or_default("no_metadata", no_metadata or None, Switch()),
+    )
     pictures: Pictures
     if source:
-        from zimage.batch.columns import Layout
-        from zimage.batch.photos import read_photos
-        from zimage.batch.prompt_files import read_prompts
-        from zimage.batch.rows import by_line
-        from zimage.cli.batch_run import BatchRun, choose_folder, usual_suffix
+        from zimage.cli.batch_order import batch_run, file_rows, photo_rows
 
-        folder = choose_folder(output, source)
-        if photos:
-            rows = read_photos(photos, decode_images(request), suffix or ".png")
-        else:
-            layout = Layout.parse(texts[0] if texts else None, column or [], hides_prompt=no_metadata)
-            rows = read_prompts(source, decode_images(request), layout)
-        rows = by_line(source, rows, lambda row: row._replace(request=with_lora_files(row.request, loras)))
-        requests = [row.request for _, row in rows]
-        spec = _model_for(requests, spec, use_defaults=not origin)
-        encoding = Encoding(suffix or usual_suffix(rows) or ".png", not no_metadata)
-        inputs = [source, *_inputs(requests, spec, origin)]
-        pictures = BatchRun(source, rows, inputs, request.seed, count, folder, encoding, spec, ray)
+        rows = photo_rows(order, photos) if photos else file_rows(order, source, flags.request.prompt, column or [])
+        pictures = batch = batch_run(order, source, rows, ray)
+        spec, sheet = batch.spec, Sheet([])
     else:
-        requests = _requests(request, texts, count, axes, loras)
-        spec = _model_for(requests, spec, use_defaults=not origin)
-        destination, encoding = _output(output, 1 if axes else len(requests) * count, suffix, not no_metadata)
-        if destination and destination.exact:
-            refuse_to_replace([destination.path], _inputs(requests, spec, origin))
-            if axes:  # The name is the grid's, and the pictures add their seeds to it.
-                sheet, destination = Sheet(axes, destination.path), replace(destination, exact=False)
-        pictures = PromptRun(requests, count, destination, encoding, recorded)
-    minutes = warm_minutes(keep_warm)
+        pictures, spec, sheet = prompt_run(order, texts, axes, recorded)
+    if dry_run:
+        from zimage.cli.dry_run import print_plan
+
+        print_plan(pictures.planned(), order.aspect, as_json)
+        return None
     return Drawing(
         pictures=pictures,
         spec=spec,
-        minutes=minutes,
-        sheet=sheet,
+        minutes=flag_or_default("keep_warm", keep_warm or None, WARM_MINUTES) or 0,
+        sheet=sheet if grid or axes else None,
         on_ray=bool(ray),
         not_typed=not_typed,
         as_json=as_json,
@@ -236,40 +262,22 @@ def _prompt(typed: str) -> str:
     return text
 
 
-def _requests(request: Request, texts: Sequence[str], count: int, axes: list[Axis], loras: NamedFiles) -> list[Request]:
-    """Returns a request for each prompt, or for each cell of a grid. All have their seeds."""
-    texts = texts or [request.prompt or ""]
-    seeds = consecutive_seeds(request.seed, count * len(texts))[::count]
-    requests = [replace(request, prompt=text, seed=seed) for text, seed in zip(texts, seeds, strict=True)]
-    return swept(requests[0], axes, loras) if axes else [with_lora_files(each, loras) for each in requests]
+def _with_photo(request: Request, typed: str | None) -> tuple[Request, Path | None]:
+    """Returns the request with its photo, or else with the folder of photos that `-i` names."""
+    if typed is None:
+        return request, None
+    if typed not in ("", "-") and os.path.isdir(folder := home_expanded(typed)):
+        return request, folder
+    return replace(request, init_image=options.parse_flag(Request.settings()["init_image"], typed)), None
 
 
-def _model_for(requests: list[Request], spec: ModelSpec, use_defaults: bool) -> ModelSpec:
-    """A default ControlNet is loaded only if a request asks for one."""
-    controlled = any(each.control_image or (each.mask and each.control_strength is not None) for each in requests)
-    spec = with_defaults(spec, control=controlled) if use_defaults else spec
-    if bool(spec.control_net) != controlled:
-        raise InputError("--control-net and --control-image go together; give both, or the first with --mask")
-    return spec.located()
+def _wildcards(folder: str, loras: NamedFiles) -> "Wildcards":
+    from zimage.request.wildcards import Wildcards
+
+    return Wildcards(flag_or_default("wildcards", folder or None, File()), loras)
 
 
-def _inputs(requests: list[Request], spec: ModelSpec, origin: str | None) -> set[Path]:
-    """Returns the files that the pictures are made from."""
-    paths = {Path(image.name) for request in requests for image in request.images.values()}
-    weights = [*spec.given().values(), *(lora.source for request in requests for lora in request.loras or ())]
-    paths |= {each for each in weights if isinstance(each, Path)}
-    if origin:
-        paths.add(home_expanded(origin))
-    if STDIN in paths:  # A shell may have opened a file as stdin.
-        paths.add(Path("/dev/stdin"))
-    return paths
+def _aspect(typed: str) -> "Aspect":
+    from zimage.request.aspect import Aspect
 
-
-def _output(output: str | None, count: int, suffix: str | None, metadata: bool) -> tuple[Destination | None, Encoding]:
-    if output == "-":
-        return None, Encoding(suffix or ".png", metadata)
-    destination = choose_destination(output, count, f"zimage{suffix or '.png'}")
-    encoding = Encoding(destination.path.suffix, metadata)
-    if suffix and encoding.container != Encoding(suffix).container:
-        raise InputError(f"--format {suffix[1:]} is for a folder, and {output} has an ending of its own; leave it out")
-    return destination, encoding
+    return Aspect.parse("--aspect", typed)

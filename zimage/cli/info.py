@@ -42,7 +42,10 @@ def _facts(spec: ModelSpec) -> dict[str, Any]:
         "weight_bytes": engine.weight_bytes(),
         "cache": str(files.cache_folder()),
         "config": str(config_file()),
-        "defaults": {name: {"value": typed, "from": origin} for name, (typed, origin) in read_defaults().items()},
+        "defaults": {
+            name: {"value": "(hidden)" if name == "api_key" else typed, "from": origin}
+            for name, (typed, origin) in read_defaults().items()
+        },
         "warm": client.ask("status"),
         "why_gpu_unseen": why_gpu_unseen(),
         "why_no_kernels": reason,

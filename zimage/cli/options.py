@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from zimage.errors import InputError
 from zimage.files import STDIN, read_input
@@ -32,7 +32,19 @@ def make_typer(**details: Any) -> typer.Typer:
 
 
 class GroupedCommand(TyperCommand):
-    """Its help has a heading for each task."""
+    """Its help has a heading for each task, and a flag's value may be optional."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Typer cannot leave a value out, so such a flag is given an empty one here."""
+        with_values = [each for each in self.params if isinstance(each, TyperOption) and not each.is_flag]
+        metavars = {flag: each.metavar or "" for each in with_values for flag in each.opts}
+        completed, is_value = [], False
+        for argument, following in zip(args, [*args[1:], "-"], strict=False):
+            takes_value = not is_value and argument in metavars
+            is_bare = takes_value and metavars[argument].startswith("[") and following.startswith("-")
+            completed.append(f"{argument}=" if is_bare else argument)
+            is_value = takes_value and not is_bare
+        return super().parse_args(ctx, completed)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         for group in GROUPS:

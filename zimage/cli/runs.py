@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from zimage.cli.announcing import announce, open_model
 from zimage.cli.from_picture import notice_other_weights
@@ -26,10 +26,24 @@ from zimage.request.request import Request
 if TYPE_CHECKING:
     from zimage.batch.drawing import Save
     from zimage.engine import Engine
+    from zimage.request.aspect import Aspect
 
 OpenEngine = Callable[[], "Engine"]
-Pictures = Callable[[OpenEngine, "Results"], list[Path]]
-"""It draws and saves them, and returns their files."""
+
+
+class Planned(NamedTuple):
+    """A picture, as far as it is known without the model."""
+
+    request: Request
+    file: Path | None
+    columns: Mapping[str, str]
+
+
+class Pictures(Protocol):
+    def __call__(self, open_engine: OpenEngine, results: "Results") -> list[Path]:
+        """Draws and saves them, and returns their files."""
+
+    def planned(self) -> Iterable[Planned]: ...
 
 
 class Sheet(NamedTuple):
@@ -111,6 +125,7 @@ class PromptRun:
     encoding: Encoding
     recorded: Record
     """The record of a picture that is being drawn again, or nothing."""
+    aspect: "Aspect | None"
 
     def __call__(self, open_engine: OpenEngine, results: Results) -> list[Path]:
         if self.destination is None and results.stdout.isatty():
@@ -129,13 +144,24 @@ class PromptRun:
             results.save_all(draw_here(engine, tasks, self.encoding, bar), paths.append)
         return paths
 
-    def _checked(self, open_engine: OpenEngine) -> tuple["Engine", list[Request]]:
+    def planned(self) -> Iterable[Planned]:
+        file = self.destination.path if self.destination and self.destination.exact else None
+        return (Planned(request.nth(index), file, {}) for request in self._decoded() for index in range(self.count))
+
+    def _decoded(self) -> list[Request]:
+        """This comes before the model is opened, since a mistake should not wait for a download."""
         for request in self.requests:
-            request.check()  # A mistake should not wait for a download.
+            request.check()
         photos: dict[str, Any] = decode_images(self.requests[0]).images
         requests = [replace(request, **photos) for request in self.requests]
         check_mask(requests[0])
+        return requests
+
+    def _checked(self, open_engine: OpenEngine) -> tuple["Engine", list[Request]]:
+        requests = self._decoded()
         engine = open_engine()
+        if self.aspect:
+            requests = [self.aspect.applied(request, engine.description.default_size) for request in requests]
         for index, request in enumerate(requests):
             resolved = engine.prepare(request)
             record = engine.record(resolved)

@@ -2,16 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from zimage.errors import InputError
 from zimage.notices import tell
 from zimage.request.dialects import FIELDS
-from zimage.request.folders import NamedFiles
 from zimage.request.inputs import LORA_STRENGTH
 from zimage.request.kinds import shown
-from zimage.request.lora_tags import with_lora_files
 from zimage.request.request import REPLACES, Request
 from zimage.request.settings import Spelling
 
@@ -44,8 +42,8 @@ def parse_sweeps(typed: Sequence[str]) -> list[Axis]:
     return axes
 
 
-def swept(request: Request, axes: list[Axis], lora_folder: NamedFiles) -> list[Request]:
-    """Returns the grid's requests, row by row."""
+def swept(request: Request, axes: list[Axis], complete: Callable[[Request], Request]) -> list[Request]:
+    """Returns the grid's requests, row by row. `complete` gives each its defaults and its LoRAs' files."""
     _tell_of_replaced_settings(request, axes)
     axes = axes[::-1]
     requests = []
@@ -56,7 +54,7 @@ def swept(request: Request, axes: list[Axis], lora_folder: NamedFiles) -> list[R
             if spelling := _spelling(name):
                 cell = cell.overridden({spelling.setting.name: spelling.parse(value)})
         # A swept seed of -1 asks for a random one, and a swept prompt may have LoRA tags.
-        cell = with_lora_files(replace(cell, seed=request.seed) if cell.seed is None else cell, lora_folder)
+        cell = complete(replace(cell, seed=request.seed) if cell.seed is None else cell)
         for name, value in typed.items():
             if not _spelling(name):
                 cell = _with_lora_strength(cell, name, value)

@@ -1,5 +1,6 @@
 """Every setting of a picture, declared once. Flags, columns, API fields, arguments and metadata follow from it."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -380,6 +381,26 @@ class Request(PictureSettings[None]):
             dropped["negative_prompt"] = None
         return replace(self, **{**dropped, **settings})
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Request":
+        """Fills in each setting that the request lacks, and can take. Of two that conflict, the first is used."""
+        request = self
+        # A default such as `hires_steps` can be used only after the one that it needs.
+        for name in [*defaults, *defaults]:
+            if getattr(request, name) is None and not request._overrules_default(name):
+                with contextlib.suppress(InputError):
+                    completed = replace(request, **{name: defaults[name]})
+                    completed._check_combinations()
+                    request = completed
+        return request
+
+    def _overrules_default(self, name: str) -> bool:
+        if name in ("width", "height"):  # A photo brings its own shape.
+            return bool(self.init_image or self.control_image)
+        if name == "control_strength":  # With only a mask, it would ask for a ControlNet.
+            return not self.control_image
+        rivals = [*REPLACES.get(name, ()), *(other for other in REPLACES if name in REPLACES[other])]
+        return any(getattr(self, rival) is not None for rival in rivals)
+
     def nth(self, index: int) -> "Request":
         """Returns one of several pictures. They take the next seeds or, with a variation, the next neighbours."""
         name = "variation_seed" if self.variation else "seed"
@@ -388,6 +409,15 @@ class Request(PictureSettings[None]):
 
     def check(self) -> None:
         """Refuses what no model could draw. `Engine.prepare` begins with this."""
+        self._check_combinations()
+        if self.lora_tags and not self.tags_as_words:
+            name, tag = next(iter(self.lora_tags.items()))
+            raise InputError(
+                f"`{name}` has {shown(tag)}, which would be drawn as words; "
+                "give its file with `loras`, or its folder with `models_dir`"
+            )
+
+    def _check_combinations(self) -> None:
         for name, value in self.given().items():
             needed = self.settings()[name].needs_one_of
             if needed and value is not False and all(getattr(self, other) is None for other in needed):
@@ -405,9 +435,3 @@ class Request(PictureSettings[None]):
             raise InputError("`outpaint` takes neither `only_masked` nor `control_image`; do one after the other")
         if self.progressive and self.images:
             raise InputError(f"`progressive` starts from noise alone, so it cannot take `{next(iter(self.images))}`")
-        if self.lora_tags and not self.tags_as_words:
-            name, tag = next(iter(self.lora_tags.items()))
-            raise InputError(
-                f"`{name}` has {shown(tag)}, which would be drawn as words; "
-                "give its file with `loras`, or its folder with `models_dir`"
-            )

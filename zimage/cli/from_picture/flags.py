@@ -56,7 +56,7 @@ def dropped_settings(without: Sequence[str], recorded: Collection[str]) -> set[s
 
 def with_files(flags: Flags, names: dict[str, str], own_model: bool = False) -> tuple[ModelSpec, list[str]]:
     """Returns the model, with the files that a picture names, and a line for each that was not found."""
-    spec = with_defaults(flags.spec, control="control_net" in names, own_model=own_model)
+    spec = with_defaults(flags.spec, control="control_net" in names, own_model=own_model, finds_files=False)
     missing = []
     for setting, name in names.items():
         if flags.gives(setting):

@@ -106,7 +106,7 @@ def _is_settled(setting: str, flags: Flags) -> bool:
 
 def _model(recipe: Recipe, flags: Flags) -> tuple[ModelSpec, list[str]]:
     """Forge does not say which of its modules is the text encoder and which the VAE, but their folders do."""
-    usual = with_defaults(flags.spec)
+    usual = with_defaults(flags.spec, finds_files=False)
     modules, unplaced = {}, list(recipe.modules)
     for setting in MODULE_SETTINGS:
         folder = NamedFiles.within(usual.models_dir, setting)
