@@ -1,17 +1,21 @@
 """Downloads, through the real hub client, from a stand-in hub on this machine."""
 
 import hashlib
+import json
 import shutil
 import threading
+import tomllib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hub_client import use_stand_in
-from tiny import paint
+from tiny import ROOT, paint, pixels
 
 from zimage import ZImagePipeline
+from zimage.cli.defaults import config_file
 from zimage.errors import CheckpointError
 
 
@@ -57,6 +61,7 @@ def hub(folder, reference, tmp_path, monkeypatch):
 
     yield SimpleNamespace(
         state=state,
+        cache=tmp_path / "cache",
         served=served,
         requests=requests,
         stop=stop,
@@ -119,3 +124,60 @@ def test_a_rate_limit_and_a_mirror_are_survived(hub):
     hub.state.is_mirror = True
     hub.state.failures["HEAD", "vae/config.json"] = [429]
     assert ZImagePipeline.from_pretrained().engine._model.checkpoint.variant == "turbo"
+
+
+DRAW = ["generate", "-p", "a cat", "-W", 16, "-H", 16, "--steps", 1, "--seed", 1, "--device", "cpu"]
+
+
+def test_download_leaves_nothing_to_fetch_and_finds_later_damage(hub, zimage):
+    run = zimage("download")
+    assert (run.code, run.out, "is ready" in run.err) == (0, "", True)
+    hub.requests.clear()
+    assert (zimage(*DRAW).code, zimage("download", "--quiet").err, hub.requests) == (0, "", [])
+    [blob] = (path.resolve() for path in hub.cache.rglob("vae/*.safetensors"))
+    blob.write_bytes(blob.read_bytes()[:-4] + b"harm")
+    run = zimage("download")
+    assert (run.code, f"delete {blob}" in run.err) == (3, True)
+    blob.unlink()
+    assert (zimage("download").code, hub.fetched()) == (0, {"vae/diffusion_pytorch_model.safetensors"})
+
+
+@pytest.mark.parametrize("quant", ["int8", "q8_0"])
+def test_download_prints_the_config_that_reads_only_the_converted_file(hub, zimage, tmp_path, monkeypatch, quant):
+    for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / 'their "猫" \\ files'))
+    model = shutil.copytree(ROOT / "models/demo", "model")
+    scheduler = Path(model, "scheduler/scheduler_config.json")
+    scheduler.write_text(json.dumps(json.loads(scheduler.read_text()) | {"shift": 2.0}))
+    zimage(*DRAW, "--model", model, "--steps", 2, "--quant", quant, "-o", "before.png")
+    download = ["download", "--quant", quant, "--device", "cpu"]
+    lines = zimage(*download, "--model", model).out
+    converted = Path(tomllib.loads(lines)["diffusion_model"])
+    written = converted.stat().st_mtime_ns
+    config_file().parent.mkdir(exist_ok=True)
+    config_file().write_text(lines, "utf-8")
+    assert zimage(*download, "--model", model).out == lines
+    shutil.rmtree("model/transformer")
+    assert zimage(*DRAW, "--steps", 2, "-o", "after.png").code == 0
+    assert np.array_equal(pixels("before.png"), pixels("after.png"))
+    assert (zimage(*download).code, converted.stat().st_mtime_ns) == (0, written)
+    assert "quantised already" in zimage(*download, "--quant", "q4_0").err
+    assert hub.requests == []
+
+
+def test_the_published_files_in_the_models_folder_spare_the_download(hub, files, zimage, monkeypatch):
+    for setting, folder in {"diffusion_model": "unet", "llm": "text_encoders", "vae": "vae"}.items():
+        Path("models", folder).mkdir(parents=True)
+        Path("models", folder, f"{files[setting].stem}.safetensors").symlink_to(files[setting])
+    with monkeypatch.context() as patch:
+        patch.setenv("ZIMAGE_MODELS_DIR", "models")
+        run = zimage(*DRAW, "-o", "local.png")
+        assert "Using z_image_turbo_bf16.safetensors, qwen_3_4b.safetensors, ae.safetensors from models" in run.err
+        assert zimage("generate", "--from", "local.png", "-o", "again.png").code == 0
+        assert hub.fetched() == {"tokenizer/tokenizer.json"}
+    # A batch that began on the downloaded model goes on with it.
+    Path("a.txt").write_text("a cat")
+    batch = [DRAW[0], *DRAW[3:], "--prompts", "a.txt", "-o", "out"]
+    assert zimage(*batch).out
+    run = zimage(*batch, "--models-dir", "models")
+    assert ("0 of 1" in run.err, "Using" in run.err) == (True, False)

@@ -19,7 +19,7 @@ from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, hf_raise_for_status, tqdm
 
 from zimage.errors import CheckpointError
-from zimage.files import file_hash
+from zimage.files import file_hash, reading
 
 # A smaller file is left to huggingface_hub, since fetching it again costs little.
 MIN_RESUMED_BYTES = 1 << 20
@@ -93,6 +93,16 @@ def fetch_if_large(file: HubFile) -> None:
         _download_and_verify(file)
         # Without symbolic links, as on most Windows machines, the cache keeps the file itself in the snapshot.
         file.partial.replace(file.blob if are_symlinks_supported(file.cache) else snapshot)
+
+
+def verify_cached(path: Path, unless_written_after: float) -> None:
+    """The cache names a large file by its SHA-256, so damage can be found with no network. Other files pass."""
+    blob = path.resolve()
+    with reading(path):
+        # A file that has just been downloaded was verified then.
+        is_due = SHA256.fullmatch(blob.name) and blob.stat().st_mtime <= unless_written_after
+        if is_due and file_hash(blob) != blob.name:
+            raise CheckpointError(f"{path} does not match the hub's checksum; delete {blob}, and download it again")
 
 
 def _link_from_another_model(file: HubFile) -> bool:

@@ -20,6 +20,7 @@ COMMANDS = {
     "stop": "End the background process that --keep-warm left.",
     "comfyui": "Put zimage's node into ComfyUI.",
     "bench": "Measure it/s, by default at 512x512 and 1024x1024, fused beside unfused.",
+    "download": "Fetch and check a model ahead of time.",
     "convert": "Write the transformer as a quantised file.",
     "inspect": "Say how a picture was made, or what a file of weights is and how much memory it needs.",
     "models": "List the files in the models folder, by the flag that takes their names.",

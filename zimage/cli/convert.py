@@ -1,17 +1,20 @@
 """`zimage convert`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from zimage import files
 from zimage.cli import options
 from zimage.cli.defaults import with_defaults
 from zimage.cli.options import choice_option, option
+from zimage.cli.terminal import print_lines
 from zimage.errors import CheckpointError, InputError
 from zimage.files import home_expanded
-from zimage.notices import printable
 from zimage.request.kinds import Choice
 from zimage.request.model import QUANT_MODES, ModelSpec
+
+if TYPE_CHECKING:
+    from zimage.checkpoint.part import Part
 
 SAFETENSORS_MODES = ("int8", "fp8", "nvfp4")
 MODES = Choice.of(SAFETENSORS_MODES + QUANT_MODES)
@@ -31,21 +34,37 @@ def convert(
     spec: ModelSpec,
 ) -> None:
     quant, output = MODES.parse("--quant", quant), home_expanded(output)
-    endings = (".safetensors", ".sft") if quant in SAFETENSORS_MODES else (".gguf",)
-    if output.suffix.lower() not in endings:
-        raise InputError(f"{quant} is written as a {endings[0]} file, but the output is {output}; give it that ending")
-    with files.writing(output):
-        files.try_writing(output, exact=True)
-
-    from tqdm import tqdm
+    check_output(output, quant)
 
     from zimage import devices
     from zimage.checkpoint.checkpoint import open_transformer, variant_of
-    from zimage.checkpoint.converting import converted_bytes
 
     spec = with_defaults(spec).located()
-    where = devices.choose_device(spec.device)
+    devices.choose_device(spec.device)  # A mistake should not wait for a download.
     part = open_transformer(spec)
+    write_converted(part, variant_of(spec, part), quant, spec.device, output)
+    print_lines([str(output)])
+
+
+def suffix_of(quant: str) -> str:
+    return ".safetensors" if quant in SAFETENSORS_MODES else ".gguf"
+
+
+def check_output(output: Path, quant: str) -> None:
+    suffix = suffix_of(quant)
+    if output.suffix.lower().replace(".sft", ".safetensors") != suffix:
+        raise InputError(f"{quant} is written as a {suffix} file, but the output is {output}; give it that ending")
+    with files.writing(output):
+        files.try_writing(output, exact=True)
+
+
+def write_converted(part: "Part", variant: str | None, quant: str, device: str | None, output: Path) -> None:
+    from tqdm import tqdm
+
+    from zimage import devices
+    from zimage.checkpoint.converting import converted_bytes
+
+    where = devices.choose_device(device)
     if output.exists() and any(output.samefile(tensor.file.path) for tensor in part.tensors.values()):
         raise InputError(f"the output {output} is the file that is read, which would be lost; name another with -o")
     if output.exists() and (other := _other_weights(output)):
@@ -57,8 +76,7 @@ def convert(
 
     bar = tqdm(unit=" tensors", disable=None)  # None shows it only on a terminal.
     with bar, devices.working(where, "converting", "try --device cpu"), files.writing(output):
-        files.write_atomically(output.resolve(), converted_bytes(part, variant_of(spec, part), quant, where, count))
-    print(printable(str(output)))
+        files.write_atomically(output.resolve(), converted_bytes(part, variant, quant, where, count))
 
 
 def _other_weights(path: Path) -> str | None:
