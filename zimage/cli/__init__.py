@@ -1,6 +1,7 @@
 """The `zimage` command. Each subcommand imports torch only after it has checked its arguments."""
 
 import io
+import os
 import sys
 
 from zimage.cli.warm import client
@@ -12,6 +13,8 @@ OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-comple
 
 
 def main() -> None:
+    if sys.stdout is None:  # The shell has closed it.
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115, PTH123
     # Windows would give a pipe its ANSI code page, which lacks most names.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
