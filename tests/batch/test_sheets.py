@@ -179,6 +179,7 @@ def test_a_wrong_size_in_a_workbook_cuts_nothing():
     ("change", "compression", "message"),
     [
         (lambda xml: xml + b" " * (1 << 20), zipfile.ZIP_DEFLATED, "unpacks to more than 1 MiB"),
+        (lambda xml: xml.replace(b">a<", b">" + b"a" * 60 + b"<"), zipfile.ZIP_DEFLATED, "50 characters"),
         (lambda xml: xml, zipfile.ZIP_BZIP2, "compresses it"),
         (lambda xml: xml.replace(b'<row r="2"', b'<row r="999999999"'), zipfile.ZIP_DEFLATED, "1,000 cells"),
         (lambda xml: xml.replace(b'r="A2"', b'r="XFD2"'), zipfile.ZIP_DEFLATED, "1,000 cells"),
@@ -188,6 +189,7 @@ def test_a_wrong_size_in_a_workbook_cuts_nothing():
 def test_a_small_workbook_cannot_become_huge(change, compression, message, monkeypatch):
     monkeypatch.setattr(workbook, "MAX_UNPACKED_BYTES", 1 << 20)
     monkeypatch.setattr(workbook, "MAX_CELLS", 1000)
+    monkeypatch.setattr(workbook, "MAX_CHARACTERS", 50)
     with pytest.raises(InputError, match=message):
         read(rewritten(saved([["prompt"], ["a"]]), change, compression))
 

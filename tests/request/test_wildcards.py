@@ -120,6 +120,9 @@ def test_files_need_a_folder_and_have_a_limit(wildcards, monkeypatch):
     monkeypatch.setattr(folder, "MAX_BYTES", 100_000)
     with pytest.raises(InputError, match="come to more than"):
         prompts(wildcards, "__long__ __lon*__")
+    monkeypatch.setattr(folder, "MAX_LINES", 3)
+    with pytest.raises(InputError, match="or 3 lines"):
+        prompts(Wildcards(wildcards.folder.path, wildcards.loras), "__animals__")
 
 
 SIGNS = st.lists(st.sampled_from([*"{}|\\_$%:~!@-2a \n", "__", "$$", "::", "animals"]), max_size=12).map("".join)

@@ -19,6 +19,8 @@ from zimage.errors import InputError
 MAX_UNPACKED_BYTES = 128 << 20
 # Empty cells count too, since each row is filled up to its last cell, and the rows between others are made up.
 MAX_CELLS = 5_000_000
+# Many cells can share one long text, which the file holds only once.
+MAX_CHARACTERS = 64_000_000
 # A number format such as 0000, 0.00 or 0%.
 PLAIN_FORMAT = re.compile(r"(?P<whole>0{1,30})(?:\.(?P<decimals>0{1,30}))?(?P<percent>%?)")
 
@@ -51,10 +53,13 @@ def _unpacked(path: Path, data: bytes) -> bytes:
 def _rows(path: Path, data: bytes) -> Iterator[TableRow]:
     # openpyxl gives either the results or the formulas, and only both show that a result is missing.
     rows = zip(_first_sheet(data, results=True), _first_sheet(data, results=False), strict=True)
-    count = 0
+    count = characters = 0
     for number, (results, formulas) in enumerate(rows, 1):
         if (count := count + len(results) + 1) > MAX_CELLS:
             raise InputError(f"{path} has more than {MAX_CELLS:,} cells, with the empty ones; split it, or save a CSV")
+        characters += sum(len(cell.value) for cell in results if isinstance(cell.value, str))
+        if characters > MAX_CHARACTERS:
+            raise InputError(f"{path} has more than {MAX_CHARACTERS:,} characters; split it")
         cells = list(map(_text, results, formulas))
         if any(map(str.strip, cells)):
             yield number, cells

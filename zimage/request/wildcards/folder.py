@@ -14,13 +14,14 @@ from zimage.request.kinds import shown
 from zimage.request.wildcards.syntax import Line, Options, weight_at
 
 MAX_BYTES = 16 << 20
+MAX_LINES = 1_000_000
 
 
 class WildcardFolder:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self._options: dict[str, Options] = {}
-        self._bytes_read = 0
+        self._bytes_read = self._lines_read = 0
 
     def options(self, name: str) -> Options:
         if name not in self._options:
@@ -54,11 +55,13 @@ class WildcardFolder:
     def _lines(self, file: Path) -> list[str]:
         data = read_input(file, MAX_BYTES)
         self._bytes_read += len(data)
-        if self._bytes_read > MAX_BYTES:
+        text = as_text(data, file)
+        self._lines_read += text.count("\n")
+        if self._bytes_read > MAX_BYTES or self._lines_read > MAX_LINES:
             raise InputError(
-                f"the wildcards' files come to more than {MAX_BYTES >> 20} MiB; use fewer, or shorten them"
+                f"the wildcards' files come to more than {MAX_BYTES >> 20} MiB or {MAX_LINES:,} lines; use fewer"
             )
-        lines = map(str.strip, as_text(data, file).split("\n"))
+        lines = map(str.strip, text.split("\n"))
         return [line for line in lines if line and not line.startswith("#")]
 
 
