@@ -73,11 +73,11 @@ DEVICE void pointwise(RESULT* out, const ELEMENT* x, const ELEMENT* y, const Lay
 }
 
 extern "C" __global__ void pointwise_runs(RESULT* out, const ELEMENT* x, const ELEMENT* y,
-                                          const __grid_constant__ Layout layout) {
+                                          const GRID_CONSTANT Layout layout) {
     pointwise<16 / sizeof(RESULT), RUN_ITERATIONS>(out, x, y, layout);
 }
 
 extern "C" __global__ void pointwise_values(RESULT* out, const ELEMENT* x, const ELEMENT* y,
-                                            const __grid_constant__ Layout layout) {
+                                            const GRID_CONSTANT Layout layout) {
     pointwise<1, VALUE_ITERATIONS>(out, x, y, layout);
 }

@@ -1,5 +1,6 @@
-// Element types, 128-bit accesses and warp sums. No toolkit header is included, so NVRTC alone compiles this.
-// Instructions that only NVIDIA cards have are guarded by __CUDA_ARCH__.
+// Element types, 128-bit accesses and warp sums. No toolkit header is included, so NVRTC or hipRTC alone compiles this.
+// Instructions that only NVIDIA cards have are guarded by __CUDA_ARCH__, and AMD's by __AMDGCN__.
+// A warp is always 32 neighbouring threads. On an AMD card with 64 lanes, each half of a wavefront is one warp.
 #pragma once
 
 using u8 = unsigned char;
@@ -14,6 +15,15 @@ using f32 = float;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+
+// A GRID_CONSTANT parameter is read where it lies, and not copied for each thread. AMD's compiler needs no hint for it.
+#ifdef __CUDA_ARCH__
+#define GRID_CONSTANT __grid_constant__
+#define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
+#else
+#define GRID_CONSTANT
+#define OFFSET_OF(type, field) __builtin_offsetof(type, field)
+#endif
 
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -177,6 +187,8 @@ DEVICE float exp2_approx(float x) {
 #ifdef __CUDA_ARCH__
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
+#elif defined(__AMDGCN__)
+    return __builtin_amdgcn_exp2f(x);
 #else
     return exp2f(x);
 #endif
@@ -186,8 +198,20 @@ DEVICE float inverse_approx(float x) {
 #ifdef __CUDA_ARCH__
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
+#elif defined(__AMDGCN__)
+    return __builtin_amdgcn_rcpf(x);
 #else
     return 1 / x;
+#endif
+}
+
+// Returns a * b, which is rounded before anything is added to it. HIP's __fmul_rn does not promise that.
+DEVICE float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+    return __fmul_rn(a, b);
+#else
+#pragma clang fp contract(off)
+    return a * b;
 #endif
 }
 

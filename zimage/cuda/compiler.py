@@ -52,7 +52,7 @@ def _layout_checks(struct: type[ctypes.Structure]) -> Iterator[str]:
     # An empty C++ struct has one byte.
     yield f'static_assert(sizeof({name}) == {max(1, ctypes.sizeof(struct))}, "{name} differs from Python\'s");\n'
     for field, field_type, *_ in struct._fields_:
-        same_offset = f"__INTADDR__(&(({name}*)0)->{field}) == {getattr(struct, field).offset}"
+        same_offset = f"OFFSET_OF({name}, {field}) == {getattr(struct, field).offset}"
         same_size = f"sizeof({name}::{field}) == {ctypes.sizeof(field_type)}"
         yield f'static_assert({same_offset} && {same_size}, "{name}::{field} differs from Python\'s");\n'
         if issubclass(field_type, ctypes.Structure):

@@ -125,7 +125,7 @@ xielu = Op(
     judged_by="values",
 )
 
-SCALE = "__fmul_rn(x, a) + b"
+SCALE = "rounded_product(x, a) + b"
 
 
 def _scale_in_torch(x: Tensor, factor: float, bias: float) -> Tensor:
