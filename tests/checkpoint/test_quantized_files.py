@@ -12,11 +12,13 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import DEVICES, paint, placed, psnr
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from zimage import ZImagePipeline, ops
 from zimage.checkpoint import reader
 from zimage.checkpoint.containers.headers import read_header
 from zimage.errors import CheckpointError
+from zimage.formats import numbers
 from zimage.formats.blocks import BLOCK_FORMATS
 
 Type = gguf.GGMLQuantizationType
@@ -281,6 +283,33 @@ def write_comfy(path, tensors, ways, marker, prefix=""):
 def test_comfys_formats(wide, tmp_path, slot, ways, marker, prefix, device):
     path = tmp_path / "model.safetensors"
     expect_picture_of(wide, slot, path, write_comfy(path, wide[2][slot], ways, marker, prefix), device)
+
+
+class WithoutFp8(TorchDispatchMode):
+    """As on a Mac's GPU, FP8 values can be allocated and viewed, and nothing else."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        tensors = [each for each in (*args, result) if isinstance(each, torch.Tensor)]
+        if not (op.is_view or "empty" in str(op)) and any("float8" in str(each.dtype) for each in tensors):
+            raise TypeError(f"{op} has no FP8 on this device")
+        return result
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+def test_a_mac_draws_from_every_format_that_has_fp8_in_it(wide, tmp_path, monkeypatch, quant):
+    ways = [fp8, lambda w: fp8(w, dtype=torch.float8_e5m2), fp8, nvfp4, mxfp8, grouped(4), smoothed_nvfp4]
+    write_comfy(path := tmp_path / "mixed", wide[2]["diffusion_model"], ways, "tensors")
+    write_comfy(llm := tmp_path / "llm", wide[2]["llm"], [nvfp4, fp8], "tensors")
+    expected = paint(load(wide, diffusion_model=path, llm=llm, quant=quant))
+
+    monkeypatch.setattr(numbers, "lacks_fp8", lambda _: True)
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        numbers._fp8_values(dtype, torch.device("cpu"))  # A Mac makes these on its CPU.
+    # A dispatch mode reaches only its own thread.
+    monkeypatch.setattr(reader.Reader, "_submit", lambda self, _, *job: self._run(*job))
+    with WithoutFp8():
+        assert np.array_equal(paint(load(wide, diffusion_model=path, llm=llm, quant=quant)), expected)
 
 
 def test_plain_fp8_of_every_tensor(wide, tmp_path):

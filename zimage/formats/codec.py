@@ -17,6 +17,7 @@ from zimage.formats.numbers import (
     pack,
     to_e2m1,
     to_e4m3,
+    to_fp32,
     unpack,
 )
 from zimage.formats.tensor import LARGEST_CODES, MODES, NVFP4_BLOCK, QuantizedTensor, bytes_shape, count_blocks
@@ -86,9 +87,9 @@ def decode(q: QuantizedTensor) -> Tensor:
         values = layout.decode(*q.data.reshape(-1, layout.bytes).split(layout.fields, dim=1))
     elif q.tensor_scale is not None:
         codes = in_blocks(unpack(_swap_nibbles(q.data), 4, 1), NVFP4_BLOCK)
-        values = from_e2m1(codes) * (q.scale.float() * q.tensor_scale)[..., None]
+        values = from_e2m1(codes) * (to_fp32(q.scale) * q.tensor_scale)[..., None]
     else:
-        values = as_scaled(q.data, q.scale).float() * q.scale
+        values = to_fp32(as_scaled(q.data, q.scale)) * q.scale
     # Rounding can take the largest finite value a little further, which must not make it infinite.
     largest = torch.finfo(q.dtype).max
     return values.clamp(-largest, largest).to(q.dtype).reshape(q.shape)

@@ -1,5 +1,7 @@
 """Bit fields, small floats, and arithmetic that gives the same bits on every device."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -70,3 +72,32 @@ def from_e2m1(codes: Tensor) -> Tensor:
 
 def to_e4m3(x: Tensor) -> Tensor:
     return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def is_fp8(x: Tensor) -> bool:
+    return x.is_floating_point() and x.itemsize == 1
+
+
+def as_copyable(x: Tensor) -> Tensor:
+    """Returns FP8 values as their bytes, which every device can copy. Other types stay as they are."""
+    return x.view(torch.uint8) if is_fp8(x) else x
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    return as_copyable(x).to(device).view(x.dtype)
+
+
+def lacks_fp8(device: torch.device) -> bool:
+    """A Mac's GPU can hold FP8 values, but torch has no operation on them there."""
+    return device.type == "mps"
+
+
+def to_fp32(x: Tensor) -> Tensor:
+    if is_fp8(x) and lacks_fp8(x.device):
+        return _fp8_values(x.dtype, x.device)[x.view(torch.uint8).int()]
+    return x.float()
+
+
+@functools.cache
+def _fp8_values(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().to(device)

@@ -18,7 +18,7 @@ from zimage.errors import InputError
 from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.dither import dither, rounded_sum
 from zimage.formats.low_bits import LowBits
-from zimage.formats.numbers import E4M3_MAX
+from zimage.formats.numbers import E4M3_MAX, as_copyable
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.memory import Memory
@@ -197,7 +197,8 @@ class Builder:
         def write(some: slice, run: PackedRows | Tensor) -> None:
             assert isinstance(run, PackedRows)
             assert run.low_bits
-            whole.data[some], whole.levels[:], whole.group_scales[some] = run.low_bits
+            whole.data[some], whole.levels[:] = run.low_bits.data, run.low_bits.levels
+            as_copyable(whole.group_scales)[some] = as_copyable(run.low_bits.group_scales)
             row_scales[some] = run.rows.tensors["scale"]
 
         if self.reader:
@@ -244,7 +245,7 @@ def _height(run: PackedRows | Tensor, width: int) -> int:
 
 def _write(whole: QuantizedTensor, first: int, rows: QuantizedTensor) -> None:
     for tensor, some in zip(whole.tensors.values(), rows.tensors.values(), strict=True):
-        (tensor[first : first + len(some)] if tensor.ndim else tensor).copy_(some)
+        as_copyable(tensor[first : first + len(some)] if tensor.ndim else tensor).copy_(as_copyable(some))
 
 
 def _write_blocks(blocks: QuantizedTensor, first: int, run: PackedRows | Tensor) -> None:

@@ -15,6 +15,7 @@ from zimage.errors import CheckpointError
 from zimage.files import reading
 from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.low_bits import LowBits
+from zimage.formats.numbers import to_device
 from zimage.formats.tensor import NVFP4_BLOCK, QuantizedTensor, from_blocks
 from zimage.model.projections import PackedRows
 
@@ -169,7 +170,8 @@ class OpenFile:
                 data = ops.unpack_low_bits(*low_bits, raw.new_empty(shape, dtype=torch.int8))
             else:
                 data = raw.view(BYTE_TYPES[stored.dtype]).view(shape)
-        q = QuantizedTensor(packing.mode, torch.Size(shape), torch.float32, data, *(s.to(raw.device) for s in scales))
+        scales = tuple(to_device(each, raw.device) for each in scales)
+        q = QuantizedTensor(packing.mode, torch.Size(shape), torch.float32, data, *scales)
         columns = self.values(packing.column_scale).float().to(raw.device) if packing.column_scale else None
         return PackedRows(q, packing.group, columns, low_bits)
 
@@ -180,7 +182,7 @@ class OpenFile:
         scales = self.values(layout.group_scales, first_row * layout.groups, len(data) * layout.groups)
         scales = scales.float() if layout.scale_type == torch.float32 else scales.view(layout.scale_type)
         levels = self.values(layout.codebook).float() if layout.codebook else levels
-        return LowBits(data, levels.to(data.device), scales.view(len(data), -1).to(data.device))
+        return LowBits(data, levels.to(data.device), to_device(scales.view(len(data), -1), data.device))
 
     def _row_scales(self, scale: Stored | None, first_row: int, rows: int) -> Tensor:
         if scale is None:

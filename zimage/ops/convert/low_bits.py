@@ -7,7 +7,7 @@ from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.formats.low_bits import PLANES
-from zimage.formats.numbers import unpack
+from zimage.formats.numbers import to_fp32, unpack
 from zimage.ops.core.cases import Case, OperandMaker
 from zimage.ops.core.launching import ceil_div
 from zimage.ops.core.op import Op, require
@@ -43,7 +43,7 @@ def reference(data: Tensor, levels: Tensor, group_scales: Tensor, out: Tensor) -
     indices = unpack(data[:, :split], low, 1)
     if high:
         indices |= unpack(data[:, split:], high, 1) << low
-    values = levels[indices.int()].view(*group_scales.shape, -1) * group_scales.float()[..., None]
+    values = levels[indices.int()].view(*group_scales.shape, -1) * to_fp32(group_scales)[..., None]
     return out.copy_(values.round_().clamp_(-127, 127).flatten(1))
 
 
