@@ -246,3 +246,18 @@ def test_only_a_stream_keeps_the_arguments_from_the_warm_process(monkeypatch, ar
     monkeypatch.setattr(contact, "connect", lambda: attempts.append(argument))
     client.hand_over([argument])
     assert bool(attempts) == is_handed_over
+
+
+def test_on_windows_the_process_gets_a_hidden_console(zimage, monkeypatch):
+    """With DETACHED_PROCESS it would have none, and the Python that a venv's launcher starts would open its own."""
+    flags = []
+
+    def refuse(*_, creationflags, **__):
+        flags.append(creationflags)
+        raise OSError("no process is started in this test")
+
+    for name, value in {"CREATE_NO_WINDOW": 0x08000000, "DETACHED_PROCESS": 8, "Popen": refuse}.items():
+        monkeypatch.setattr(subprocess, name, value, raising=False)
+    with pytest.raises(OSError, match="in this test"):
+        zimage(*DRAW, "--keep-warm", 1)
+    assert flags == [0x08000000]

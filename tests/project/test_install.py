@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from PIL import Image
 from tiny import ROOT
 
@@ -43,3 +45,10 @@ def test_an_installed_copy(origin, tmp_path):
             compiler.compile_source([*ops.swiglu_gemm.sources.values()][-1][-1], compiler.Target(90))
         print(compiler.KERNELS)"""
     assert Path(run(sys.executable, "-c", program, **away).strip()) == site / "zimage/kernels"
+
+
+@pytest.mark.parametrize(("package", "version"), [("torch", "2.10.0+cu128"), ("psutil", "5.9.5")])
+def test_installing_keeps_what_kaggle_and_colab_have(package, version):
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    [requirement] = (each for each in map(Requirement, listed) if each.name == package)
+    assert version in requirement.specifier
