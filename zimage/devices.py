@@ -2,19 +2,24 @@
 
 import contextlib
 import math
+import platform
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 import torch
 
-from zimage.cuda.card import card, is_nvidia
+from zimage.cuda.card import card, is_nvidia, lacks_bf16
 from zimage.errors import InputError, NotEnoughMemoryError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 GIB = 1 << 30
 # What cuBLAS, cuDNN and loaded kernels take outside torch's allocator.
 LIBRARY_BYTES = 256 << 20
+# On Windows the desktop shares the card too, and the driver starts to spill before the card is full.
+WINDOWS_RESERVED_BYTES = 700 << 20
+# For each card that `take_charge` was given and whose driver spills, the most that the user allows there.
+_own_limits: dict[torch.device, float] = {}
 
 
 def choose_device(name: str | int | torch.device | None = None) -> torch.device:
@@ -46,7 +51,7 @@ def default_dtype(device: torch.device, float32_bytes: Callable[[], int]) -> tor
         # Most CPUs only emulate 16-bit arithmetic, so it is for models that would not fit otherwise.
         return torch.float32 if float32_bytes() < 0.8 * capacity(device) else torch.bfloat16
     if is_nvidia(device):
-        return torch.bfloat16 if card(device).sm >= 80 else torch.float16
+        return torch.float16 if lacks_bf16(device) else torch.bfloat16
     if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(14, 0):
         return torch.float16
     return torch.bfloat16
@@ -66,14 +71,30 @@ def synchronize(device: torch.device) -> None:
 def capacity(device: torch.device) -> float:
     """Returns the bytes that this process could still get on a GPU; in main memory, all there are."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        if torch.cuda.get_device_properties(device).is_integrated:  # CUDA counts the page cache as used.
-            free = max(free, int(available_host_bytes()))
-        cap = torch.cuda.get_per_process_memory_fraction(device) * total
-        return min(free - LIBRARY_BYTES + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
+        return min(left_by_others(device), allocator_limit(device)) - torch.cuda.memory_allocated(device)
     if device.type not in ("cpu", "mps"):
         return math.inf
     return min(psutil.virtual_memory().total, _container_limit())
+
+
+def left_by_others(gpu: torch.device) -> float:
+    """Returns the bytes that torch's allocator holds or could get, beside other programs and the libraries."""
+    free = torch.cuda.mem_get_info(gpu)[0]
+    if torch.cuda.get_device_properties(gpu).is_integrated:  # CUDA counts the page cache as used.
+        free = max(free, int(available_host_bytes()))
+    return free + torch.cuda.memory_reserved(gpu) - (WINDOWS_RESERVED_BYTES if driver_spills() else LIBRARY_BYTES)
+
+
+def allocator_limit(gpu: torch.device) -> float:
+    """Returns the limit that the user or the host program has set, and not one that `enforce_plan` has."""
+    if gpu in _own_limits:
+        return _own_limits[gpu]
+    return torch.cuda.get_per_process_memory_fraction(gpu) * torch.cuda.mem_get_info(gpu)[1]
+
+
+def driver_spills() -> bool:
+    """On Windows and in WSL, what does not fit on the card goes to main memory: no error, but many times slower."""
+    return platform.system() == "Windows" or "microsoft" in platform.release().lower()
 
 
 def available_host_bytes() -> float:
@@ -91,6 +112,20 @@ def cap_memory(device: torch.device, gibibytes: float) -> None:
     if device.type == "cuda":
         share = gibibytes * GIB / torch.cuda.mem_get_info(device)[1]
         torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
+
+
+def take_charge(device: torch.device, max_gibibytes: float | None) -> None:
+    """Lets zimage limit torch's allocator. The limit binds the whole process, so that must be zimage's own."""
+    if max_gibibytes:
+        cap_memory(device, max_gibibytes)
+    if device.type == "cuda" and driver_spills():
+        _own_limits[device] = (max_gibibytes or math.inf) * GIB
+
+
+def enforce_plan(device: torch.device) -> None:
+    """Where the driver would spill, torch instead frees its cache, and then raises an error that has a remedy."""
+    if device in _own_limits:
+        cap_memory(device, max(0, min(left_by_others(device), _own_limits[device])) / GIB)
 
 
 def is_out_of_memory(error: Exception) -> bool:

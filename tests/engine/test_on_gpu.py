@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -66,10 +67,26 @@ def test_older_cards_draw_in_eight_bits_on_their_kernels(harsh, sm, dtype):
     assert psnr(ours, truth) > max(35, psnr(plain, truth) - 1.5)
 
 
-@pytest.mark.parametrize(("sm", "dtype"), [(75, "bfloat16"), (None, "float32")])
-def test_eight_bit_attention_draws_in_a_type_that_has_no_kernel(folder, reference, sm, dtype):
-    with imitating(sm), ops.trace() as calls:
-        ours = paint(ZImagePipeline.from_pretrained(folder, dtype=dtype, attention="int8").to("cuda"))
+def test_a_t4_that_is_asked_for_bf16_draws_in_fused_fp16(harsh):
+    with imitating(75):
+        pipe = ZImagePipeline.from_pretrained(harsh.folder, torch_dtype=torch.bfloat16).to("cuda")
+        assert psnr(paint(pipe, **LARGE), paint(harsh.reference, **LARGE)) > 35
+        assert pipe.engine._model.placement.precision.fused_fp16
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+def test_a_gtx_16_draws_without_the_tensor_core_kernels(harsh, quant, monkeypatch):
+    monkeypatch.setattr("zimage.cuda.card.TURING_WITHOUT_TENSOR_CORES", re.compile("as sm_75"))
+    with imitating(75), ops.trace() as calls:
+        ours = paint(ZImagePipeline.from_pretrained(harsh.folder, quant=quant).to("cuda"), **LARGE)
+    assert "rms_affine" in kernels_that_ran(calls)
+    assert not kernels_that_ran(calls) & {"linear", "qkv_gemm", "swiglu_gemm"}
+    assert psnr(ours, paint(harsh.reference, **LARGE)) > 35
+
+
+def test_eight_bit_attention_draws_in_a_type_that_has_no_kernel(folder, reference):
+    with ops.trace() as calls:
+        ours = paint(ZImagePipeline.from_pretrained(folder, dtype="float32", attention="int8").to("cuda"))
     assert "attention_int8" in {name for name, reason in calls if reason}
     assert psnr(ours, paint(reference)) > 35
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,8 @@ OLDEST_SM = 75
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99}
 # torch multiplies INT8 through hipBLASLt, which AMD builds only for these. The RX 5000 and 6000 are gfx10.
 HIPBLASLT_ARCHITECTURES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+# The chips TU116 and TU117 are SM75 like an RTX 20, but have no tensor cores. Only a card's name tells them apart.
+TURING_WITHOUT_TENSOR_CORES = re.compile(r"\b(GTX 16\d0|T(400|500|550|600|1000|1200|2000)|MX[45]50|CMP 30HX)\b")
 _imitated_sm: int | None = None
 
 
@@ -64,6 +67,16 @@ def imitating(sm: int | None) -> Iterator[None]:
 def is_nvidia(device: torch.device) -> bool:
     """ROCm builds of torch call their devices "cuda" too."""
     return device.type == "cuda" and torch.version.cuda is not None and torch.version.hip is None
+
+
+def lacks_bf16(device: torch.device) -> bool:
+    """Before SM80, torch only emulates BF16 products, and its attention in BF16 holds all the scores at once."""
+    return is_nvidia(device) and card(device).sm < 80
+
+
+def emulates_tensor_cores(device: torch.device) -> bool:
+    """A GTX 16 runs the tensor cores' instructions, but its FP32 products are several times faster."""
+    return is_nvidia(device) and card(device).sm == 75 and bool(TURING_WITHOUT_TENSOR_CORES.search(card(device).name))
 
 
 def has_int8_library(device: torch.device) -> bool:

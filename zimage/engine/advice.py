@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from zimage.cuda.card import OLDEST_SM, card, is_nvidia, why_no_kernels
+from zimage.cuda.card import OLDEST_SM, card, emulates_tensor_cores, is_nvidia, why_no_kernels
 from zimage.cuda.wake import driver_cuda_version
 
 
@@ -41,6 +41,6 @@ def why_slow(device: torch.device) -> str | None:
 
 
 def faster_mode(device: torch.device) -> str | None:
-    if "GeForce" in (card(device).name if why_no_kernels(device) is None else ""):
+    if why_no_kernels(device) is None and "GeForce" in card(device).name and not emulates_tensor_cores(device):
         return "A GeForce multiplies eight bits several times faster than sixteen: try `quant=int8`."
     return None

@@ -17,6 +17,7 @@ from zimage.checkpoint.checkpoint import Checkpoint, with_control_net
 from zimage.checkpoint.lora.cache import LoraCache
 from zimage.engine.networks import Networks, load_networks
 from zimage.engine.placement import Placement
+from zimage.engine.room import Room
 from zimage.engine.runner import ModelRunner
 from zimage.loading.merging import ActiveLoras
 from zimage.loading.planning import Plan
@@ -34,6 +35,7 @@ class Model:
         self.checkpoint = checkpoint
         self.placement = Placement(checkpoint, spec)
         self.runner: ModelRunner | None = None
+        self._room: Room  # It is measured before each loading.
         self.loras = LoraCache(checkpoint.transformer)
         self.lock = threading.RLock()
 
@@ -42,7 +44,7 @@ class Model:
         runner = self.runner
         if runner and not request:
             return runner.plan
-        room = runner.plan.room if runner else self.placement.free_bytes()
+        room = self._room.now(runner.plan.room) if runner else self.placement.room().now()
         if not request:
             return self.placement.plan(self.checkpoint.default_size**2, room)
         decoded = max(math.prod(each.size) for each in request.passes)
@@ -60,7 +62,10 @@ class Model:
     def load(self, request: Resolved | None = None) -> ModelRunner:
         """Returns the loaded model, with the request's plan and LoRAs if there is a request."""
         with self.lock, devices.working(self.placement.device, "loading the model", USE_LESS_MEMORY):
+            if not self.runner:
+                self._room = self.placement.room()
             plan = self.plan(request)
+            devices.enforce_plan(self.placement.device)
             loras = cast(ActiveLoras, tuple((lora.source, lora.strength) for lora in request.loras) if request else ())
             if plan.streams and (not self.runner or self.runner.networks.must_move(plan)):
                 tell(str(plan))

@@ -8,14 +8,12 @@ import torch
 
 from zimage import devices
 from zimage.checkpoint.checkpoint import Checkpoint
+from zimage.engine.room import Room
 from zimage.errors import InputError
-from zimage.loading.arithmetic import precision_for, why_unavailable
+from zimage.loading.arithmetic import precision_for, usable_dtype, why_unavailable
 from zimage.loading.planning import Plan, footprints, make_plan
 from zimage.model.precision import Precision
 from zimage.request.model import ModelSpec
-
-# The system and other programs leave us this share of main memory.
-HOST_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Placement:
     @functools.cached_property
     def dtype(self) -> torch.dtype:
         if self.spec.dtype:
-            return devices.DTYPES[self.spec.dtype]
+            return usable_dtype(self.device, devices.DTYPES[self.spec.dtype])
         return devices.default_dtype(self.device, functools.partial(self.weight_bytes, Precision(torch.float32)))
 
     @property
@@ -60,9 +58,9 @@ class Placement:
     def weight_bytes(self, precision: Precision) -> int:
         return sum(part.total for part in footprints(self.checkpoint, precision, self.quant))
 
-    def free_bytes(self) -> float:
-        free = devices.capacity(self.device) * (1 if self.device.type == "cuda" else HOST_SHARE)
-        return min(free, (self.spec.max_vram or math.inf) * devices.GIB)
+    def room(self) -> Room:
+        """It must be measured before the weights are loaded."""
+        return Room(self.device, (self.spec.max_vram or math.inf) * devices.GIB)
 
     def plan(self, pixels: int, room: float, sampled_pixels: int = 0) -> Plan:
         if reason := why_unavailable(self.quant, self.device):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zimage.cuda.card import card, is_nvidia
+from zimage.cuda.card import card, emulates_tensor_cores, is_nvidia, lacks_bf16
 from zimage.cuda.launch import kernel, tensor_map
 from zimage.errors import InputError
 from zimage.ops.attention_schedule import SCHEDULE_MACROS, AttentionSchedule, Cut, Durations, assign
@@ -42,23 +42,23 @@ SOURCES = half_sources(
 def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     """q: [tokens, heads, dim]; k, v: [tokens, heads or a divisor, dim]. Returns [tokens, heads * dim].
 
-    The products are taken in `dtype`, if that is narrower than the inputs.
+    The products are taken in `dtype`, if that is narrower than the inputs and the device is no slower in it.
     """
     if not q.ndim == k.ndim == v.ndim == 3:
         raise InputError(
             f"q, k and v must be [tokens, heads, dim], not {[list(x.shape) for x in (q, k, v)]}; from "
             "[batch, heads, tokens, dim], give each x[index].transpose(0, 1) in turn"
         )
-    if dtype not in (None, q.dtype):
+    if dtype not in (None, q.dtype) and not emulates_tensor_cores(q.device):
         largest = v.abs().amax().clamp_min(1e-20)  # q and k are normalised, but v can pass FP16's range.
         return reference(q.to(dtype), k.to(dtype), (v / largest).to(dtype), causal).to(q.dtype) * largest
     tokens, heads, _ = q.shape
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    # On a CPU or an NVIDIA GPU, torch never holds all the scores. Elsewhere it may, so the queries go a run at a time.
-    in_one_run = causal or q.device.type == "cpu" or is_nvidia(q.device)
+    # Where torch may hold all the scores, the queries go a run at a time.
+    in_one_run = causal or _has_streaming_attention(q)
     run_length = tokens if in_one_run else MAX_SCORES // (heads * tokens)
     runs = q.split(max(1, run_length), dim=2)
-    with sdpa_kernel(_backends(q.device, not causal and tokens >= CUDNN_MIN_TOKENS), set_priority=True):
+    with sdpa_kernel(_backends(q, not causal and tokens >= CUDNN_MIN_TOKENS), set_priority=True):
         grouped = k.shape[1] != heads
         outs = [F.scaled_dot_product_attention(run, k, v, is_causal=causal, enable_gqa=grouped) for run in runs]
     out = outs[0] if len(outs) == 1 else torch.cat(outs, dim=2)
@@ -71,7 +71,16 @@ def require_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     require_rows(q, q, k, v)
 
 
-def _backends(device: torch.device, long: bool) -> list[SDPBackend]:
+def _has_streaming_attention(q: Tensor) -> bool:
+    if q.dtype == torch.bfloat16 and lacks_bf16(q.device):
+        return False
+    return q.device.type == "cpu" or is_nvidia(q.device)
+
+
+def _backends(q: Tensor, long: bool) -> list[SDPBackend]:
+    device = q.device
+    if q.dtype == torch.bfloat16 and lacks_bf16(device):  # torch has no other there. An imitation must match that.
+        return [SDPBackend.MATH]
     if is_nvidia(device) and card(device).imitated:  # cuDNN would use the real card's instructions.
         return BACKENDS if card(device).sm >= 80 else BACKENDS[1:]
     return [SDPBackend.CUDNN_ATTENTION, *BACKENDS] if is_nvidia(device) and long else BACKENDS

@@ -15,10 +15,9 @@ def open_engine(spec: ModelSpec, random_weights: bool = False) -> "Engine":
     if spec.device in (None, "cuda", "cuda:0"):
         wake_first_gpu()
     with importing():
-        from zimage.devices import cap_memory
+        from zimage.devices import take_charge
         from zimage.engine import Engine
 
     engine = Engine.with_random_weights(spec) if random_weights else Engine.open(spec)
-    if spec.max_vram:
-        cap_memory(engine.description.device, spec.max_vram)
+    take_charge(engine.description.device, spec.max_vram)
     return engine

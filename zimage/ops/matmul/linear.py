@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zimage.cuda.card import has_int8_library
+from zimage.cuda.card import emulates_tensor_cores, has_int8_library
 from zimage.errors import InputError
 from zimage.formats.codec import encode
 from zimage.formats.tensor import QuantizedTensor
@@ -39,9 +39,10 @@ def _has_integer_product(a: Tensor, b: Tensor) -> bool:
 
 def _product_of_codes(a: Tensor, b: Tensor) -> Tensor:
     """Returns the sums in FP32, by the quickest product that the device has."""
-    if _has_integer_product(a, b):
+    only_fp32_is_fast = emulates_tensor_cores(a.device)
+    if _has_integer_product(a, b) and not only_fp32_is_fast:
         return torch._int_mm(a, b.T).float()
-    if a.is_cpu:
+    if a.is_cpu or only_fp32_is_fast:
         return F.linear(a.float(), b.float())
     # FP16 holds every code exactly, and after these shifts no sum can leave its range.
     shift = 2.0 ** (-7 if a.dtype == torch.int8 else -9)
@@ -65,6 +66,8 @@ def reference(x: Operand, weight: Operand, scale: float = 1.0, dtype: torch.dtyp
         a, a_scales = _codes(x)
         b, b_scales = _codes(weight)
         return _product_of_codes(a, b).mul_(a_scales).mul_(scale * b_scales.T).to(dtype)
+    if emulates_tensor_cores(x.device):
+        return F.linear(x.float(), weight.float()).mul_(scale).to(dtype)
     if x.dtype == weight.dtype == dtype and scale == 1:
         return F.linear(x, weight)
     # Each row of x is scaled to length 1. No product then exceeds the length of a weight's row, so none overflows FP16.
