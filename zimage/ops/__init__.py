@@ -40,6 +40,7 @@ from zimage.ops.matmul.gemm import gemm
 from zimage.ops.matmul.linear import linear
 from zimage.ops.matmul.qkv_gemm import qkv_gemm
 from zimage.ops.matmul.swiglu_gemm import swiglu_gemm
+from zimage.ops.nag import nag
 from zimage.ops.qk_norm_rope import Heads, qk_norm_rope
 from zimage.ops.rms_affine import rms_affine
 
@@ -71,6 +72,7 @@ __all__ = [
     "hardswish",
     "linear",
     "mul",
+    "nag",
     "neg",
     "policy",
     "qk_norm_rope",
