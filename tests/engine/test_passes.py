@@ -40,6 +40,7 @@ SETTINGS = {
     "steps": ([1, 2], {}),
     "guidance": ([2], {}),
     "negative_prompt": (["blurry"], {"guidance": 3}),
+    "nag": ([2], {"negative_prompt": "blurry"}),
     "cfg_truncation": ([0.05, 0.9], {"guidance": 3}),
     "cfg_normalization": ([0.5], {"guidance": 3}),
     "shift": ([1], {}),

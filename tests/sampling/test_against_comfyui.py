@@ -57,7 +57,9 @@ def test_samplers_that_are_given_the_same_noise(comfy, name, scheduler):
     if SAMPLERS[name].adds_noise:
         options["noise_sampler"] = lambda *_: torch.randn(START.shape, generator=generator)
     sigmas = comfy.samplers.calculate_sigmas(sampling, scheduler, 8)
-    theirs = comfy.samplers.sampler_object(name).sampler_function(model, START, sigmas, **options)
+    theirs = comfy.samplers.sampler_object("lcm" if name == "twinflow" else name).sampler_function(
+        model, START, sigmas, **options
+    )
 
     if SAMPLERS[name].starts_below_one:
         sigmas = comfy.k_diffusion.sampling.offset_first_sigma_for_snr(sigmas, sampling)

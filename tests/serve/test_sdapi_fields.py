@@ -39,6 +39,7 @@ BODIES = {
 CHANGES = {
     "prompt": ("a blue square", {}),
     "negative_prompt": ("red", {"cfg_scale": 2}),
+    "nag": (3, {"negative_prompt": "red"}),
     "width": (48, {}),
     "height": (32, {}),
     "steps": (2, {}),
@@ -198,7 +199,7 @@ def test_info_says_what_was_used_and_where_forge_differs(server):
     assert ({name: info[name] for name in used}, info["zimage"]["hires_steps"]) == (used, 3)
     differs, idle = info["comments"].splitlines()
     assert all(word in differs for word in ("Forge", "Automatic schedule", "Latent upscaler"))
-    assert idle == "negative_prompt has no effect without cfg_scale above 1."
+    assert idle == "negative_prompt has no effect without cfg_scale above 1. On Turbo, use nag."
     assert draw(server, PLAIN | {"override_settings": {"randn_source": "CPU"}})[1]["comments"] == ""
     assert {name for name, each in SAMPLERS.items() if each.adds_noise} == set(SAMPLERS_THAT_ADD_NOISE)
 

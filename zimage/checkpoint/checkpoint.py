@@ -122,12 +122,15 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint:
     tokenizer = _local_tokenizer(spec.tokenizer, parts.get(TEXT_ENCODER))
     listings = [list_folder(kind, source, kind.folder) for kind in kinds if kind not in parts]
     tokenizer = tokenizer or Tokenizer(find_tokenizer(source, "tokenizer"))
+    # A scheduler that cannot be followed is refused before the download.
     found, shift = find_variant(spec, source, parts.get(TRANSFORMER))
+    source.all([name for listing in listings for name in listing.files])
+    parts |= {listing.kind: listing.open() for listing in listings}
+    if parts[TRANSFORMER].config.is_twinflow:  # Its authors' sampler ignores the folder's scheduler.
+        found, shift = "twinflow", None
     default_variant = found or "turbo"
     variant = spec.variant or default_variant
     defaults = VARIANTS[variant]._replace(shift=float(shift)) if shift and variant == found else VARIANTS[variant]
-    source.all([name for listing in listings for name in listing.files])
-    parts |= {listing.kind: listing.open() for listing in listings}
     index = read_json(source.first("model_index.json")) if isinstance(source, Folder) else {}
     names = {"model": source.path.resolve().name if isinstance(source, Folder) else str(model)}
     return Checkpoint(
@@ -174,6 +177,8 @@ def open_transformer(spec: ModelSpec) -> Part:
 
 def variant_of(spec: ModelSpec, transformer: Part) -> str | None:
     source = open_repository(spec.model or DEFAULT_MODEL)
+    if transformer.config.is_twinflow:
+        return spec.variant or "twinflow"
     return spec.variant or find_variant(spec, source, transformer if spec.diffusion_model else None)[0]
 
 

@@ -69,6 +69,10 @@ def dit_names(config: DiTConfig, hub: bool) -> NameTable:
             "image_out": [f"{final}.linear"],
         }
     )
+    if config.is_twinflow:
+        table |= _weights_and_biases(
+            {"target_time_in": ["t_embedder_2.mlp.0"], "target_time_out": ["t_embedder_2.mlp.2"]}
+        )
     table |= {"caption_norm": ["cap_embedder.0.weight"], "caption_pad": ["cap_pad_token"], "image_pad": ["x_pad_token"]}
     table["norms"] = [f"{block}.{norm}.weight" for block in modulated + context for norm in BLOCK_NORMS]
     for block in modulated + context:

@@ -88,6 +88,7 @@ def dit_config(tensors: Tensors, settings: ConfigJson) -> DiTConfig:
         time_dim=size("time_out.weight"),
         time_hidden_dim=size("time_in.weight"),
         latent_channels=size("image_in.weight", 1) // PATCH**2,
+        is_twinflow=any(name.startswith("t_embedder_2.") for name in tensors),
         **_set_in_config(
             settings,
             rope_axes=("axes_dims", _integers),

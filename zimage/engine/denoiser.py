@@ -3,9 +3,11 @@
 import functools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from zimage.engine.runner import ModelRunner
+from zimage.model.dit import Nag
 from zimage.sampling.denoising import Denoise, Prediction, model_times
 
 STEPS_MODULATED_AT_ONCE = 8
@@ -28,19 +30,31 @@ class Denoiser:
         self.ready: dict[float, tuple[Tensor, ...]] = {}
         self.ropes: dict[int, Tensor] = {}
 
-    def for_caption(self, caption: Tensor, control: Control | None = None) -> Denoise:
-        if len(caption) not in self.ropes:
-            self.ropes[len(caption)] = self.dit.rope(len(caption), *self.grid)
-        rope = self.ropes[len(caption)]
+    def nag(self, caption: Tensor, negative: Tensor, scale: float) -> Nag:
+        rope = torch.cat([self.dit.rope.of_negative(len(negative), len(caption)), self._rope(caption)])
+        return Nag(negative, rope, self.times.new_full([1], scale))
+
+    def for_caption(self, caption: Tensor, control: Control | None = None, nag: Nag | None = None) -> Denoise:
+        rope = self._rope(caption)
 
         def denoise(x: Tensor, sigma: float) -> Prediction:
             affines, final_scale, *control_affines = self._modulation(sigma)
-            if not (control and self.control_net):
-                return Prediction(x, sigma, self.transformer.run(self.dit, x, caption, rope, affines, final_scale))
-            hints = functools.partial(self.control_net.start, self.dit, *control, *control_affines)
-            return Prediction(x, sigma, self.dit(x, caption, rope, affines, final_scale, hints))
+            inputs = x, caption, rope, affines, final_scale
+            if control and self.control_net:
+                hints = functools.partial(self.control_net.start, self.dit, *control, *control_affines)
+                direction = self.dit(*inputs, hints, nag)
+            elif nag:
+                direction = self.transformer.run(self.dit.step_with_nag, *inputs, *nag)
+            else:
+                direction = self.transformer.run(self.dit, *inputs)
+            return Prediction(x, sigma, direction)
 
         return denoise
+
+    def _rope(self, caption: Tensor) -> Tensor:
+        if len(caption) not in self.ropes:
+            self.ropes[len(caption)] = self.dit.rope(len(caption), *self.grid)
+        return self.ropes[len(caption)]
 
     def _modulation(self, sigma: float) -> tuple[Tensor, ...]:
         """Returns the blocks' affines, the final norm's scale, and any ControlNet's affines."""

@@ -8,8 +8,8 @@ from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.pictures.fitting import has_shape
 from zimage.request.inputs import InputImage
 from zimage.request.kinds import SIZE_MULTIPLE
-from zimage.request.request import in_whole_steps
-from zimage.request.resolved import Guidance, Pass, Resolved, Size, Variation
+from zimage.request.request import NO_NAG, in_whole_steps
+from zimage.request.resolved import AttentionGuidance, Guidance, Pass, Resolved, Size, Variation
 from zimage.request.seeds import NO_SEED
 from zimage.sampling.caching import MIN_CACHED_STEPS
 from zimage.sampling.denoising import model_times
@@ -134,6 +134,7 @@ def _with_steps(base: Pass, settings: Resolved, sigmas: tuple[float, ...], sampl
         sigmas=sigmas,
         sampler=sampler if longest_run > traits.first_steps_as_euler else "euler",
         guidance=_guidance(settings, sigmas),
+        nag=None if settings.nag == NO_NAG else AttentionGuidance(settings.nag, settings.negative_prompt),
         variety=settings.variety,
         cached=settings.cache and steps >= MIN_CACHED_STEPS and not traits.adds_noise,
         control_strength=settings.control_strength if settings.uses_control_net else 0,

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 from zimage import ops
@@ -32,16 +33,21 @@ class PromptEncoder:
         self.captions.clear()
         self.encoded.clear()
 
-    def caption(self, prompt: str, embeds: Tensor | None = None) -> Tensor:
-        """Returns what the transformer's main layers read of a prompt, or of its encoding. Recent prompts are kept."""
+    def caption(self, prompt: str, embeds: Tensor | None = None, min_tokens: int = 0) -> Tensor:
+        """Returns what the transformer's main layers read of a prompt, or of its encoding. Recent prompts are kept.
+
+        An encoding of fewer than `min_tokens` is filled up with its last vector.
+        """
         dit = self.networks.transformer.weights.dit
 
         def refine(text: Tensor) -> Tensor:
+            if len(text) < min_tokens:
+                text = torch.cat([text, text[-1:].expand(min_tokens - len(text), -1)])
             return dit.refine_caption(dit.embed_caption(text))
 
         if embeds is not None:
             return refine(embeds.contiguous())
-        key, recent = _key(prompt), self.captions
+        key, recent = (_key(prompt), min_tokens) if min_tokens else _key(prompt), self.captions
         recent[key] = recent.pop(key) if key in recent else refine(self.encode(prompt))
         if len(recent) > RECENT_PROMPTS:
             del recent[next(iter(recent))]

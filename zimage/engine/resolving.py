@@ -14,7 +14,7 @@ from zimage.pictures.mask_marks import read_mask
 from zimage.pictures.reading import decode_images
 from zimage.request.inputs import InputLora, LoadedLora
 from zimage.request.kinds import MAX_SIZE
-from zimage.request.request import CONTROL_STRENGTH, MASKED_STRENGTH, Request
+from zimage.request.request import CONTROL_STRENGTH, MASKED_STRENGTH, NO_NAG, Request
 from zimage.request.resolved import Resolved, Size
 from zimage.request.seeds import random_seed
 from zimage.sampling.caching import MIN_CACHED_STEPS
@@ -39,7 +39,8 @@ def resolve(
     without_effect = _without_effect(given, resolved, checkpoint, whole_steps)
     # A setting that only follows from the mask is nothing that the user asked for.
     notices = tuple(_notice(name, resolved) for name in without_effect if name in request.given())
-    return replace(resolved, notices=notices, negative_prompt=resolved.negative_prompt if resolved.guidance else "")
+    is_guided = resolved.guidance or resolved.nag != NO_NAG
+    return replace(resolved, notices=notices, negative_prompt=resolved.negative_prompt if is_guided else "")
 
 
 def _mask_settings(request: Request) -> dict[str, Any]:
@@ -75,8 +76,8 @@ def _with_defaults(given: dict[str, Any], checkpoint: Checkpoint) -> Resolved:
         values["control_strength"] = CONTROL_STRENGTH
     values |= given
     if "sigmas" in given:
-        values["steps"] = len(given["sigmas"])
-    settings = Resolved(**values)
+        values |= {"steps": len(given["sigmas"]), "scheduler": "even"}
+    settings = Resolved(**values, model_defaults=checkpoint.defaults)
     width, height = _size(settings, checkpoint.default_size)
     settings = replace(settings, width=width, height=height)
     enlarges_photo = settings.hires and settings.init_image
@@ -170,5 +171,6 @@ def _notice(name: str, request: Resolved) -> str:
     if not request.total_steps:
         return f"`{name}` has no effect, since no step runs at this strength."
     if Request.settings()[name].group == "Guidance" and not request.guidance:
-        return f"`{name}` has no effect without `guidance>0`."
+        advice = " On Turbo, use `nag`." if name == "negative_prompt" else ""
+        return f"`{name}` has no effect without `guidance>0`.{advice}"
     return f"`{name}` has no effect here: the other settings give the same picture without it."

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from PIL import Image
@@ -41,13 +42,7 @@ def sample(
     """Returns the pass's finished latent, [channels, height, width]."""
     sigmas, small = list(this.sigmas), this.small_steps
     latent = edit.start_latent()
-    embeds = overrides.prompt_embeds
-    if this.variety:
-        text = runner.prompts.encode(prompt) if embeds is None else embeds
-        embeds = jittered(text, this.variety, overrides.generator)
-    captions = [runner.prompts.caption(prompt, embeds)]
-    if this.guidance:
-        captions.append(runner.prompts.caption(this.guidance.negative_prompt, overrides.negative_prompt_embeds))
+    captions = _captions(runner, this, prompt, overrides)
     sampling = Sampling(runner, this, edit, observer, captions, edit.control_latent(), overrides.generator)
     edit.prepare_paste()
     with observer.sampling(runner.device, this.steps):
@@ -57,6 +52,28 @@ def sample(
         if not observer.wants_to_stop():
             latent = sampling.run(latent, sigmas[small:], small)
     return runner.finite(latent, "diffusion transformer")
+
+
+class Captions(NamedTuple):
+    prompt: Tensor
+    for_guidance: Tensor | None
+    for_nag: Tensor | None
+
+
+def _captions(runner: ModelRunner, this: Pass, prompt: str, overrides: Overrides) -> Captions:
+    embeds, negative_embeds = overrides.prompt_embeds, overrides.negative_prompt_embeds
+    if this.variety:
+        text = runner.prompts.encode(prompt) if embeds is None else embeds
+        embeds = jittered(text, this.variety, overrides.generator)
+    caption = runner.prompts.caption(prompt, embeds)
+    for_guidance = for_nag = None
+    if this.guidance:
+        for_guidance = runner.prompts.caption(this.guidance.negative_prompt, negative_embeds)
+    if this.nag:
+        # Each of the prompt's tokens is steered away from the negative prompt's token in the same place.
+        tokens = len(runner.checkpoint.tokenize(prompt) if embeds is None else embeds)
+        for_nag = runner.prompts.caption(this.nag.negative_prompt, negative_embeds, min_tokens=tokens)
+    return Captions(caption, for_guidance, for_nag)
 
 
 class _Stopped(Exception):
@@ -69,8 +86,7 @@ class Sampling:
     this: Pass
     edit: Edit
     observer: Observer
-    captions: list[Tensor]
-    """The prompt's, and with guidance the negative prompt's."""
+    captions: Captions
     control_latent: Tensor | None
     generator: torch.Generator | None
 
@@ -108,20 +124,23 @@ class Sampling:
 
     def _denoise(self, grid: Grid, sigmas: list[float]) -> Denoise:
         """Wraps the transformer in the pass's guidance, then in its tiles, and then in its cache."""
-        this = self.this
+        this, captions = self.this, self.captions
         side = this.tile // (PATCH * self.runner.autoencoder.zoom) or max(grid)
         tile = min(side, grid[0]), min(side, grid[1])
         denoiser = Denoiser(self.runner, tile, sigmas, controlled=self.control_latent is not None)
         control_grid = None if self.control_latent is None else patchify(self.control_latent).unflatten(0, grid)
+        nag = None
+        if this.nag and captions.for_nag is not None:
+            nag = denoiser.nag(captions.prompt, captions.for_nag, this.nag.scale)
 
         def denoise_at(place: Place) -> Denoise:
             control = (
                 None if control_grid is None else Control(control_grid[place].flatten(0, 1), this.control_strength)
             )
-            positive = denoiser.for_caption(self.captions[0], control)
-            if not this.guidance:
+            positive = denoiser.for_caption(captions.prompt, control, nag)
+            if not this.guidance or captions.for_guidance is None:
                 return positive
-            negative = denoiser.for_caption(self.captions[1], control)
+            negative = denoiser.for_caption(captions.for_guidance, control)
             return guided(positive, negative, this.guidance.scale, this.guidance.until, this.guidance.max_growth)
 
         denoise = tiled(denoise_at, grid, tile)

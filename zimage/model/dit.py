@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,8 @@ from zimage.ops.core.operands import Operand
 SINUSOIDS = 256
 QK_EPS = 1e-5
 FINAL_EPS = 1e-6
+# Wan2GP's defaults for Z-Image: the cap on a guided token's norm, and its share of the result.
+NAG_TAU, NAG_ALPHA = 3.5, 0.5
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class DiTConfig:
     rope_theta: float = 256.0
     time_scale: float = 1000.0
     eps: float = 1e-5
+    is_twinflow: bool = False
+    """Whether it has TwinFlow's second embedding, of the time that a step is aimed at."""
 
     def __post_init__(self) -> None:
         if sum(self.rope_axes) != self.head_dim or self.dim % self.head_dim:
@@ -75,17 +79,16 @@ class Stream(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """The image's tokens followed by the caption's. Their norms write into one tensor, which saves concatenating."""
+    """Streams whose tokens follow each other. Their norms write into one tensor, which saves concatenating."""
 
-    image: Stream
-    caption: Stream
+    streams: list[Stream]
 
     def norm_for(self, projection: Projection, scale: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Operand]:
-        split, dim = self.image.x.shape
-        x = self.image.x.new_empty((split + len(self.caption.x), dim))
+        lengths = [len(stream.x) for stream in self.streams]
+        x = self.streams[0].x.new_empty((sum(lengths), len(scale)))
         y = torch.empty_like(x, dtype=dtype)
-        self.image.norm_into(x[:split], y[:split], scale, eps)
-        self.caption.norm_into(x[split:], y[split:], scale, eps)
+        for stream, total, normed in zip(self.streams, x.split(lengths), y.split(lengths), strict=True):
+            stream.norm_into(total, normed, scale, eps)
         return x, y
 
 
@@ -97,7 +100,30 @@ class Hints(NamedTuple):
     """Takes the refined picture and the caption, and yields the hints one by one, so that only one is in memory."""
 
 
-BlockCall = Callable[[Stream | Joined, Tensor, Tensor], Stream]
+class Nag(NamedTuple):
+    """Normalised attention guidance. The main layers' tokens are then the negative caption, the image and the caption.
+
+    With the image in the middle, each of the two attentions reads one run of tokens, and nothing is copied.
+    """
+
+    negative: Tensor
+    """The refined negative caption, which is at least as long as the caption."""
+    rope: Tensor
+    """The RoPE table of all three."""
+    scale: Tensor
+
+    def attend(self, attend: Callable[[Tensor], Tensor], qkv: Tensor, caption_tokens: int) -> Tensor:
+        own_rows = len(self.negative)
+        positive, negative = attend(qkv[own_rows:]), attend(qkv[:-caption_tokens])
+        return ops.nag(positive, negative, self.scale, own_rows, NAG_TAU, NAG_ALPHA)
+
+
+# It gets a block's attention and its q, k and v, and returns the input of the out projection.
+Steer = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
+
+
+class BlockCall(Protocol):
+    def __call__(self, stream: Stream | Joined, rope: Tensor, affine: Tensor, steer: Steer | None = None) -> Stream: ...
 
 
 class Block:
@@ -112,19 +138,20 @@ class Block:
         self.gate_up = weights.projection("gate_up", 2 * config.ffn_dim, config.dim)
         self.down = weights.projection("down", config.dim, config.ffn_dim)
 
-    def __call__(self, stream: Stream | Joined, rope: Tensor, affine: Tensor) -> Stream:
+    def __call__(self, stream: Stream | Joined, rope: Tensor, affine: Tensor, steer: Steer | None = None) -> Stream:
         """affine: [4, dim], the weights of the block's four norms with any modulation folded in."""
         attention_scale, attention_gate, ffn_scale, ffn_gate = affine.unbind()
         precision = self.precision
         x, y = stream.norm_for(self.qkv, attention_scale, self.eps, precision.inner)
         y = ops.qkv_gemm(*self.qkv.operands(y), self.qk_norm, rope, self.heads, precision.scale)
-        y = self._attend(*self.heads.split(y))
+        y = steer(self._attend, y) if steer else self._attend(y)
         y = ops.linear(*self.out.operands(y), 1 / precision.scale, precision.stream)
         x, y = self.gate_up.norm(x, ffn_scale, self.eps, y, attention_gate, precision.inner)
         y = ops.swiglu_gemm(*self.gate_up.operands(y), precision.scale)
         return Stream(x, ops.linear(*self.down.operands(y), 1 / precision.scale, precision.stream), ffn_gate)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, qkv: Tensor) -> Tensor:
+        q, k, v = self.heads.split(qkv)
         if self.precision.int8_attention:
             return ops.attention_int8(q, k, v)
         return ops.attention(q, k, v, dtype=self.precision.weights)
@@ -145,6 +172,20 @@ def embed(x: Tensor, weight: Tensor, bias: Tensor, pad: Tensor, dtype: torch.dty
     torch.addmm(bias, x.to(weight.dtype), weight.T, out=out[: len(x)])
     out[len(x) :] = pad
     return out.to(dtype)
+
+
+class TimeEmbedding:
+    def __init__(self, config: DiTConfig, weights: Weights, name: str) -> None:
+        self.scale = config.time_scale
+        self.first = dense(weights, f"{name}_in", config.time_hidden_dim, SINUSOIDS, fp32=True)
+        self.second = dense(weights, f"{name}_out", config.time_dim, config.time_hidden_dim, fp32=True)
+
+    def __call__(self, times: Tensor) -> Tensor:
+        half = SINUSOIDS // 2
+        frequencies = torch.exp(-math.log(10_000) * torch.arange(half, dtype=torch.float32, device=times.device) / half)
+        angles = (times * self.scale)[:, None] * frequencies
+        hidden = F.linear(torch.cat([angles.cos(), angles.sin()], dim=-1), *self.first)
+        return F.linear(ops.silu(hidden), *self.second)
 
 
 class Modulation:
@@ -178,8 +219,8 @@ class DiT:
             return [source.layer(f"{name}.{index}", functools.partial(Block, config)) for index in range(count)]
 
         self.rope = Rope(config.rope_axes, config.rope_lengths, config.rope_theta, weights.device)
-        self.time_in = dense(weights, "time_in", config.time_hidden_dim, SINUSOIDS, fp32=True)
-        self.time_out = dense(weights, "time_out", time_dim, config.time_hidden_dim, fp32=True)
+        self.time = TimeEmbedding(config, weights, "time")
+        self.target_time = TimeEmbedding(config, weights, "target_time") if config.is_twinflow else None
         self.modulation = Modulation(config, weights, refiners + config.layers, refiners)
         self.caption_norm = weights.fp32("caption_norm", config.text_dim)
         self.caption_in = dense(weights, "caption_in", dim, config.text_dim)
@@ -208,11 +249,12 @@ class DiT:
 
     def embed_times(self, times: Tensor) -> Tensor:
         """times: [steps], from 0 to 1. Returns [steps, time_dim]."""
-        half = SINUSOIDS // 2
-        frequencies = torch.exp(-math.log(10_000) * torch.arange(half, dtype=torch.float32, device=times.device) / half)
-        angles = (times * self.config.time_scale)[:, None] * frequencies
-        hidden = F.linear(torch.cat([angles.cos(), angles.sin()], dim=-1), *self.time_in)
-        return F.linear(ops.silu(hidden), *self.time_out)
+        embedded = self.time(times)
+        if self.target_time is None:
+            return embedded
+        # TwinFlow adds |target - time| * E(target - time). Every step is aimed at sigma 0, and its authors' code turns
+        # that into the time sign(sigma) * (1 - sigma). So the target is 0, and not 1 as for any sigma just above 0.
+        return embedded + times[:, None] * self.target_time(-times)
 
     def modulate(self, time: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each step's affines, and the scale of its final norm."""
@@ -230,6 +272,12 @@ class DiT:
         affines, final_scale = self.modulate(self.embed_times(time))
         return self(patches, self.refine_caption(embedded_caption), rope, affines[0], final_scale[0], control)
 
+    def step_with_nag(
+        self, patches: Tensor, caption: Tensor, rope: Tensor, affines: Tensor, final_scale: Tensor, *nag: Tensor
+    ) -> Tensor:
+        """It takes the fields of a `Nag` one by one, since a graph's inputs are plain tensors."""
+        return self(patches, caption, rope, affines, final_scale, nag=Nag(*nag))
+
     def __call__(
         self,
         patches: Tensor,
@@ -238,6 +286,7 @@ class DiT:
         affines: Tensor,
         final_scale: Tensor,
         control: Callable[[Tensor, Tensor], Hints] | None = None,
+        nag: Nag | None = None,
     ) -> Tensor:
         """Returns the direction from noise to picture, in the shape of the patches: [tokens, 4 * latent_channels]."""
         tokens = len(patches)
@@ -251,8 +300,14 @@ class DiT:
         for block, affine, hint in zip(self.noise_refiner, affines[:refiners], hints.for_refiners, strict=True):
             stream = block(stream, rope[: len(stream.x)], affine).plus(hint, eps)
         layers = zip(self.layers, affines[refiners:], hints.for_layers(stream, caption), strict=True)
-        for index, (block, affine, hint) in enumerate(layers):
-            # The caption joins the image at the first layer.
-            stream = block(Joined(stream, Stream(caption)) if index == 0 else stream, rope, affine).plus(hint, eps)
+        # The captions join the image at the first layer.
+        block_input: Stream | Joined = Joined([*([Stream(nag.negative)] if nag else []), stream, Stream(caption)])
+        steer, first = None, 0
+        if nag:
+            steer, rope, first = functools.partial(nag.attend, caption_tokens=len(caption)), nag.rope, len(nag.negative)
+        for block, affine, hint in layers:
+            if nag and hint is not None:  # A ControlNet does not see the negative caption, and gives it no hint.
+                hint = F.pad(hint, (0, 0, first, 0))
+            block_input = stream = block(block_input, rope, affine, steer).plus(hint, eps)
         _, y = ops.rms_affine(stream.x, final_scale, eps, stream.branch, stream.gate, centred_eps=FINAL_EPS)
-        return project(y[:tokens], *self.image_out)
+        return project(y[first : first + tokens], *self.image_out)

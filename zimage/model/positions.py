@@ -47,3 +47,15 @@ class Rope:
         pads = tokens((padded(rows * columns) - rows * columns,), sequence[0], down[0], across[0])
         caption = tokens((caption_tokens,), sequence[1 : caption_tokens + 1], down[0], across[0])
         return torch.cat([image, pads, caption])
+
+    def of_negative(self, tokens: int, caption_tokens: int) -> Tensor:
+        """A negative caption ends where the caption does, just before the image. So a longer one starts below 1."""
+        turns = self(tokens)
+        sequence = self.tables[0]
+        if tokens > caption_tokens:
+            moved = turns[:, : sequence.shape[1]]
+            below_zero = tokens - caption_tokens - 1
+            moved[:below_zero] = sequence[1 : below_zero + 1].flip(0)
+            moved[:below_zero, :, 1].neg_()  # The opposite angle has the same cosine.
+            moved[below_zero:] = sequence[: caption_tokens + 1]
+        return turns

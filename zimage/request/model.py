@@ -25,9 +25,15 @@ class Defaults(NamedTuple):
     steps: int
     guidance: float
     shift: float
+    sampler: str = "euler"
+    scheduler: str = "even"
 
 
-VARIANTS = {"turbo": Defaults(8, 0.0, 3.0), "base": Defaults(50, 4.0, 6.0)}
+VARIANTS = {
+    "turbo": Defaults(8, 0.0, 3.0),
+    "base": Defaults(50, 4.0, 6.0),
+    "twinflow": Defaults(4, 0.0, 1.0, "twinflow", "twinflow"),
+}
 
 
 class ModelName(Kind):
@@ -50,7 +56,7 @@ class ModelSpec(Declared):
         ModelName(), f"Supplies every part that is not named. [default: {DEFAULT_MODEL}]"
     )
     variant: str | None = setting(
-        Choice.of(VARIANTS), "Whose steps, guidance and shift to use. [default: that of the model]"
+        Choice.of(VARIANTS), "Whose steps, guidance and schedule to use. [default: that of the model]"
     )
     diffusion_model: Path | None = setting(File(), "The transformer, as one safetensors or GGUF file.")
     llm: Path | None = setting(File(), "The Qwen3 text encoder, as one safetensors or GGUF file.")

@@ -31,6 +31,7 @@ MASK_BLUR = 16
 CONTROL_STRENGTH = 0.75
 # The control strength of a picture that asks nothing of a ControlNet.
 NO_CONTROL = -1
+NO_NAG = 1
 # A newer value of each of these takes the place of an older value of the others.
 REPLACES = {
     "steps": ["sigmas"],
@@ -49,6 +50,7 @@ SAMPLER = Choice(
         "heun": "Heun",
         "er_sde": "ER SDE",
         "ddim": "DDIM",
+        "twinflow": "TwinFlow",
     },
     {"euler_a": "euler_ancestral", "dpm++2m": "dpmpp_2m", "dpm++2m_sde": "dpmpp_2m_sde"},
 )
@@ -64,6 +66,7 @@ SCHEDULER = Choice(
         "kl_optimal": "KL Optimal",
         "linear_quadratic": "Linear Quadratic",
         "diffusers_beta": "Diffusers Beta",
+        "twinflow": "TwinFlow",
     }
 )
 
@@ -80,7 +83,7 @@ class PictureSettings(Declared, Generic[Unset]):
     height: int | Unset = setting(Size(), "From 16 to 8192. [default: 1024]", other_flags=("-H",))
     steps: int | Unset = setting(
         Integer(1, MAX_STEPS, "Turbo is made for 8"),
-        "Sampling steps. [default: 8; the base model: 50]",
+        "Sampling steps. [default: 8; the base model: 50; TwinFlow: 4]",
         argument="num_inference_steps",
     )
     seed: int | Unset = setting(
@@ -101,6 +104,14 @@ class PictureSettings(Declared, Generic[Unset]):
     negative_prompt: str | Unset = setting(
         Text(), "What guidance avoids.", default="", other_flags=("-n",), group="Guidance"
     )
+    nag: float | Unset = setting(
+        Number(1, 20, "1 is off", "SCALE"),
+        "Avoid the negative prompt within attention, which suits Turbo and is faster than CFG; try 2.",
+        default=NO_NAG,
+        off=True,
+        label="NAG scale",
+        group="Guidance",
+    )
     cfg_truncation: float | Unset = setting(
         Number(0, 1000), "No guidance after this time, from 0 to 1.", default=math.inf, off=True, group="Guidance"
     )
@@ -113,7 +124,7 @@ class PictureSettings(Declared, Generic[Unset]):
     )
     shift: float | Unset = setting(
         Number(0.01, 1000),
-        "More spends more steps at high noise. [default: 3; the base model: 6]",
+        "More spends more steps at high noise. [default: 3; the base model: 6; TwinFlow: 1]",
         flag="flow_shift",
         argument="flow_shift",
         label="Shift",
@@ -124,7 +135,7 @@ class PictureSettings(Declared, Generic[Unset]):
     )
     sampler: str | Unset = setting(
         SAMPLER,
-        "[default: euler]",
+        "[default: euler; TwinFlow: its own]",
         default="euler",
         off=True,
         other_flags=("--sampling-method",),
@@ -133,7 +144,7 @@ class PictureSettings(Declared, Generic[Unset]):
     )
     scheduler: str | Unset = setting(
         SCHEDULER,
-        "How the steps are spaced. [default: even]",
+        "How the steps are spaced. [default: even; TwinFlow: its own]",
         default="even",
         off=True,
         label="Schedule type",
@@ -377,7 +388,7 @@ class Request(PictureSettings[None]):
         for name, each in self.settings().items():
             if each.needs in settings and not settings[each.needs]:
                 dropped[name] = None
-        if settings.get("guidance") == 0:
+        if settings.get("guidance") == 0 and settings.get("nag", self.nag) in (None, NO_NAG):
             dropped["negative_prompt"] = None
         return replace(self, **{**dropped, **settings})
 

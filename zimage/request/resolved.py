@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Never
 
+from zimage.request.model import VARIANTS, Defaults
 from zimage.request.request import NO_CONTROL, PictureSettings
 
 Size = tuple[int, int]
@@ -15,6 +16,11 @@ class Guidance(NamedTuple):
     """The model time after which steps are not guided."""
     max_growth: float
     """The most that guidance may lengthen a step, as a ratio."""
+
+
+class AttentionGuidance(NamedTuple):
+    scale: float
+    negative_prompt: str
 
 
 class Variation(NamedTuple):
@@ -44,6 +50,7 @@ class Pass:
     """A start from noise alone is multiplied by this."""
     sampler: str = "euler"
     guidance: Guidance | None = None
+    nag: AttentionGuidance | None = None
     variation: Variation | None = None
     variety: float = 0
     small_steps: int = 0
@@ -74,6 +81,7 @@ class Resolved(PictureSettings[Never]):
     """The part of the photo that the passes work on, if it is not the whole."""
     notices: tuple[str, ...] = ()
     """A sentence for each setting that was given, but has no effect."""
+    model_defaults: Defaults = VARIANTS["turbo"]
 
     def __post_init__(self) -> None:
         """Its values were checked in the request. Those that stand for "off" lie outside the ranges."""
@@ -81,7 +89,7 @@ class Resolved(PictureSettings[Never]):
     @property
     def prompts(self) -> dict[str, str]:
         """The texts that are encoded, by their settings' names."""
-        if any(each.guidance for each in self.passes):
+        if any(each.guidance or each.nag for each in self.passes):
             return {"prompt": self.prompt, "negative_prompt": self.negative_prompt}
         return {"prompt": self.prompt}
 
@@ -107,7 +115,8 @@ class Resolved(PictureSettings[Never]):
         recorded = {}
         for name, setting in self.settings().items():
             value = getattr(self, name)
-            is_off = setting.off and value == setting.default
+            # Euler goes without saying, but not for a model that has a sampler of its own.
+            is_off = setting.off and value == setting.default == getattr(self.model_defaults, name, value)
             applies = not setting.needs or any(getattr(self, other) for other in setting.needs_one_of)
             if setting.kind.is_plain and applies and not is_off:
                 recorded[name] = value

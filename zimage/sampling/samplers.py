@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zimage.request.kinds import MAX_STEPS
 from zimage.sampling.denoising import Denoise, Prediction
+from zimage.sampling.noise import add_noise
 
 # It gets a step's index, the latent after it and its prediction, and returns the latent to go on from.
 AfterStep = Callable[[int, Tensor, Prediction], Tensor]
@@ -103,6 +104,11 @@ def euler_ancestral(step: StepInputs) -> Tensor:
     return kept * now.at(further) + math.sqrt(max(0, sigma**2 - (kept * further) ** 2)) * step.noise()
 
 
+def twinflow(step: StepInputs) -> Tensor:
+    """Goes all the way to the finished latent, and comes back with noise that is wholly fresh."""
+    return add_noise(step.now.denoised, step.noise(), step.sigma)
+
+
 def dpmpp_2m_sde(step: StepInputs) -> Tensor:
     """DPM++ 2M, with a part of the noise renewed at each step."""
     now, sigma = step.now, step.sigma
@@ -175,4 +181,5 @@ SAMPLERS = {
     "er_sde": Sampler(er_sde, adds_noise=True, starts_below_one=True),
     # On a rectified flow, every step of DDIM is Euler's.
     "ddim": Sampler(euler, first_steps_as_euler=MAX_STEPS),
+    "twinflow": Sampler(twinflow, adds_noise=True),
 }

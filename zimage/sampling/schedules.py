@@ -109,6 +109,11 @@ def linear_quadratic(steps: int, shift: float) -> list[float]:
     return [1 - slope * index - curvature * max(0, index - linear_steps) ** 2 for index in range(steps)]
 
 
+def twinflow(steps: int, shift: float) -> list[float]:
+    """Its authors end two steps at 0.6, and four at 0.5."""
+    return np.linspace(0.999, 0.6 if steps <= 2 else 0.5, steps).tolist()
+
+
 def _least_sigma(shift: float) -> float:
     return shifted(1 / TABLE, shift)
 
@@ -124,4 +129,5 @@ SCHEDULERS = {
     "kl_optimal": Scheduler(kl_optimal, is_shifted=False),
     "linear_quadratic": Scheduler(linear_quadratic, is_shifted=False),
     "diffusers_beta": Scheduler(diffusers_beta, is_shifted=False),
+    "twinflow": Scheduler(twinflow),
 }

@@ -58,7 +58,9 @@ def test_a_prompt_is_checked_when_it_is_sent_and_a_full_queue_refuses_it(visit, 
     page.get_by_text("More").click()
     send(page, "a cat", steps=1)
     send(page, "a cat", negative_prompt="a dog")
-    expect(page.get_by_role("note")).to_have_text("Negative prompt has no effect without CFG scale above 1.")
+    expect(page.get_by_role("note")).to_have_text(
+        "Negative prompt has no effect without CFG scale above 1. On Turbo, use nag."
+    )
     for name, value, message in [
         ("n", "0", "Count 0 is not from 1 to 10"),
         ("cfg_scale", "x", "CFG scale 'x' is not a number"),

@@ -54,6 +54,7 @@ TABLE: Table = {
     # Only zimage writes these.
     "Denoise": Sets("denoise"),
     "Hires seed": Sets("hires_seed"),
+    "NAG scale": Sets("nag"),
     "Progressive": Sets("progressive"),
     "Step cache": Sets("cache"),
     "Variety": Sets("variety"),

@@ -57,7 +57,7 @@ def read_prompts(parameters: Parameters, recipe: Recipe, syntax: re.Pattern[str]
     """Reads the prompts, after the other settings. `syntax` finds what the tool does not read as words."""
     recipe.set("prompt", parameters.prompt)
     recipe.take_loras_from_prompt()
-    if parameters.negative_prompt and recipe.settings.get("guidance") != 0:
+    if parameters.negative_prompt and recipe.uses_negative_prompt:
         recipe.set("negative_prompt", parameters.negative_prompt)
     for setting, name in (("prompt", "word weights"), ("negative_prompt", "negative word weights")):
         text = recipe.settings.get(setting)

@@ -12,7 +12,7 @@ from zimage.request.request import Request
 MAX_NAME_CHARACTERS = 300
 MAX_LORAS = 100
 # Each tool draws the noise that these add in its own way.
-SAMPLERS_THAT_ADD_NOISE = ("euler_ancestral", "dpmpp_2m_sde", "er_sde")
+SAMPLERS_THAT_ADD_NOISE = ("euler_ancestral", "dpmpp_2m_sde", "er_sde", "twinflow")
 
 
 class NamedLora(NamedTuple):
@@ -114,10 +114,14 @@ class Recipe:
         if description not in self.differences:
             self.differences.append(description)
 
+    @property
+    def uses_negative_prompt(self) -> bool:
+        return self.settings.get("guidance") != 0 or "nag" in self.settings
+
     def finish(self) -> "Recipe":
         """Applies what holds for every tool."""
         self.require("prompt", "seed")
-        if self.settings.get("guidance") == 0:
+        if not self.uses_negative_prompt:
             self.settings.pop("negative_prompt", None)
         if self.request().lora_tags:  # The tool has taken no LoRA from any tag that is still there.
             self.settings["tags_as_words"] = True

@@ -69,6 +69,7 @@ FIELDS: dict[str, Rule] = {
     "height": Honoured(setting="height"),
     "steps": Honoured(setting="steps"),
     "cfg_scale": Honoured(setting="guidance"),
+    "nag": Honoured("zimage's own field, as `nag`.", "nag"),
     "seed": Honoured(setting="seed"),
     "batch_size": Honoured(),
     "n_iter": Honoured(),

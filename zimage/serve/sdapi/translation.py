@@ -6,6 +6,7 @@ from typing import Any
 
 from zimage.errors import InputError
 from zimage.pictures.other_tools.automatic1111 import MAX_STRENGTH, NEARLY_DISCRETE, PROMPT_SYNTAX
+from zimage.pictures.other_tools.recipe import SAMPLERS_THAT_ADD_NOISE
 from zimage.request.dialects import MENTION, Dialect, first_mentioned
 from zimage.request.kinds import Choice, Integer, Number, Switch, shown
 from zimage.request.model import VARIANTS
@@ -32,7 +33,6 @@ DEFAULTS = {
     "inpaint_full_res_padding": 0,
 }
 PLAIN_FIELDS = ("prompt", "negative_prompt", "width", "height", "steps", "cfg_scale", "seed", "distilled_cfg_scale")
-SAMPLERS_THAT_ADD_NOISE = ("euler_ancestral", "dpmpp_2m_sde", "er_sde")
 SAME_AS_FIRST_PASS = ("Use same sampler", "Use same scheduler")
 UPSCALERS = Choice.of(("Lanczos", "None", "Latent"))
 # Their blur is a Gaussian of so many pixels, which they cut off at this multiple.
@@ -52,7 +52,7 @@ class Translation:
         }
         """Their field for each of our settings."""
         self._differences: list[str] = []
-        self._dropped = self._drop_stable_diffusions_values() if variant == "turbo" else []
+        self._dropped = [] if VARIANTS[variant].guidance else self._drop_stable_diffusions_values()
         options = given_fields(self._given.get("override_settings", {}), "override_settings")
         if options.get("randn_source") != "CPU":
             self._differences.append("its noise, if it makes that on a GPU")
@@ -107,12 +107,14 @@ class Translation:
         if Number(0, 1000).parse("cfg_scale", self._values["cfg_scale"]) <= MAX_TURBO_CFG:
             return []
         dropped = [name for name in STABLE_DIFFUSION_FIELDS if name in self._given]
+        if "nag" in self._given and "negative_prompt" in dropped:  # Only a client that knows zimage sends that.
+            dropped.remove("negative_prompt")
         for name in dropped:
             del self._values[name]
         return dropped
 
     def _read_basics(self) -> None:
-        for name in PLAIN_FIELDS:
+        for name in (*PLAIN_FIELDS, "nag"):
             self._copy(name)
         if "sampler_name" not in self._values:
             self._names["sampler"] = "sampler_index"
