@@ -28,6 +28,7 @@ import pictures
 import quantized
 import small_cards
 import startup
+import steering
 import throughput
 import torch
 import waiting
@@ -43,6 +44,7 @@ SECTIONS = {
     "older_cards": older_cards.measure_pictures,
     "attention": attention.measure,
     "waiting": waiting.measure,
+    "steering": steering.measure,
     "files": quantized.measure_files,
     "small_cards": small_cards.measure,
     "loras": loras.measure,
