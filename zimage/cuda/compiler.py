@@ -5,6 +5,7 @@ import functools
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from zimage import files
@@ -117,10 +118,14 @@ def sources_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.rglob("*.cu*")))).hexdigest()
 
 
+def cache_path(source: Source, target: Target) -> Path:
+    key = repr((source, target, OPTIONS, nvrtc_version(), sources_digest()))
+    return files.cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
+
+
 def compiled(source: Source, target: Target) -> bytes:
     """Returns the code from the cache, or compiles it. An entry starts with its own hash, so damage is noticed."""
-    key = repr((source, target, OPTIONS, nvrtc_version(), sources_digest()))
-    path = files.cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
+    path = cache_path(source, target)
     try:
         entry = path.read_bytes()
     except OSError:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zimage.cuda import verdicts
 from zimage.cuda.card import SHARED_KIB, Card, card, why_no_kernels
 from zimage.cuda.compiler import Source, Target, compiled, sources_digest
 from zimage.errors import KernelBuildError, KernelError
@@ -151,8 +152,22 @@ class Kernel:
 _kernel = functools.cache(Kernel)
 
 
+@functools.cache
+def _proven_kernel(source: Source, name: str, device: torch.device, gpu: Card, shared_bytes: int) -> Kernel:
+    """An exception is not cached, so a verdict is looked up only until the kernel has passed."""
+    built = _kernel(source, name, device, gpu, shared_bytes)
+    entry = verdicts.Entry(source, name, gpu)
+    if verdicts.verdict(entry) != verdicts.PASSED:
+        raise verdicts.NotPassed(entry)
+    return built
+
+
 def kernel(source: Source, name: str, device: torch.device, shared_bytes: int = 0) -> Kernel:
-    return _kernel(source, name, device, card(device), shared_bytes)
+    """Returns a kernel that has passed its proof. For any other it raises `NotPassed`, which the op handles."""
+    if watcher := verdicts.current_watcher.get():
+        watcher(verdicts.Entry(source, name, card(device)))
+        return _kernel(source, name, device, card(device), shared_bytes)
+    return _proven_kernel(source, name, device, card(device), shared_bytes)
 
 
 def tensor_map(tensor: Tensor, *box: int) -> Any:

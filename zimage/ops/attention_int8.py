@@ -18,7 +18,15 @@ from zimage.ops.attention import attention, attention_case, exact_attention, req
 from zimage.ops.attention_schedule import SCHEDULE_MACROS, AttentionSchedule, Cut, Durations, assign
 from zimage.ops.attention_work import UNIT_QUERIES, Work, choose_work
 from zimage.ops.core.cases import Case, OperandMaker
-from zimage.ops.core.launching import HALF_TYPES, SM75_SHARED_BYTES, TENSOR_CORE_SM, ceil_div, hopper_source, on_hopper
+from zimage.ops.core.launching import (
+    HALF_TYPES,
+    SM75_SHARED_BYTES,
+    TENSOR_CORE_SM,
+    ceil_div,
+    hopper_source,
+    multiprocessors,
+    on_hopper,
+)
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 
@@ -142,7 +150,7 @@ def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _wgmma(source: Source, q: Tensor, quantized: Quantized, out: Tensor) -> None:
     tokens, heads, _ = q.shape
-    blocks = card(q.device).multiprocessors
+    blocks = multiprocessors(q.device)
     assignment = assign(tokens, heads, UNIT_QUERIES, blocks, SM90_DURATIONS)
     schedule, _handovers = assignment.for_launch(q, blocks)
     kernel(source, "attention_int8", q.device, SM90_SHARED_BYTES)(
@@ -154,7 +162,7 @@ def _mma_sync(source: Source, q: Tensor, quantized: Quantized, out: Tensor) -> N
     tokens, heads, _ = q.shape
     gpu = card(q.device)
     if 80 <= gpu.target.sm < FIRST_SHORT_SM:
-        units, work = 3, choose_work(tokens, heads, gpu.multiprocessors)
+        units, work = 3, choose_work(tokens, heads, multiprocessors(q.device))
     else:
         units, work = 2, Work(tokens, heads, 0, ceil_div(tokens, 2 * UNIT_QUERIES))
     kernel(source, "attention_int8", q.device, SHARED_BYTES if gpu.sm >= 80 else SM75_SHARED_BYTES)(

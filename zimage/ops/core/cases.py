@@ -1,5 +1,6 @@
 """Inputs on which an op is checked and timed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +17,18 @@ BULK_WIDTH = 8192
 HUGE = (1 << 18) + 3, BULK_WIDTH
 
 
+class TooLarge(Exception):
+    """A case has more values than its caller can afford."""
+
+
 class OperandMaker:
     """Makes seeded random operands for one variant. No weight is exactly 0 or 1, which could hide a skipped step."""
 
-    def __init__(self, device: torch.device, variant: Variant, bulk_rows: int = 4096) -> None:
+    def __init__(
+        self, device: torch.device, variant: Variant, bulk_rows: int = 4096, max_values: float = math.inf
+    ) -> None:
         self.device = device
+        self.values_left = max_values
         self.dtype, self.other = variant
         self.bulk = bulk_rows, BULK_WIDTH
         """A shape that is larger than the L2 cache."""
@@ -28,7 +36,13 @@ class OperandMaker:
 
     def normal(self, *shape: int) -> Tensor:
         """Returns noise in FP32."""
-        return torch.randn(shape, generator=self.generator, device=self.device)
+        self._spend(shape)
+        return torch.randn(shape, generator=self.generator, device=self.device, dtype=torch.float32)
+
+    def _spend(self, shape: tuple[int, ...]) -> None:
+        self.values_left -= math.prod(shape)
+        if self.values_left < 0:
+            raise TooLarge
 
     def noise(self, *shape: int, size: float = 1) -> Tensor:
         """Returns noise in the variant's type."""
@@ -38,6 +52,7 @@ class OperandMaker:
         return torch.tensor(values, device=self.device).to(self.dtype)
 
     def integers(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        self._spend(shape)
         least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
         return torch.randint(least, most + 1, shape, generator=self.generator, device=self.device, dtype=dtype)
 

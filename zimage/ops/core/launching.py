@@ -28,9 +28,9 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def makespan(durations: Iterable[float], multiprocessors: int) -> float:
-    """Returns when the last block ends, if each goes to the multiprocessor that is free first."""
-    ends = [0.0] * multiprocessors
+def makespan(durations: Iterable[float], workers: int) -> float:
+    """Returns when the last block ends, if each goes to the worker that is free first."""
+    ends = [0.0] * workers
     for duration in durations:
         heapq.heapreplace(ends, ends[0] + duration)
     return max(ends)
@@ -38,6 +38,12 @@ def makespan(durations: Iterable[float], multiprocessors: int) -> float:
 
 def on_hopper(device: torch.device) -> bool:
     return card(device).sm == 90 and current_policy().hopper
+
+
+def multiprocessors(device: torch.device) -> int:
+    """Returns the number of multiprocessors that a launch is planned for."""
+    count = card(device).multiprocessors
+    return min(count, current_policy().multiprocessors or count)
 
 
 def float_sources(file: str, **macros: Any) -> dict[Variant, tuple[Source, ...]]:
@@ -52,7 +58,7 @@ def hopper_source(file: str, *structs: type[ctypes.Structure], **macros: Any) ->
 
 def whole_clusters(device: torch.device) -> int:
     """Returns the number of blocks of a persistent Hopper kernel: one for each multiprocessor, in whole clusters."""
-    return card(device).multiprocessors // CLUSTER * CLUSTER
+    return multiprocessors(device) // CLUSTER * CLUSTER
 
 
 def half_sources(file: str, *structs: type[ctypes.Structure], **macros: Any) -> dict[Variant, tuple[Source, ...]]:

@@ -8,22 +8,21 @@ from typing import Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
+from zimage.cuda import verdicts
 from zimage.cuda.card import why_no_kernels
 from zimage.cuda.compiler import Source
 from zimage.errors import KernelBuildError, KernelError
 from zimage.notices import tell_once
+from zimage.ops.core import proof
 from zimage.ops.core.cases import Case
 from zimage.ops.core.operands import needs_gradient, tensors_in
-from zimage.ops.core.policy import current_policy, current_trace
+from zimage.ops.core.policy import Policy, current_policy, current_trace
+from zimage.ops.core.refusal import Refusal
 from zimage.ops.core.registry import OPS
 from zimage.ops.core.variants import Variant
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-
-class Refusal(Exception):
-    """Raised by a launcher, before it writes anything, for a call that its kernel does not take."""
 
 
 def require(condition: bool, otherwise: str) -> None:
@@ -105,7 +104,7 @@ class Op(Generic[Arguments, Result]):
                 raise Refusal(reason)
             require(x.dtype in self.kernel_dtypes, f"there is no kernel for {x.dtype}")
             require(not needs_gradient(*args, *kwargs.values()), "a gradient is needed")
-            result = self.launch(*args, **kwargs)
+            result = self._launch_if_proven(policy, x.device, args, kwargs)
             if self.writes is not None:
                 torch.autograd.graph.increment_version(tensors_in(result))
         except Refusal as refusal:
@@ -126,3 +125,15 @@ class Op(Generic[Arguments, Result]):
         if (calls := current_trace.get()) is not None:
             calls[self.name, reason] += 1
         return result
+
+    def _launch_if_proven(self, policy: Policy, device: torch.device, args: Any, kwargs: Any) -> Result:
+        """The launcher stops at a kernel that has not passed its proof. If that then passes, the launcher runs anew."""
+        if policy.demand and not policy.proving:
+            with verdicts.ignored():
+                return self.launch(*args, **kwargs)
+        while True:
+            try:
+                return self.launch(*args, **kwargs)
+            except verdicts.NotPassed as stopped:
+                entry = stopped.entry
+            proof.require_pass(self, entry, device)

@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from typing import Any
+
+from zimage.cuda.compiler import Source
 
 
 @dataclass(frozen=True)
@@ -12,11 +15,15 @@ class Policy:
     kernels: bool = True
     """When it is off, every op runs its reference."""
     demand: bool = False
-    """When it is on, a kernel runs even where a library is faster, and a call that it cannot take is an error."""
+    """When it is on, a kernel runs with no proof, and even where a library is faster. A refused call is an error."""
     hopper: bool = True
     """When it is off, a Hopper card takes the paths of other cards, which is how those are tested."""
     autotune: bool = True
     """When it is off, nothing is chosen by timing, so all cards of one model give the same bits."""
+    proving: Source | None = None
+    """The kernel that is being proven. A launcher that picks among kernels by the size of its call must take this."""
+    multiprocessors: int | None = None
+    """A proof sets this, and the launchers then plan for a card with no more multiprocessors."""
 
 
 _policy: ContextVar[Policy] = ContextVar("policy", default=Policy())  # noqa: B039 (it is frozen)
@@ -25,7 +32,7 @@ current_policy = _policy.get
 
 
 @contextlib.contextmanager
-def policy(**changes: bool) -> Iterator[None]:
+def policy(**changes: Any) -> Iterator[None]:
     """Changes fields of the `Policy` for the calls inside."""
     token = _policy.set(replace(_policy.get(), **changes))
     try:

@@ -20,6 +20,7 @@ from zimage.ops.core.launching import (
     TENSOR_CORE_SM,
     address,
     hopper_source,
+    multiprocessors,
     on_hopper,
     require_rows,
     whole_clusters,
@@ -167,8 +168,10 @@ def _data_and_scales(x: Operand) -> tuple[Tensor, Tensor | None]:
 
 
 def _wgmma(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
-    multiprocessors = card(x.device).multiprocessors
-    tile = choose_tile(problem.tokens, weight.shape[0], multiprocessors, tiles_for(x.itemsize, epilogue.normalises))
+    tiles = tiles_for(x.itemsize, epilogue.normalises)
+    tile = choose_tile(problem.tokens, weight.shape[0], multiprocessors(x.device), tiles)
+    if proving := current_policy().proving:
+        tile = next((each for each in tiles if _source(type(epilogue), x.dtype, dtype, each) == proving), tile)
     problem.band = band_rows(problem.tokens, problem.depth * x.itemsize, CLUSTER * tile.tokens)
     kernel(_source(type(epilogue), x.dtype, dtype, tile), epilogue.op, x.device, SM90_SHARED_BYTES)(
         whole_clusters(x.device),
@@ -189,7 +192,7 @@ def _matrix(tensor: Tensor) -> Matrix:
 def _mma_sync(x: Tensor, weight: Tensor, problem: Problem, epilogue: Epilogue, dtype: torch.dtype) -> None:
     gpu = card(x.device)
     depth_bytes = problem.depth * x.itemsize
-    tiling = choose_tiling(problem.tokens, weight.shape[0], depth_bytes, gpu.multiprocessors)
+    tiling = choose_tiling(problem.tokens, weight.shape[0], depth_bytes, multiprocessors(x.device))
     if gpu.sm < 80:  # SM75 has too few registers for a block to take more than one job.
         tiling = tiling._replace(whole_waves=1)
     full_rows = problem.tokens // tiling.height

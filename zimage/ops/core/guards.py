@@ -30,9 +30,4 @@ class Guards(TorchFunctionMode):
 
     def intact(self) -> bool:
         margins = (margin for buffer in self.buffers for margin in (buffer[:MARGIN_BYTES], buffer[-MARGIN_BYTES:]))
-        return all((margin == self.byte).all() for margin in margins)
-
-
-def storage_bytes(tensor: Tensor) -> Tensor:
-    """Returns all the memory that a view lies in, its gaps too."""
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+        return all((margin.cpu() == self.byte).all() for margin in margins)
