@@ -313,11 +313,11 @@ def with_reference_results(op):
 
 
 def one_source_of_each_kind(op):
-    """Yields (variant, source). Of the Hopper GEMM it takes only a tile that no small case would choose."""
+    """Of the Hopper GEMM, it yields only one 16-bit tile that no small case would choose."""
     for variant, sources in op.sources.items():
         for source in sources:
-            if source.file != "gemm/sm90.cu" or ("TOKENS", "160") in source.macros:
-                yield variant, source
+            if source.file != "gemm/sm90.cu" or (("TOKENS", "160") in source.macros and not variant.other):
+                yield source
 
 
 @pytest.mark.parametrize("op", ops.OPS.values(), ids=lambda op: op.name)
@@ -327,9 +327,11 @@ def test_every_kernel_has_a_small_case_and_right_results_pass(gpu, monkeypatch, 
     monkeypatch.setattr(verdicts, "verdict", lambda _: verdicts.PASSED)
     monkeypatch.setitem(ops.OPS, op.name, op)  # Declaring its copy replaces it.
     right_op = replace(op, launch=with_reference_results(op))
-    for variant, source in one_source_of_each_kind(op):
+    for source in dict.fromkeys(one_source_of_each_kind(op)):
         with ops.policy(hopper=source.hopper_only):
-            assert proof._run_cases(right_op, variant, source, CPU), f"no small {variant} case reaches {source}"
+            declaring = proof._variants_with(source, right_op)
+            reached = any(proof._run_cases(each, kind, source, CPU) for each, kind in declaring if each is right_op)
+        assert reached, f"no small case reaches {source}"
 
 
 @pytest.mark.parametrize("op", [*PICTURE_OPS, *EIGHT_BIT_OPS, ops.attention_int8, ops.cpy], ids=lambda op: op.name)

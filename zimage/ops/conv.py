@@ -116,6 +116,7 @@ conv = Op(
         _case("to three colours", (33, 17, 128), 3),
         _case("past every edge", (17, 49, 72), 136, residual=True),
         _case("enlarged", (19, 21, 48), 48, enlarge=True),
+        _case("1x1", (18, 33, 136), 72, taps=1),
         _case("1x1, several waves", (100, 170, 64), 256, taps=1, residual=True),
     ),
     in_torch=reference,

@@ -134,6 +134,9 @@ linear = Op(
         fp16_case(
             "from FP16 to BF16", lambda make: (*product_operands(make, 40, 128, 144, 500), 256.0, torch.bfloat16)
         ),
+        fp16_case(
+            "to BF16, past every edge", lambda make: (*product_operands(make, 353, 712, 528), 256.0, torch.bfloat16)
+        ),
     ),
     in_torch=_in_torch,
     cost=product_cost,
