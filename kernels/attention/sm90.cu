@@ -8,6 +8,7 @@
 //
 // Shared memory, 217 KiB: queries 48, a ring of keys and values 144, output staging 24, barriers.
 #include "attention/schedule.cuh"
+#include "attention/softmax.cuh"
 #include "primitives/wgmma.cuh"
 
 constexpr int CONSUMERS = QUERIES / 64;
@@ -53,15 +54,13 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
 }
 
 // A thread's share of 64 queries: two rows, each spread over four lanes.
-struct Rows {
-    float scores[KEYS / 2], o[HEAD_DIM / 2], row_sum[2];
-    float shift[2];  // It is -LOG2_SCALE times the row's maximum score.
+struct Rows : Softmax {
+    float scores[KEYS / 2], o[HEAD_DIM / 2];
     u32 p[KEYS / 4];
 
     DEVICE void reset() {
         UNROLL for (float& value : o) value = 0;
-        shift[0] = shift[1] = 1e30f;
-        row_sum[0] = row_sum[1] = 0;
+        Softmax::reset();
     }
     // A run has WIDTH keys, which is KEYS for all but a short last one.
     template <int WIDTH>
@@ -80,37 +79,14 @@ struct Rows {
     // Makes p from the scores of the first `keys` keys.
     template <int WIDTH>
     DEVICE void softmax(int keys = WIDTH) {
-        if (keys < WIDTH) {
-            keys -= threadIdx.x % 4 * 2;
-            UNROLL for (int i = 0; i < WIDTH / 2; ++i)
-                if (i / 4 * 8 + i % 2 >= keys) scores[i] = __uint_as_float(0xff800000);
-        }
-        float highest[2] = {scores[0], scores[2]};
-        UNROLL for (int pair = 0; pair < WIDTH / 4; ++pair)
-            highest[pair % 2] = fmaxf(highest[pair % 2], fmaxf(scores[2 * pair], scores[2 * pair + 1]));
-        const float lag = fmaxf(fmaf(highest[0], LOG2_SCALE, shift[0]), fmaf(highest[1], LOG2_SCALE, shift[1]));
-        const bool rescales = __any_sync(0xffffffff, lag > MAX_LAG);
-        float rescale[2] = {1, 1};
-        if (rescales)
-            UNROLL for (int row = 0; row < 2; ++row) {
-                const float of_two = fmaxf(highest[row], exchange(highest[row], 1));
-                const float new_shift = fminf(shift[row], -LOG2_SCALE * fmaxf(of_two, exchange(of_two, 2)));
-                rescale[row] = exp2_approx(new_shift - shift[row]);
-                shift[row] = new_shift;
-                row_sum[row] *= rescale[row];
-            }
-        UNROLL for (int pair = 0; pair < WIDTH / 4; ++pair) {
-            const float a = exp2_approx(fmaf(scores[2 * pair], LOG2_SCALE, shift[pair % 2]));
-            const float b = exp2_approx(fmaf(scores[2 * pair + 1], LOG2_SCALE, shift[pair % 2]));
-            row_sum[pair % 2] += a + b;
-            p[pair] = Operand::pack(a, b);
-        }
-        if (rescales) UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) o[i] *= rescale[i / 2 % 2];
+        float rescale[2];
+        if (add_run<WIDTH>(scores, keys, LOG2_SCALE, p, rescale))
+            UNROLL for (int i = 0; i < HEAD_DIM / 2; ++i) o[i] *= rescale[i / 2 % 2];
     }
     // A warp's 16 rows go through its own staging, half a head at a time, so that stores are whole lines.
     DEVICE void write_out(StagedRows<8, Operand> staging, Operand* out, int stride, int rows) {
         const int lane = thread() % 32;
-        const float inverse[2] = {1 / lane_sum(row_sum[0], 4), 1 / lane_sum(row_sum[1], 4)};
+        const float inverse[2] = {inverse_sum(0), inverse_sum(1)};
         const auto pair = [&](int i) {
             return Operand::pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
         };

@@ -23,6 +23,13 @@ DEVICE void load_matrices(u32 (&to)[4], u32 row) {
                  : "memory");
 }
 
+DEVICE void load_transposed(u32 (&to)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
 // d[16, 8] += a[16, 32 bytes] * b[8, 32 bytes]^T, for operands of type T.
 // In lane l, d[2h + c] is row l / 4 + 8h and column 2 (l % 4) + c. SM75's smaller instructions take the same registers.
 template <typename T, typename D>

@@ -70,7 +70,19 @@ DEFINE_WGMMA(144, 72, 73, 74)
 DEFINE_WGMMA(160, 80, 81, 82)
 DEFINE_WGMMA(176, 88, 89, 90)
 
-// d[64, 128] += a[64, 16] * b[16, 128], with `a` in four registers and b not transposed in memory.
+// The same for N = 64, with `a` in four registers.
+DEVICE void wgmma(Sum (&d)[32], const u32 (&a)[4], u64 b, bool accumulate) {
+    asm volatile("{ .reg .pred add;\n setp.ne.b32 add, %37, 0;\n"
+                 INSTRUCTION(64) "{%32, %33, %34, %35}, %36, add, 1, 1, 0; }"
+                 : ACCUMULATORS(64) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)));
+}
+
+// d[64, 128] += a[64, 16] * b[16, 128], with b not transposed in memory.
+DEVICE void wgmma_untransposed(Sum (&d)[64], u64 a, u64 b) {
+    asm volatile(INSTRUCTION(128) "%64, %65, 1, 1, 1, 0, 1;" : ACCUMULATORS(128) : "l"(a), "l"(b));
+}
+
+// The same, with `a` in four registers.
 DEVICE void wgmma_from_registers(Sum (&d)[64], const u32* a, u64 b) {
     asm volatile(INSTRUCTION(128) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
                  : ACCUMULATORS(128) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));

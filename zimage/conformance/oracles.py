@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zimage.formats.low_bits import PLANES
 from zimage.formats.tensor import LARGEST_CODES, QuantizedTensor
+from zimage.ops.add_dithered import COLUMN_STRIDE, FAINT_STEPS, PERIOD, ROW_STRIDE, STORED_NAMES
 from zimage.ops.core.operands import Operand
 
 F32 = np.float32
@@ -156,8 +157,37 @@ def _unpack_low_bits(data: Tensor, levels: Tensor, group_scales: Tensor, out: Te
     return torch.from_numpy(np.rint(values).clip(-127, 127).astype(np.int8))
 
 
+def _add_dithered(change: Tensor, weight: Tensor, scales: Tensor | None, first_row: int) -> tuple[Tensor, ...]:
+    name = STORED_NAMES[weight.dtype]
+    number = {"int8": np.int8, "f16": np.float16}.get(name) or _ml_dtype(str(weight.dtype).removeprefix("torch."))
+
+    def steps(x: np.ndarray) -> np.ndarray:
+        if name == "int8":
+            return np.ones_like(x)
+        numbers = _ml_dtype("finfo")(number)
+        return np.ldexp(F32(1), np.frexp(np.abs(x).clip(F32(numbers.tiny)))[1] - 1 - numbers.nmant)
+
+    stored, added = weight.float().numpy(), change.float().numpy()
+    scale = old_scale = F32(1) if scales is None else scales.numpy()
+    units = stored * old_scale + added
+    if scales is not None:
+        scale = np.maximum(old_scale, _peaks(units, 1) / F32(LARGEST_CODES[name]))
+        units = units * (1 / scale)
+    ratios = np.linalg.norm(added, axis=1) / np.linalg.norm(steps(stored) * old_scale, axis=1)
+    for row in np.flatnonzero((ratios > 0) & (ratios < FAINT_STEPS)):
+        across = (np.arange(units.shape[1]) * COLUMN_STRIDE / PERIOD % 1).astype(F32)
+        dither = (F32((first_row + row) * ROW_STRIDE / PERIOD % 1) + across) % 1 - F32(0.5)
+        units[row] = np.rint(units[row] / steps(units[row]) + dither) * steps(units[row])
+    if scales is None:
+        return (torch.from_numpy(units.astype(number).astype(F32)),)
+    units = units.clip(-LARGEST_CODES[name], LARGEST_CODES[name])
+    codes = np.rint(units).astype(number) if name == "int8" else units.astype(number).view("u1")
+    return torch.from_numpy(codes), torch.from_numpy(scale)
+
+
 # Each op that is judged by its bits has an oracle here.
 ORACLES: dict[str, Callable[..., Any]] = {
+    "add_dithered": _add_dithered,
     "unpack_low_bits": _unpack_low_bits,
     "quantize": encode,
     "dequantize": decode,

@@ -85,7 +85,7 @@ class Attention:
 
     def __call__(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x, activate=False)).flatten(0, 1)[:, None].chunk(3, dim=-1)
-        return self.out(ops.attention(q, k, v).reshape(x.shape), residual=x)
+        return self.out(ops.wide_attention(q, k, v).reshape(x.shape), residual=x)
 
 
 def _middle(config: VaeConfig, weights: Weights, width: int) -> list[Resnet | Attention]:

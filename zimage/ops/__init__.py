@@ -1,5 +1,6 @@
 """Ops on torch tensors. Each runs its kernel where it can, and its PyTorch reference elsewhere: see docs/ops.md."""
 
+from zimage.ops.add_dithered import add_dithered
 from zimage.ops.attention import attention
 from zimage.ops.attention_int8 import attention_int8
 from zimage.ops.conv import conv
@@ -43,12 +44,14 @@ from zimage.ops.matmul.swiglu_gemm import swiglu_gemm
 from zimage.ops.nag import nag
 from zimage.ops.qk_norm_rope import Heads, qk_norm_rope
 from zimage.ops.rms_affine import rms_affine
+from zimage.ops.wide_attention import wide_attention
 
 __all__ = [
     "OPS",
     "Heads",
     "abs",
     "add",
+    "add_dithered",
     "attention",
     "attention_int8",
     "ceil",
@@ -98,5 +101,6 @@ __all__ = [
     "trace",
     "trunc",
     "unpack_low_bits",
+    "wide_attention",
     "xielu",
 ]
