@@ -285,7 +285,7 @@ def test_every_kind_of_weight_takes_the_full_effect_and_gives_it_back(folder, fi
         latents = paint(pipe, num_inference_steps=1, output_type="latent")
         block = pipe.engine._model.runner.networks.transformer.weights.blocks[-1]
         with Reader(pipe.device) as own_reader:
-            matrix = (block._layer if block.home == Home.DEVICE else block._read(block.builder, own_reader)).down
+            matrix = (block._layer if block.home == Home.DEVICE else block._read(block.builder, own_reader)[0]).down
         identity = torch.eye(len(down.T), dtype=pipe.dtype, device=device)
         return ops.linear(*matrix.operands(identity)).T.float().cpu(), latents
 
@@ -323,7 +323,8 @@ def test_a_change_that_is_cut_short_is_mended(own, factors, pipe, monkeypatch):
     own.load_lora_weights(spelled(factors))
     refills = own.engine._model.runner.networks.transformer.weights.blocks[-1].refills
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setitem(refills, list(refills)[-1], lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        name = list(refills)[-1]
+        patch.setitem(refills, name, refills[name]._replace(run=lambda _: (_ for _ in ()).throw(KeyboardInterrupt)))
         paint(own)
     own.unload_lora_weights()
     assert np.array_equal(paint(own), paint(pipe))

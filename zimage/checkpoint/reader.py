@@ -23,6 +23,8 @@ THREAD_BYTES = 256 << 20
 THREADS_ON_A_FULL_CARD = min(3, THREADS)
 # A multiple of this many rows is a whole number of blocks in every format.
 BLOCK_ROWS = 256
+# The types that are read with no unpacking.
+PLAIN_TYPES = FLOAT_TYPES | {"U8": torch.uint8}
 # A function that receives a run of rows: which rows they are, and their data.
 Take = Callable[[slice, PackedRows | Tensor], object]
 
@@ -62,7 +64,7 @@ class _ThreadState:
         except RuntimeError:  # The system limits pinned memory. The driver then copies through a buffer of its own.
             self.buffer = allocate()
         self.bytes = self.buffer.numpy().data
-        self.typed = {name: self.buffer.view(dtype) for name, dtype in FLOAT_TYPES.items()}
+        self.typed = {name: self.buffer.view(dtype) for name, dtype in PLAIN_TYPES.items()}
 
     def _open(self, part: Stored) -> OpenFile:
         if self.file is None or self.file.file != part.file:
@@ -77,7 +79,7 @@ class _ThreadState:
         return size
 
     def fill(self, rows: Tensor, part: Stored, first: int) -> None:
-        if rows.is_cpu and rows.dtype == FLOAT_TYPES[part.dtype] and rows.is_contiguous():
+        if rows.is_cpu and rows.dtype == PLAIN_TYPES[part.dtype] and rows.is_contiguous():
             self._open(part).read_into(rows.view(-1).view(torch.uint8).numpy().data, part.span(first, 0)[0])
             return
         self._read(part, first, rows.numel())
@@ -117,6 +119,7 @@ class Reader:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        used_threads = bool(self.jobs)
         try:
             if not failure:
                 for job in self.jobs:
@@ -125,7 +128,7 @@ class Reader:
             wait([job for job in self.jobs if not job.cancel()])
             self.jobs.clear()
             self.states.clear()
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and used_threads:
             torch.cuda.empty_cache()  # Other streams cannot reuse the memory that the threads' streams cached.
 
     def read(self, parts: list[Stored], tensor: Tensor) -> Tensor:
@@ -133,13 +136,17 @@ class Reader:
         as_stored = tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor  # Filters are stored channels-first.
         row_values = tensor.numel() // len(tensor)
         for part, rows in zip(parts, as_stored.split([part.count // row_values for part in parts]), strict=True):
-            if part.packing:
+            if self.needs_runs(part):
                 self._expand(part, rows)
                 continue
-            step = max(1, BUFFER_BYTES // (row_values * FLOAT_TYPES[part.dtype].itemsize))
+            step = max(1, BUFFER_BYTES // (row_values * PLAIN_TYPES[part.dtype].itemsize))
             for index, run in enumerate(rows.split(step)):
                 self._submit(self.copiers, _ThreadState.fill, run, part, index * step * row_values)
         return tensor
+
+    def needs_runs(self, part: Stored) -> bool:
+        """Returns whether the part must come through `each_run`, and cannot be copied straight from its file."""
+        return part.packing is not None
 
     def each_run(self, part: Stored, width: int, take: Take) -> None:
         """Calls `take` in the background with each run of rows, as stored, on the device."""

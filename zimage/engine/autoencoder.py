@@ -85,7 +85,7 @@ class Autoencoder:
         """Runs the encoder or the decoder on the whole picture, or else in strips, in thinner strips or on the CPU."""
         spare = self.networks.plan.spare_bytes
         attempts = [lambda: run(network, spare), lambda: run(network, spare / 8)]
-        if decoding_bytes(self.checkpoint, pixels, precision) <= spare:
+        if self.networks.make_room(decoding_bytes(self.checkpoint, pixels, precision)):
             attempts.insert(0, lambda: run(network, None))
         if self.networks.device.type != "cpu":
             attempts.append(lambda: run(load_alone(part, torch.device("cpu"), Precision(torch.float32)), devices.GIB))

@@ -67,7 +67,7 @@ class Model:
             plan = self.plan(request)
             devices.enforce_plan(self.placement.device)
             loras = cast(ActiveLoras, tuple((lora.source, lora.strength) for lora in request.loras) if request else ())
-            if plan.streams and (not self.runner or self.runner.networks.must_move(plan)):
+            if plan.streams and not (self.runner and plan.places_like(self.runner.plan)):
                 tell(str(plan))
             if not self.runner:
                 self.runner = self._read(plan, loras, list(request.prompts.values()) if request else [])

@@ -46,9 +46,6 @@ class Networks:
         self.transformer.use_loras(loras)
         self.transformer.read(plan.blocks, reader, checkpoint.control)
 
-    def must_move(self, plan: Plan) -> bool:
-        return bool(self._text_moves(plan)) or self.transformer.must_move(plan.blocks)
-
     def follow(self, plan: Plan) -> None:
         """Reads the layers whose home changes, and no others. All memory is given up before any is taken."""
         if text_moves := self._text_moves(plan):
@@ -60,6 +57,20 @@ class Networks:
             with rereading(text_moves, self.device) as reader:
                 self.text_layers.read(text_moves, reader)
         self.plan = plan
+
+    def make_room(self, size: float) -> bool:
+        """Returns whether the VAE can have so many bytes. Blocks leave the GPU for that, until the next `follow`."""
+        if size <= self.plan.spare_bytes:
+            return True
+        weights = self.transformer.weights
+
+        def spare() -> float:
+            return self.plan.spare_bytes + self.plan.resident_block_bytes - weights.block_bytes
+
+        if self.device.type == "cuda" and spare() < size <= spare() + weights.block_bytes:
+            weights.shrink_caches(0)
+            self.transformer.release(size - spare(), only_with_copies=True)
+        return size <= spare()
 
     def replace_control(self, part: Part | None) -> None:
         """The new ControlNet's blocks are read by the next `follow`."""

@@ -45,6 +45,7 @@ def sample(
     captions = _captions(runner, this, prompt, overrides)
     sampling = Sampling(runner, this, edit, observer, captions, edit.control_latent(), overrides.generator)
     edit.prepare_paste()
+    runner.networks.follow(runner.plan)  # Any blocks that made room for the VAE come back.
     with observer.sampling(runner.device, this.steps):
         if small:
             half_size = sampling.run(progressive.shrink_noise(latent, PATCH), sigmas[: small + 1], 0)

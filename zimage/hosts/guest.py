@@ -51,7 +51,7 @@ def as_loras(changes: Iterable[Change], part: Part) -> ActiveLoras:
         except CheckpointError:
             raise Unsupported(f"this kind of LoRA for {change.weight}") from None
         deltas[target.tensor].append(replace(delta, scale=delta.scale * change.strength))
-    return ((Lora("the host's LoRAs", "", dict(deltas)), 1.0),) if deltas else ()
+    return ((Lora("the host's LoRAs", dict(deltas)), 1.0),) if deltas else ()
 
 
 def tell_if_no_kernels(device: torch.device) -> None:

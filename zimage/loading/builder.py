@@ -10,19 +10,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from zimage import ops
 from zimage.checkpoint.containers.stored import BYTE_TYPES, Stored, dense_rows
 from zimage.checkpoint.part import Part
 from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.table import StoredTable
 from zimage.errors import InputError
 from zimage.formats.blocks import BLOCK_FORMATS
-from zimage.formats.dither import dither, rounded_sum
 from zimage.formats.low_bits import LowBits
-from zimage.formats.numbers import E4M3_MAX, as_copyable
+from zimage.formats.numbers import as_copyable
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.memory import Memory
-from zimage.loading.merging import Merger, Refills
+from zimage.loading.merging import Merger, Refill, Refills
 from zimage.model.precision import Precision
 from zimage.model.projections import Compressed, Dense, EightBit, LowBit, PackedRows, Projection
 from zimage.model.weights import Provider, RowLookup, Weights
@@ -54,7 +54,7 @@ class Builder:
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = self.memory.take(shape, dtype)
-        self._keep_filled(name, Builder._fill, tensor)
+        self._keep_filled(name, dtype, Builder._fill, tensor)
         return tensor
 
     def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> RowLookup:
@@ -80,7 +80,7 @@ class Builder:
         if stored_as or self.quant in CODE_TYPES:
             mode, group = stored_as or (str(self.quant), group_for(str(self.quant), depth))
             matrix = EightBit(self._layout(mode, shape, precision.inner, CODE_TYPES[mode]), group)
-            self._keep_filled(name, Builder._fill_eight_bits, matrix, bool(stored_as), dtype)
+            self._keep_filled(name, dtype, Builder._fill_eight_bits, matrix, bool(stored_as), dtype)
             return matrix
         if (mode := self.quant or "") in BLOCK_FORMATS:
             if depth % BLOCK_FORMATS[mode].values:
@@ -93,20 +93,20 @@ class Builder:
             return Compressed(tuple(self._piece(part, depth, dtype) for part in parts), dtype, amend)
         return Dense(self.tensor(name, shape, dtype))
 
-    def _keep_filled(self, name: str, fill: Callable[..., None], *arguments: object) -> None:
+    def _keep_filled(self, name: str, dtype: torch.dtype, fill: Callable[..., None], *arguments: object) -> None:
+        # A refill that held the refills would be a cycle, and keep a dropped model until the collector ran.
+        refill = functools.partial(fill, replace(self, refills=None), name, *arguments)
         if self.reader:
-            # A refill that held the refills would be a cycle, and keep a dropped model until the collector ran.
-            refill = functools.partial(fill, replace(self, refills=None), name, *arguments)
             refill(self.reader)
-            if self.refills is not None:
-                self.refills[name] = refill
+        if self.refills is not None:
+            self.refills[name] = Refill(refill, dtype)
 
     def _fill(self, name: str, tensor: Tensor, reader: Reader) -> None:
         def write(first: int, run: PackedRows | Tensor) -> None:
             rows = tensor.view(len(tensor), -1)[first : first + _height(run, tensor[0].numel())]
-            rows.copy_(self._merged(name, first, run, rows.shape, tensor.dtype))
+            rows.copy_(self.merger.merged(name, dense_rows(run, rows.shape, tensor.dtype), first))
 
-        if self.part.stored is None or name in self.merger.deltas:
+        if self.part.stored is None or self.merger.changes(name):
             self._each_run(reader, name, tensor.shape, write)
         else:
             reader.read(self.part.stored[name], tensor)
@@ -127,29 +127,20 @@ class Builder:
             reader.each_run(part, width, lambda rows, run, first=first: write(first + rows.start, run))  # type: ignore[misc]
             first += part.count // width
 
-    def _merged(
-        self, name: str, first: int, run: PackedRows | Tensor, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> Tensor:
-        if name not in self.merger.deltas:
-            return dense_rows(run, shape, dtype)
-        return self.merger.merged(name, dense_rows(run, shape, torch.float32), first, dtype)
-
     def _write_eight_bits(
         self, name: str, matrix: EightBit, as_stored: bool, dtype: torch.dtype, first: int, run: PackedRows | Tensor
     ) -> None:
         depth = matrix.weight.shape[1]
         shape = _height(run, depth), depth
         if not (as_stored and isinstance(run, PackedRows)):
-            q = matrix.quantized(self._merged(name, first, run, shape, dtype))
-        elif name not in self.merger.deltas:
+            q = matrix.quantized(self.merger.merged(name, dense_rows(run, shape, dtype), first))
+        elif not self.merger.changes(name):
             q = run.rows
-        elif run.rows.mode == "fp8":
-            rows = rotate(self._merged(name, first, run, shape, torch.float32), matrix.group)
-            q = _near_stored_fp8(rows, run.rows, first)
         else:
-            # Stored codes would round back to themselves, and lose a small delta. Dither keeps it, on average.
-            rows = rotate(self._merged(name, first, run, shape, torch.float32), matrix.group)
-            q = quantize_tensor(rows.addcmul_(dither(rows, first), run.rows.tensors["scale"]), "int8")
+            change = self.merger.change(name, lambda: dense_rows(run, shape, torch.float32), shape, first, dtype)
+            change = change if matrix.group == 1 else rotate(change, matrix.group)
+            codes, scales = ops.add_dithered(change, run.rows.data, run.rows.scale, first)
+            q = replace(run.rows, data=codes, scale=scales)
         _write(matrix.weight, first, q)
 
     def _layout(
@@ -229,14 +220,6 @@ def _eight_bits_as_stored(parts: list[Stored], quant: str | None) -> tuple[str, 
     dtype, mode, group = kinds.pop()
     suits = group in GROUPS[:-1] and quant in (None, "int8") if dtype == "I8" else (dtype, quant) == ("F8_E4M3", "fp8")
     return (mode, group) if suits and group in GROUPS else None
-
-
-def _near_stored_fp8(rows: Tensor, stored: QuantizedTensor, first: int) -> QuantizedTensor:
-    """A row keeps its scale where it can, since another would round every value anew."""
-    old_scale = stored.tensors["scale"]
-    scale = torch.maximum(old_scale, rows.abs().amax(1, keepdim=True) / E4M3_MAX).clamp_min(torch.finfo().tiny)
-    codes = rounded_sum(stored.data.float() * (old_scale / scale), rows / scale, stored.data.dtype, first)
-    return replace(stored, data=codes, scale=scale)
 
 
 def _height(run: PackedRows | Tensor, width: int) -> int:

@@ -8,6 +8,7 @@ import torch
 from zimage.checkpoint.reader import Reader
 from zimage.loading.builder import Build, Builder
 from zimage.loading.memory import Memory, PinningRefused
+from zimage.loading.pinned_copies import PinnedCopies
 from zimage.loading.planning import Footprint
 from zimage.loading.streaming import Home, LayerPrefetcher, MovableLayer
 
@@ -15,7 +16,8 @@ Moves = dict[MovableLayer, Home]
 
 
 class Layers(list[MovableLayer]):
-    def __init__(self) -> None:
+    def __init__(self, copies: PinnedCopies | None = None) -> None:
+        self.copies = copies or PinnedCopies()
         self.not_pinnable: set[MovableLayer] = set()
         """Pinning these was refused, and is not tried again."""
 
@@ -25,7 +27,7 @@ class Layers(list[MovableLayer]):
         def place(builder: Builder, name: str, build: Build) -> MovableLayer:
             # The layer keeps nothing that leads back here, so a dropped model is freed without the collector.
             own = Builder(builder.part, builder.quant, Memory(builder.memory.device), merger=builder.merger)
-            self.append(MovableLayer(name, own, build, sizes.layers[name]))
+            self.append(MovableLayer(name, own, build, sizes.layers[name], self.copies))
             return self[-1]
 
         return place

@@ -12,6 +12,7 @@ from zimage import devices
 ALIGNMENT = 512
 # Pinned memory cannot be swapped out, so this much is always left to the system and to the pictures.
 MIN_UNPINNED_BYTES = 3 * devices.GIB
+UNPINNED_SHARE = 1 / 3
 
 
 class PinningRefused(Exception):
@@ -48,6 +49,13 @@ class Arena(Memory):
 
 def memory_for(size: int, device: torch.device) -> Memory:
     return Arena(torch.empty(size, dtype=torch.uint8, device=device)) if device.type == "cuda" else Memory(device)
+
+
+def pinned_as_cache(size: int, device: torch.device) -> Tensor:
+    """These bytes only save time, so they leave much more to the system than those that a step needs."""
+    if devices.available_host_bytes() - size < UNPINNED_SHARE * devices.capacity(torch.device("cpu")):
+        raise PinningRefused
+    return pinned(size, device)
 
 
 def pinned(size: int, device: torch.device) -> Tensor:

@@ -23,6 +23,7 @@ SLACK = 1.25
 # On a CPU, reading a larger text encoder for each prompt costs nothing beside the steps.
 CPU_TEXT_BYTES = GIB
 MAX_KEPT_FOR_DECODING = 2 * GIB
+KEPT_FOR_GRAPHS = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class BlockPlan:
     """Whether the streamed blocks wait in main memory. Otherwise they are read from their file."""
     spare_bytes: float = 0
     """What the device has beside the weights."""
+    idle_bytes: float = 0
+    """The part of that which no picture needs. Once the LoRAs change, it holds the weights as they are without them."""
 
 
 @dataclass(frozen=True)
@@ -85,10 +88,13 @@ class Plan:
     streamed_text_layers: frozenset[str] = frozenset()
     streamed_blocks: frozenset[str] = frozenset()
     pinned: bool = False
+    working_bytes: float = 0
+    """The most that a stage of the picture needs beside the weights."""
 
     @property
     def blocks(self) -> BlockPlan:
-        return BlockPlan(self.streamed_blocks, self.pinned, self.spare_bytes)
+        idle = max(0, self.spare_bytes - self.working_bytes - KEPT_FOR_GRAPHS)
+        return BlockPlan(self.streamed_blocks, self.pinned, self.spare_bytes, idle)
 
     @property
     def streams(self) -> bool:
@@ -102,8 +108,15 @@ class Plan:
         return self.text_encoder.total + self.transformer.total + self.vae.total - streamed + slots
 
     @property
+    def resident_block_bytes(self) -> int:
+        return sum(size for name, size in self.transformer.layers.items() if name not in self.streamed_blocks)
+
+    @property
     def spare_bytes(self) -> float:
         return self.room - self.resident_bytes
+
+    def places_like(self, other: "Plan") -> bool:
+        return (self.streamed_text_layers, self.streamed_blocks) == (other.streamed_text_layers, other.streamed_blocks)
 
     def __str__(self) -> str:
         choices = []
@@ -186,10 +199,10 @@ def _fit(
     # The text encoder is the first to leave the device. It also leaves if that spares the VAE from decoding in strips.
     forces_strips = with_text < decoding <= without_text
     if with_text >= sampling and not forces_strips and not too_large:
-        return Plan(text, dit, vae, room, pixels)
+        return Plan(text, dit, vae, room, pixels, working_bytes=max(sampling, decoding))
     working = max(sampling, 2 * text.largest_layer)
     if without_text >= working:
-        return Plan(text, dit, vae, room, pixels, frozenset(text.layers))
+        return Plan(text, dit, vae, room, pixels, frozenset(text.layers), working_bytes=max(working, decoding))
 
     for_transformer = room - text.fixed - vae.total
     least = dit.fixed + SLOTS * dit.largest_layer + working
@@ -201,7 +214,9 @@ def _fit(
         )
     spare = max(working, min(decoding, MAX_KEPT_FOR_DECODING))
     blocks = plan_blocks(dit, for_transformer - spare, spare, device, host_room)
-    return Plan(text, dit, vae, room, pixels, frozenset(text.layers), blocks.streamed, blocks.pinned)
+    return Plan(
+        text, dit, vae, room, pixels, frozenset(text.layers), blocks.streamed, blocks.pinned, max(working, decoding)
+    )
 
 
 def plan_blocks(

@@ -13,6 +13,7 @@ from zimage.checkpoint.reader import Reader
 from zimage.loading.builder import Build, Builder
 from zimage.loading.memory import Arena, memory_for, pinned
 from zimage.loading.merging import Refills
+from zimage.loading.pinned_copies import PinnedCopies
 from zimage.loading.planning import SLOTS
 
 Layer = Callable[..., Any]
@@ -27,38 +28,50 @@ class Home(enum.Enum):
 class MovableLayer:
     """At first its home is its file: between calls it takes no memory, but for the system's cache."""
 
-    def __init__(self, name: str, builder: Builder, build: Build, size: int) -> None:
-        self.name, self.builder, self.build, self.size = name, builder, build, size
+    def __init__(self, name: str, builder: Builder, build: Build, size: int, copies: PinnedCopies) -> None:
+        self.name, self.builder, self.build, self.size, self.copies = name, builder, build, size, copies
         self.release()
 
     def release(self) -> None:
         self.home = Home.FILE
         self.refills: Refills = {}
         self._layer: Layer | None = None
+        self._bytes: Tensor | None = None
+        """On a GPU or in pinned memory, the one allocation that has all its weights."""
+
+    def save_copy(self) -> bool:
+        """Returns whether it can come back from pinned memory once it has been released."""
+        return self._bytes is not None and self.copies.save(self.name, self._bytes)
 
     def read_to_device(self, reader: Reader) -> None:
-        self._layer = self._read(replace(self.builder, refills=self.refills), reader)
+        self._layer, self._bytes = self._read(replace(self.builder, refills=self.refills), reader)
         self.home = Home.DEVICE
 
     def read_to_host(self, reader: Reader, prefetcher: "LayerPrefetcher | None") -> None:
         """With no prefetcher, each call begins with the copy. That suits a layer whose work would hide none of it."""
-        builder = replace(self.builder, reader=reader, refills=self.refills)
-        if prefetcher:
-            self._layer = prefetcher.add(self.name, builder, self.build, self.size)
-        else:
+        weights = self.copies.buffer(self.name)
+        if weights is None:
             weights = pinned(self.size, reader.device)
-            self.build(builder.into(Arena(weights), reader))
+        is_filled = self.copies.get(self.name) is not None
+        self.build(replace(self.builder, refills=self.refills).into(Arena(weights), None if is_filled else reader))
+        if prefetcher:
+            self._layer = prefetcher.add(self.name, self.builder, self.build, weights)
+        else:
             self._layer = functools.partial(_copy_and_call, weights, self.builder, self.build)
-        self.home = Home.HOST
+        self.home, self._bytes = Home.HOST, weights
 
     def __call__(self, *arguments: Any) -> Any:
         if (layer := self._layer) is None:
             with Reader(self.builder.memory.device) as reader:
-                layer = self._read(self.builder, reader)
+                layer, _ = self._read(self.builder, reader)
         return layer(*arguments)
 
-    def _read(self, builder: Builder, reader: Reader) -> Layer:
-        return self.build(builder.into(memory_for(self.size, reader.device), reader))
+    def _read(self, builder: Builder, reader: Reader) -> tuple[Layer, Tensor | None]:
+        if (copy := self.copies.get(self.name)) is not None:
+            weights = copy.to(reader.device, non_blocking=True)
+            return self.build(builder.into(Arena(weights), None)), weights
+        memory = memory_for(self.size, reader.device)
+        return self.build(builder.into(memory, reader)), memory.buffer if isinstance(memory, Arena) else None
 
 
 def _copy_and_call(weights: Tensor, builder: Builder, build: Build, *arguments: Any) -> Any:
@@ -93,9 +106,7 @@ class LayerPrefetcher:
         self.pinned: dict[str, _PinnedLayer] = {}
         self.expect([])
 
-    def add(self, name: str, builder: Builder, build: Build, size: int) -> Layer:
-        weights = pinned(size, self.device)
-        build(builder.into(Arena(weights), builder.reader))
+    def add(self, name: str, builder: Builder, build: Build, weights: Tensor) -> Layer:
         self.pinned[name] = _PinnedLayer(
             weights, [build(builder.into(Arena(slot.buffer), None)) for slot in self.slots]
         )

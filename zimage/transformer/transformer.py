@@ -22,6 +22,7 @@ from zimage.loading.arithmetic import precision_for, why_unavailable
 from zimage.loading.kernels import kernel_sources
 from zimage.loading.layers import rereading
 from zimage.loading.merging import ActiveLoras
+from zimage.loading.pinned_copies import PinnedCopies
 from zimage.loading.planning import (
     MAX_KEPT_FOR_DECODING,
     BlockPlan,
@@ -45,7 +46,9 @@ LAUNCH_BOUND_WORK = 1600 * 3840**2
 # In eight bits a step has more launches and less time for them. A graph keeps its memory, so a large one needs room.
 EIGHT_BIT_LAUNCH_BOUND_WORK = 3 * LAUNCH_BOUND_WORK
 ROOM_FOR_LARGE_GRAPHS = 8 * devices.GIB
-OWN_OPS = [op for op in PICTURE_OPS if op not in (ops.conv, ops.group_norm)]
+# A caller's VAE may need this many times a step's memory. Half of what is left beside that stays the caller's too.
+CALLERS_SHARE = 6
+OWN_OPS = [op for op in PICTURE_OPS if op not in (ops.conv, ops.group_norm, ops.wide_attention)]
 # It gets the embedded picture and the RoPE table of all tokens, and returns what to add after each block.
 Control = Callable[[Tensor, Tensor], Hints]
 in_python_terms = Dialect.PYTHON.errors
@@ -67,6 +70,7 @@ class Transformer(torch.nn.Module):
         self.graphs = Graphs(device)
         self.plan = BlockPlan()
         self._weights: LoadedWeights | None = None
+        self._copies = PinnedCopies()
         self._rope: Any = None
         self._planned_tokens: float = 0
         """The longest sequence that the plan leaves room for. It is infinite while the caller makes the plan."""
@@ -117,6 +121,10 @@ class Transformer(torch.nn.Module):
     @property
     def resident_bytes(self) -> int:
         return self._weights.resident_bytes if self._weights else 0
+
+    @property
+    def cached_bytes(self) -> int:
+        return self._weights.cached_bytes if self._weights else 0
 
     @property
     def weights(self) -> LoadedWeights:
@@ -185,34 +193,44 @@ class Transformer(torch.nn.Module):
         self.use_loras(tuple((read_lora(home_expanded(path), self.part), each) for path, each in strengths.items()))
 
     def use_loras(self, loras: ActiveLoras) -> None:
+        is_merged = self._weights and self._weights.merger.holds(loras)
+        if loras != self.loras or (self._weights and not is_merged):
+            self._copies.outdate()
         self.loras = loras
-        if not self._weights or self._weights.merger.holds(loras):
+        if not self._weights or is_merged:
             return
-        self.graphs.clear()
-        with devices.working(self.device, "changing the LoRAs", "free some memory"):
-            self._weights.merge(loras)
+        graphs_hold = False
+        try:
+            with devices.working(self.device, "changing the LoRAs", "free some memory"):
+                graphs_hold = self._weights.merge(loras, self.plan)
+        finally:
+            if not graphs_hold:
+                self.graphs.clear()
 
     # The weights
 
-    def fit(self, weight_bytes: float, spare_bytes: float) -> None:
+    def fit(self, weight_bytes: float, spare_bytes: float, idle_bytes: float = 0) -> None:
         """Keeps at most so many bytes of weights on the device. From then on the caller decides, until `unload`."""
         host_bytes = devices.capacity(torch.device("cpu"))
         plan = plan_blocks(self.footprint, weight_bytes, spare_bytes, self.device, host_bytes)
         with devices.working(self.device, "loading the transformer", "free some memory, or try `quant=int8`"):
-            self.follow(plan)
+            self.follow(replace(plan, idle_bytes=idle_bytes))
         self._planned_tokens = math.inf
 
-    def release(self, size: float) -> None:
-        """Frees at least so many bytes, if its blocks hold them. It reads and pins nothing, so it is quick."""
+    def release(self, size: float, only_with_copies: bool = False) -> None:
+        """Frees at least so many bytes, if it holds them. The blocks that leave are kept in pinned memory.
+
+        With no room there they are read from their file again, or with `only_with_copies` they all stay.
+        """
         if self._weights:
             self.graphs.clear()
-            self.plan = replace(self.plan, streamed=self.plan.streamed | self._weights.release(size))
-
-    def must_move(self, plan: BlockPlan) -> bool:
-        return not self._weights or bool(self._weights.moves(plan))
+            released = self._weights.release(size, only_with_copies)
+            self.plan = replace(self.plan, streamed=self.plan.streamed | released, idle_bytes=0)
 
     def follow(self, plan: BlockPlan) -> None:
         """Reads the blocks whose home changes, and no others."""
+        if self._weights and plan.idle_bytes < self.plan.idle_bytes:
+            self._weights.shrink_caches(plan.idle_bytes)
         if not self._weights:
             sources = kernel_sources(OWN_OPS, self._stored_modes, self.quant, self.precision, self.device)
             sizes = self.footprint
@@ -233,18 +251,28 @@ class Transformer(torch.nn.Module):
         """Loads the weights through a reader that may serve other networks too. They are whole once it has ended."""
         if reason := why_unavailable(self.quant, self.device):
             raise InputError(reason)
-        self._weights = LoadedWeights(self.part, self.precision, self.quant, self.loras, reader)
+        self._weights = LoadedWeights(self.part, self.precision, self.quant, self.loras, self._copies, reader)
         self._rope = functools.lru_cache(maxsize=4)(self._weights.dit.rope)
         if control:
             self._weights.read_control(control, reader)
         self._weights.follow(plan, reader)
         self.plan = plan
 
+    def set_aside(self) -> None:
+        """Frees the device like `unload`, but keeps the blocks in pinned memory if there is room for them."""
+        copies = self._copies
+        if self._weights and self._weights.merger.holds(self.loras):
+            for block in self._weights.blocks:
+                block.save_copy()
+        self.unload()
+        self._copies = copies
+
     def unload(self) -> None:
         # A host may unload it in the middle of a step. That step then reads each block when it needs it.
         for block in self._weights.blocks if self._weights else ():
             block.release()
         self._weights = self._rope = None
+        self._copies = PinnedCopies()
         self._planned_tokens = 0
         self.plan = BlockPlan()
         self.graphs.clear()
@@ -255,7 +283,8 @@ class Transformer(torch.nn.Module):
         working: float = activation_bytes(self.config, padded(tokens), self.precision)
         if sizes.total + working > room:  # On a card this small, the caller's VAE needs room to be left for it.
             working = max(working, min(MAX_KEPT_FOR_DECODING, room / 4))
-        self.fit(room - working, max(working, room - sizes.total))
+        spare = max(working, room - sizes.total)
+        self.fit(room - working, spare, max(0, spare - CALLERS_SHARE * working) / 2)
         self._planned_tokens = tokens
 
     def _reload(self, device: torch.device, precision: Precision) -> None:

@@ -21,10 +21,8 @@ class Delta:
     gain: Tensor | None = None
     """The factors that scale the changed rows or columns to `magnitude`. `fitted_to` sets them."""
     strength: float = 1
-    share: float = 0
-    """The size of the change at strength 1, relative to the weight's. It is set once the weight has been read."""
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Delta":
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Delta":
         return replace(self, factors=tuple(factor.to(device, dtype) for factor in self.factors))
 
     def fitted_to(self, weight: Tensor) -> "Delta":

@@ -1,9 +1,12 @@
 """Reads a LoRA file into deltas. Every key is applied, or the file is refused."""
 
+import functools
 import hashlib
+import math
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +14,14 @@ import torch
 from torch import Tensor
 
 from zimage.checkpoint.containers.headers import read_header
-from zimage.checkpoint.containers.stored import BYTE_TYPES, FLOAT_TYPES, OpenFile
+from zimage.checkpoint.containers.stored import BYTE_TYPES, FLOAT_TYPES
 from zimage.checkpoint.lora import keys
 from zimage.checkpoint.lora.deltas import Delta
 from zimage.checkpoint.lora.keys import TargetRows
 from zimage.checkpoint.lora.scaling import Scaling
 from zimage.checkpoint.part import Part, describe_tensors
+from zimage.checkpoint.reader import Reader
 from zimage.errors import CheckpointError
-from zimage.files import file_hash
 
 READABLE = {**FLOAT_TYPES, **{name: dtype for name, dtype in BYTE_TYPES.items() if dtype.is_floating_point}}
 WHOLE_NUMBERS = {"I32": torch.int32, "I64": torch.int64}
@@ -27,9 +30,18 @@ WHOLE_NUMBERS = {"I32": torch.int32, "I64": torch.int64}
 @dataclass(frozen=True, eq=False)
 class Lora:
     name: str
-    sha256: str
     deltas: dict[str, list[Delta]]
     """The changes to each of the network's tensors, by its name."""
+    hashing: Future[str] | None = None
+    """Only a picture's record needs the hash, so it is made while the picture is drawn."""
+
+    @property
+    def sha256(self) -> str:
+        return self.hashing.result() if self.hashing else ""
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return sum(factor.nbytes for own in self.deltas.values() for delta in own for factor in delta.factors)
 
 
 def read_lora(path: Path, transformer: Part) -> Lora:
@@ -37,33 +49,59 @@ def read_lora(path: Path, transformer: Part) -> Lora:
     if not any(keys.parse(key) for key in header.tensors):
         some = f": it has {describe_tensors(list(header.tensors))}" if header.tensors else ""
         raise CheckpointError(f"{path} is not a LoRA{some}; give a whole model to `diffusion_model`")
-    tensors = {}
-    file = OpenFile(next(iter(header.tensors.values())).file)
     for key, stored in header.tensors.items():
         if stored.dtype not in READABLE | WHOLE_NUMBERS or not stored.count:
             raise CheckpointError(
                 f"{path}: {key} is {list(stored.shape)} {stored.dtype}; use a LoRA in BF16, F16 or F32"
             )
-        tensors[key] = file.values(stored).view((READABLE | WHOLE_NUMBERS)[stored.dtype]).view(stored.shape)
+    some_tensor = next(iter(header.tensors.values()))
+    size = some_tensor.file.size  # type: ignore[attr-defined]
+    content = torch.empty(size, dtype=torch.uint8, device="cpu")
+    with Reader(content.device) as reader:
+        reader.read([replace(some_tensor, dtype="U8", shape=(size,), start=0, end=size, packing=None)], content)
+    tensors = {}
+    for key, stored in header.tensors.items():
+        data, dtype = content[stored.start : stored.end], (READABLE | WHOLE_NUMBERS)[stored.dtype]
+        aligned = data.clone() if stored.start % dtype.itemsize else data
+        tensors[key] = aligned.view(dtype).view(stored.shape)
     try:
-        return Lora(path.name, file_hash(path), _deltas(tensors, Scaling.of_file(path, header.metadata), transformer))
+        deltas = _deltas(tensors, Scaling.of_file(path, header.metadata), transformer)
+        return Lora(path.name, deltas, _start_hashing([content]))
     except (CheckpointError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"{path}: {error}") from None
 
 
 def from_tensors(tensors: Mapping[str, Tensor], transformer: Part) -> Lora:
     own = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
-    digest = hashlib.sha256()
-    for tensor in own.values():
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return Lora("tensors", digest.hexdigest(), _deltas(own, Scaling(), transformer))
+    return Lora("tensors", _deltas(own, Scaling(), transformer), _start_hashing(own.values()))
+
+
+def _start_hashing(tensors: Iterable[Tensor]) -> Future[str]:
+    def sha256() -> str:
+        digest = hashlib.sha256()
+        for tensor in tensors:
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    thread = ThreadPoolExecutor(1, "zimage-hash")
+    hashing = thread.submit(sha256)
+    thread.shutdown(wait=False)
+    return hashing
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Any NaN or infinity reaches the sum, which is far quicker to find. Only an overflow needs the second look."""
+    values = tensor.float() if tensor.itemsize == 1 else tensor
+    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
 
 
 def _deltas(tensors: dict[str, Tensor], scaling: Scaling, transformer: Part) -> dict[str, list[Delta]]:
     known = keys.targets(transformer)
     parsed = {key: keys.parse(key) or ("", "") for key in tensors}
     zero_modules = {
-        module for key, (module, role) in parsed.items() if role in ("up", "down") and not tensors[key].float().any()
+        module
+        for key, (module, role) in parsed.items()
+        if role in ("up", "down") and f"{module}_weight" not in known and not tensors[key].float().any()
     }
     unplaced = []
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -81,7 +119,7 @@ def _deltas(tensors: dict[str, Tensor], scaling: Scaling, transformer: Part) -> 
                 unplaced.append(key)
         elif role in modules[name]:
             unplaced.append(key)
-        elif role != "alpha" and not tensor.float().isfinite().all():
+        elif role != "alpha" and not _is_finite(tensor):
             raise CheckpointError(f"{key} has NaN or infinite values; download it again")
         else:
             modules[name][role] = tensor

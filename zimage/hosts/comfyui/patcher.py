@@ -8,6 +8,7 @@ import comfy.model_patcher
 import comfy.patcher_extension as extension
 import torch
 
+from zimage.devices import GIB
 from zimage.hosts.comfyui import patches
 from zimage.hosts.comfyui.diffusion_model import DiffusionModel, transformer_of
 from zimage.hosts.guest import as_loras, tell_if_no_kernels
@@ -16,6 +17,8 @@ from zimage.request.model import ModelSpec
 
 # While the sampler has this patcher in the place of the stock one, it finds these of the stock one's on it.
 BORROWED = ("object_patches", "model_options", "wrappers", "callbacks", "attachments", "additional_models")
+# ComfyUI cannot ask for memory back in the middle of a sampling, so our caches leave this much free.
+KEPT_FOR_SAMPLING = 6 * GIB
 
 
 class Runner(torch.nn.Module):
@@ -71,6 +74,9 @@ class Patcher(comfy.model_patcher.ModelPatcher):
         for name in BORROWED:
             setattr(self, name, {"transformer_options": {}} if name == "model_options" else {})
 
+    def model_size(self) -> int:
+        return self.transformer.footprint.total + self.transformer.cached_bytes
+
     def loaded_size(self) -> int:
         return self.transformer.resident_bytes
 
@@ -79,8 +85,8 @@ class Patcher(comfy.model_patcher.ModelPatcher):
         before = self.loaded_size()
         self.patch_model(load_weights=False)
         self.transformer.use_loras(self.loras)
-        spare = memory.get_free_memory(device_to) + before - self.model_size()
-        self.transformer.fit(before + extra_memory, spare)
+        spare = memory.get_free_memory(device_to) + self.loaded_size() - self.transformer.footprint.total
+        self.transformer.fit(before + extra_memory, spare, max(0, spare - KEPT_FOR_SAMPLING))
         self.model.device = device_to
         return self.loaded_size() - before
 
@@ -91,7 +97,7 @@ class Patcher(comfy.model_patcher.ModelPatcher):
 
     def detach(self, unpatch_all: bool = True) -> Any:
         if unpatch_all:
-            self.transformer.unload()
+            self.transformer.set_aside()
         return super().detach(unpatch_all)
 
 
