@@ -11,10 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from zimage.engine.frames import Inputs
-from zimage.engine.pixels import Picture, middle_of, to_pil, to_tensor
+from zimage.engine.pixels import Picture, from_bytes, middle_of, size_of, to_bytes, to_pil, to_tensor
+from zimage.engine.resizing import BYTES_PER_PIXEL, lanczos
 from zimage.engine.runner import ModelRunner
 from zimage.model.positions import patchify
-from zimage.pictures.fitting import Box, fitted, resized
+from zimage.pictures.fitting import Box, fitted, has_shape, resized
 from zimage.pictures.masks import covering, filled
 from zimage.request.resolved import Pass
 from zimage.sampling.noise import add_noise, draw_noise, varied
@@ -37,8 +38,17 @@ class Edit:
     """For a pass with no pictures, each method leaves things as they are."""
 
     def __init__(
-        self, runner: ModelRunner, this: Pass, inputs: Inputs, noise: StartNoise, seed: int, background: Executor
+        self,
+        runner: ModelRunner,
+        this: Pass,
+        inputs: Inputs,
+        earlier: Picture | None,
+        noise: StartNoise,
+        seed: int,
+        background: Executor,
     ) -> None:
+        """`earlier` is the picture of the pass before this one, which takes the photo's place."""
+        self.earlier = earlier
         self.runner, self.this, self.background = runner, this, background
         self.photo, self.mask, self.control_image = inputs
         self.noise, self.posterior_noise = noise
@@ -63,7 +73,7 @@ class Edit:
         if not (self.this.control_strength and checkpoint.control):
             return None
         if self.control_image:
-            channels = [encode(to_tensor(self._fitted(self.control_image)))]
+            channels = [encode(self._as_tensor(self.control_image))]
         else:
             channels = [torch.zeros_like(self.noise)]
         if self.photo and self.this.control_inpaints:
@@ -74,6 +84,8 @@ class Edit:
         return F.pad(latent, (0, 0, 0, 0, 0, checkpoint.control.config.channels - len(latent)))
 
     def unchanged_photo(self) -> Picture:
+        if self.earlier is not None:
+            return middle_of(self._resized(self.earlier), self.this.crop)
         assert self.photo
         return self.photo.copy() if self.mask else middle_of(self._fitted(self.photo), self.this.crop)
 
@@ -89,11 +101,19 @@ class Edit:
             return middle_of(drawn, self.this.crop)
         if self.this.size == self.photo.size:
             weight = self._paste_weight.to(drawn.device)[..., None]
-            return torch.lerp(to_tensor(self.photo).to(drawn.device), drawn, weight)
+            return torch.lerp(to_tensor(self.photo, drawn.device), drawn, weight)
         # A photo may have 50 megapixels, so at its own size the work is done in bytes.
         pasted, box, alpha = self._canvas
-        pasted.paste(resized(to_pil(drawn), self.photo.size, box=box), box, alpha)
+        pasted.paste(self._at_photos_size(drawn, box), box, alpha)
         return pasted
+
+    def _at_photos_size(self, drawn: Tensor, box: Box) -> Image.Image:
+        assert self.photo
+        if not self._may_resize_on_gpu(drawn, self.photo.size):
+            return resized(to_pil(drawn), self.photo.size, box=box)
+        left, top, right, bottom = box
+        pixels = lanczos(to_bytes(drawn, self.runner.device), self.photo.size)
+        return Image.fromarray(pixels[top:bottom, left:right].cpu().numpy())
 
     @functools.cached_property
     def _paste_weight(self) -> Tensor:
@@ -116,14 +136,34 @@ class Edit:
     def _fitted(self, picture: Image.Image) -> Image.Image:
         return fitted(picture, self.this.size, self.this.stretches)
 
+    def _as_tensor(self, photo: Image.Image) -> Tensor:
+        """Returns `_fitted` from 0 to 1."""
+        is_cropped = not (self.this.stretches or has_shape(photo, self.this.size))
+        return to_tensor(self._resized(self._fitted(photo) if is_cropped else photo))
+
+    def _resized(self, picture: Picture) -> Picture:
+        if self._may_resize_on_gpu(picture, self.this.size):
+            return from_bytes(lanczos(to_bytes(picture, self.runner.device), self.this.size))
+        return resized(to_pil(picture), self.this.size)
+
+    def _may_resize_on_gpu(self, picture: Picture, size: tuple[int, int]) -> bool:
+        """The VAE then runs beside the result, so that may take only a small share of the memory."""
+        pixels = math.prod(map(max, size_of(picture), size))
+        return self.runner.device.type == "cuda" and BYTES_PER_PIXEL * pixels < self.runner.plan.spare_bytes / 4
+
     @functools.cached_property
     def _clean(self) -> Tensor | None:
-        if self.photo is None or (self.posterior_noise is None and not self.this.from_mean):
+        if self.posterior_noise is None and not self.this.from_mean:
             return None
-        photo = self._fitted(self.photo)
-        if self.this.fills_mask:
-            photo = filled(photo, to_pil(self._mask))
-        return self.runner.autoencoder.encode(to_tensor(photo), self.posterior_noise)
+        if self.earlier is not None:
+            picture = to_tensor(self._resized(self.earlier))
+        elif self.photo is None:
+            return None
+        elif self.this.fills_mask:
+            picture = to_tensor(filled(self._fitted(self.photo), to_pil(self._mask)))
+        else:
+            picture = self._as_tensor(self.photo)
+        return self.runner.autoencoder.encode(picture, self.posterior_noise)
 
     @functools.cached_property
     def _mask(self) -> Tensor:

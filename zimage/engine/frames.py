@@ -1,6 +1,7 @@
 """What the passes work on. Outpainting is a masked edit of a larger canvas, and only-masked one of a part."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 from PIL import Image
@@ -22,7 +23,7 @@ class Frame(NamedTuple):
     """It turns the last pass's picture into the one that was asked for."""
 
 
-def frame_of(request: Resolved) -> Frame:
+def frame_of(request: Resolved, background: Executor) -> Frame:
     inputs = Inputs(
         *(each.image if each else None for each in (request.init_image, request.mask, request.control_image))
     )
@@ -34,8 +35,10 @@ def frame_of(request: Resolved) -> Frame:
     if not (photo and box):
         return Frame(inputs)
 
+    copying = background.submit(photo.copy)
+
     def paste_back(part: Picture) -> Picture:
-        whole = photo.copy()
+        whole = copying.result()
         whole.paste(to_pil(part), box)
         return whole
 

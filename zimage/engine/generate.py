@@ -7,30 +7,28 @@ from zimage.engine.editing import Edit, draw_start_noise
 from zimage.engine.frames import frame_of
 from zimage.engine.generated import Generated
 from zimage.engine.observers import Observer
-from zimage.engine.pixels import to_pil
 from zimage.engine.runner import ModelRunner
 from zimage.engine.sample import Overrides, sample
-from zimage.pictures.fitting import resized
 from zimage.request.resolved import Resolved
 from zimage.sampling.noise import seeded
 
 
 def generate(runner: ModelRunner, request: Resolved, observer: Observer, overrides: Overrides) -> Generated:
-    inputs, finish = frame_of(request)
     noise = overrides.noise
     if noise is None:
         overrides = replace(overrides, generator=seeded(request.seed))
     picture = None
-    with ThreadPoolExecutor(1) as background:
+    with ThreadPoolExecutor(2) as background:
+        inputs, finish = frame_of(request, background)
         for image in request.images.values():
             background.submit(image.compute_hash)
         for this in request.passes:
             if picture is not None:
-                inputs, noise = inputs._replace(photo=resized(to_pil(picture), this.size)), None
+                noise = None
             if this.seed is not None:
                 overrides = replace(overrides, generator=seeded(this.seed))
             noise = noise or draw_start_noise(runner, this, overrides.generator)
-            edit = Edit(runner, this, inputs, noise, request.seed, background)
+            edit = Edit(runner, this, inputs, picture, noise, request.seed, background)
             is_last = this is request.passes[-1]
             if this.steps or (is_last and not overrides.decode):
                 latent = sample(runner, this, request.prompt, edit, observer, overrides)
@@ -41,5 +39,5 @@ def generate(runner: ModelRunner, request: Resolved, observer: Observer, overrid
                 picture = edit.unchanged_photo()
             if this.steps and observer.wants_to_stop():
                 break
-    assert picture is not None
-    return Generated(request, picture=finish(picture))
+        assert picture is not None
+        return Generated(request, picture=finish(picture))

@@ -8,23 +8,38 @@ from PIL import Image
 from torch import Tensor
 
 from zimage.errors import NotFiniteError
+from zimage.formats.numbers import exact_quotient
 
 # A picture stays as its last stage left it, on the device or as bytes, since a large one is slow to convert.
 Picture = Tensor | Image.Image
 
 
-def to_tensor(picture: Picture) -> Tensor:
-    """Returns [height, width, 3], or [height, width] for a grey picture, from 0 to 1."""
+def to_tensor(picture: Picture, device: torch.device | None = None) -> Tensor:
+    """Returns [height, width, 3], or [height, width] for a grey picture, from 0 to 1. Only bytes cross to a device."""
     if isinstance(picture, Tensor):
         return picture
-    return torch.from_numpy(np.asarray(picture, np.float32) / 255)
+    return from_bytes(to_bytes(picture, device or torch.device("cpu")))
 
 
 def to_pil(picture: Picture) -> Image.Image:
     """A tensor is rounded on its device, so only bytes cross to the host."""
     if isinstance(picture, Image.Image):
         return picture
-    return Image.fromarray(picture.mul(255).round_().to(torch.uint8).cpu().numpy())
+    return Image.fromarray(to_bytes(picture, torch.device("cpu")).numpy())
+
+
+def to_bytes(picture: Picture, device: torch.device) -> Tensor:
+    if isinstance(picture, Image.Image):
+        return torch.from_numpy(np.array(picture)).to(device)
+    return picture.mul(255).round_().to(torch.uint8).to(device)
+
+
+def from_bytes(pixels: Tensor) -> Tensor:
+    return exact_quotient(pixels.float(), 255)
+
+
+def size_of(picture: Picture) -> tuple[int, int]:
+    return picture.size if isinstance(picture, Image.Image) else (picture.shape[1], picture.shape[0])
 
 
 def is_finite(x: Tensor) -> bool:
@@ -43,7 +58,7 @@ def require_finite(x: Tensor, stage: str, dtype: torch.dtype) -> Tensor:
 
 
 def middle_of(picture: Picture, size: tuple[int, int]) -> Picture:
-    width, height = picture.size if isinstance(picture, Image.Image) else (picture.shape[1], picture.shape[0])
+    width, height = size_of(picture)
     if (width, height) == size:
         return picture
     left, top = (width - size[0]) // 2, (height - size[1]) // 2
