@@ -6,6 +6,7 @@ from pathlib import Path
 
 from engine import ROUNDS, full_size, protocol, seconds
 from floor import Floor
+from startup import SINGLE_FILES
 
 from zimage.bench import timing
 from zimage.checkpoint.checkpoint import open_transformer, random_checkpoint
@@ -26,6 +27,14 @@ def _from_file(path: Path, quant: str | None = None) -> Engine:
     engine = Engine(checkpoint, ModelSpec(dtype="bfloat16", quant=quant))
     engine.load()
     return engine
+
+
+def from_single_files(folder: Path, transformer: str | None = None, quant: str | None = None) -> Engine:
+    """With `quant`, attention is in INT8 too."""
+    files = {flag.removeprefix("--").replace("-", "_"): folder / name for flag, name in SINGLE_FILES.items()}
+    if transformer:
+        files["diffusion_model"] = folder / transformer
+    return Engine.open(ModelSpec(model=str(folder / "hub"), quant=quant, attention=quant and "int8", **files))
 
 
 def measure_eight_bits(_: object) -> dict:

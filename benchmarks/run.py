@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import attention
 import engine
 import hosts
+import large_pictures
 import live
 import loras
 import older_cards
@@ -48,12 +49,14 @@ SECTIONS = {
     "files": quantized.measure_files,
     "small_cards": small_cards.measure,
     "loras": loras.measure,
+    "large_pictures": large_pictures.measure,
     "throughput": throughput.measure,
     "live": live.measure,
     "peers": peers.measure,
     "hosts": hosts.measure,
     "pictures": pictures.measure,
 }
+NEED_FILES = {"startup", "files", "small_cards", "loras", "large_pictures", "peers", "hosts"}
 
 
 def main() -> None:
@@ -63,7 +66,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--resume", action="store_true", help="add these sections to the output's")
     args = parser.parse_args()
-    if args.folder is None and set(args.only) & {"startup", "files", "small_cards", "loras", "peers", "hosts"}:
+    if args.folder is None and set(args.only) & NEED_FILES:
         parser.error("these sections need the folder that scripts/random_checkpoint.py wrote")
 
     results = {
