@@ -64,7 +64,7 @@ def test_a_row_that_moves_keeps_the_seed_that_drew_it(zimage, photos, flags):
         (["-i", "photos/older"], "has no PNG"),
         (["--prompts", "a.txt"], "neither --prompts nor --from"),
         (["-p", "another"], "takes one --prompt"),
-        ([], f"{Path('photos/torn.png')}: "),
+        ([], f"error: {Path('photos/torn.png')} is not"),
     ],
 )
 def test_a_folder_that_cannot_be_edited(zimage, photos, flags, message):

@@ -34,13 +34,15 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def saved(rows, name="a.xlsx", delimiter=",", formats=None):
+def saved(rows, name="a.xlsx", delimiter=",", formats=None, merged=()):
     if name.endswith(".xlsx"):
         book = openpyxl.Workbook()
         for row in rows:
             book.active.append(row)
         for cell, number_format in (formats or {}).items():
             book.active[cell].number_format = number_format
+        for cells in merged:
+            book.active.merge_cells(cells)
         book.create_sheet("Hidden", 0).sheet_state = "hidden"
         book.active = book.create_sheet("Prices")
         book.save(name)
@@ -168,6 +170,50 @@ def test_a_formula_gives_its_result_and_is_refused_without_one():
         read(path)
     rewritten(path, lambda xml: xml.replace(b"<v />", b"<v>64</v>").replace(b"<v></v>", b"<v>64</v>"))
     assert read(path)[0].request.width == 64
+
+
+def test_a_total_that_was_never_calculated_is_left_out():
+    assert len(read(saved([HEADER, *PRODUCTS, ["Total", None, None, "=SUM(D2:D3)"]]), TEMPLATE)) == 2
+
+
+def test_a_merged_cell_counts_in_each_of_its_rows():
+    table = [
+        ["Spring"],
+        ["prompt", "Sizes", None, "steps"],
+        [None, "cm", "in"],
+        ["a", 5, 2, 4],
+        ["b"],
+        [],
+        ["c"],
+        ["d"],
+    ]
+    rows = read(saved(table, merged=["A1:D1", "A2:A3", "B2:C2", "D2:D3", "D4:D7"]))
+    assert [(row.request.prompt, row.request.steps) for row in rows] == [("a", 4), ("b", 4), ("c", 4), ("d", None)]
+
+
+def test_merged_cells_count_towards_a_workbooks_limits(monkeypatch):
+    monkeypatch.setattr(workbook, "MAX_CHARACTERS", 1000)
+    with pytest.raises(InputError, match="1,000 characters"):
+        read(saved([["prompt", "note"], ["a", "x" * 400], *[["b"]] * 5], merged=["B2:B7"]))
+
+
+def test_the_header_of_a_second_file_that_was_joined_on_is_not_drawn(capsys):
+    Path("both.csv").write_bytes(2 * saved([["prompt", "SKU"], ["a cat", "1"]], "a.csv").read_bytes())
+    assert [row.request.prompt for row in read(Path("both.csv"))] == ["a cat", "a cat"]
+    assert "line 3 repeats the header" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["Size", "Aspect ratio", "Weight", "Images", "Model"])
+def test_a_carried_column_that_could_be_taken_for_a_setting_is_named(name, capsys):
+    assert read(saved([["prompt", name], ["a", 512]]))[0].others == {name: "512"}
+    assert f"Only carried into the manifest: {name}." in capsys.readouterr().err
+
+
+def test_a_negative_prompt_is_no_template(zimage):
+    flags = ["--prompts", saved([HEADER, *PRODUCTS]), "-p", TEMPLATE, "--dry-run"]
+    run = zimage("generate", *flags, "-n", "not {Shape}")
+    assert (run.code, "--column negative_prompt=NAME" in run.err) == (2, True)
+    assert "negative_prompt circle" in zimage("generate", *flags, "--column", "negative_prompt=Shape").out
 
 
 def test_a_wrong_size_in_a_workbook_cuts_nothing():

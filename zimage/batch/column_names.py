@@ -62,7 +62,7 @@ def nearest_column(name: str) -> str | None:
 
 
 def resembles_a_setting(name: str) -> bool:
-    return plain(name) in ModelSpec.settings() or bool(column_named(name) or nearest_column(name))
+    return plain(name) in (*ModelSpec.settings(), *SIZE_NAMES) or bool(column_named(name) or nearest_column(name))
 
 
 def check_own_name(name: str) -> None:

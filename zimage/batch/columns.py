@@ -64,8 +64,9 @@ def _choice(typed: str) -> tuple[str, str]:
     if column == "prompt":
         raise InputError('a template makes a column the prompt; in the place of --column, give -p "{NAME}"')
     if column is None:
-        example = column_names.nearest_column(setting) or "filename"
-        raise InputError(f"--column {shown(typed)} does not start with a setting; try {example}=NAME")
+        near = column_names.nearest_column(setting)
+        way_out = f"try {near}=NAME" if near else "write SETTING=NAME, such as filename=SKU or width=Pixels"
+        raise InputError(f"--column {shown(typed)} does not start with a setting; {way_out}")
     return column, name.strip() or setting
 
 

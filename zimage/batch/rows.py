@@ -56,7 +56,8 @@ def by_line(
         try:
             results.append((line, check(row)))
         except InputError as error:
-            faults.append(f"{place(source, line)}: {Dialect.COLUMNS.respell(str(error))}")
+            where, fault = place(source, line), Dialect.COLUMNS.respell(str(error))
+            faults.append(fault if fault.startswith(where) else f"{where}: {fault}")
         if len(faults) > FAULTS_SHOWN:
             faults[-1] = "and more"
             break

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from zimage.batch.column_names import plain
-from zimage.batch.columns import Cells, RowReader
+from zimage.batch.columns import NOT_CALCULATED, Cells, RowReader
 from zimage.batch.rows import Rows, by_line, place
 from zimage.errors import InputError
 from zimage.notices import tell
@@ -19,7 +19,7 @@ from zimage.request.kinds import shown
 HEADER_ROWS = 50
 NAMES_SHOWN = 20
 TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
-AMOUNT = re.compile(r"[\d\s.,'%$€£¥+-]+")
+AMOUNT = re.compile(rf"[\d\s.,'%$€£¥+-]+|{NOT_CALCULATED}")
 # A table that is copied from a chat or a web page often ends with this line.
 END_OF_CODE = "```"
 TableRow = tuple[int, list[str]]
@@ -99,6 +99,8 @@ def _read(path: Path, header: TableRow, rows: Iterable[TableRow], reader: RowRea
             )
         return [(names.get(index) or f"column {index + 1}", cell) for index, cell in filled]
 
+    if len(names) > 1:
+        rows = _without_header(path, rows, header, reader.layout.needed_names)
     return by_line(path, _without_total(path, rows), lambda cells: reader(named(cells)))
 
 
@@ -121,6 +123,17 @@ def _names(header: TableRow, reader: RowReader, is_workbook: bool) -> dict[int, 
         if not reader.columns_of(name) and seen[name] > 1:
             names[index] = f"{name} ({seen[name]})"
     return names
+
+
+def _without_header(path: Path, rows: Iterable[TableRow], header: TableRow, needed: list[str]) -> Iterator[TableRow]:
+    """A header comes again on each printed page, in files that were joined, and where it is two rows tall."""
+    wanted = set(map(plain, needed))
+    places = {index: plain(name) for index, name in enumerate(header[1]) if plain(name) in wanted}
+    for line, cells in rows:
+        if all(index < len(cells) and plain(cells[index].lstrip("\ufeff")) == name for index, name in places.items()):
+            tell(f"{place(path, line)} repeats the header, so it is left out")
+        else:
+            yield line, cells
 
 
 def _without_total(path: Path, rows: Iterable[TableRow]) -> Iterator[TableRow]:

@@ -5,11 +5,13 @@ import io
 import re
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import openpyxl
+from openpyxl.utils import column_index_from_string
 from openpyxl.utils.escape import unescape
 
 from zimage.batch.columns import NOT_CALCULATED
@@ -23,6 +25,7 @@ MAX_CELLS = 5_000_000
 MAX_CHARACTERS = 64_000_000
 # A number format such as 0000, 0.00 or 0%.
 PLAIN_FORMAT = re.compile(r"(?P<whole>0{1,30})(?:\.(?P<decimals>0{1,30}))?(?P<percent>%?)")
+MERGED_RANGE = re.compile(rb"""<(?:\w{1,9}:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})""")
 
 
 def workbook_rows(path: Path, data: bytes) -> Iterator[TableRow]:
@@ -52,7 +55,9 @@ def _unpacked(path: Path, data: bytes) -> bytes:
 
 def _rows(path: Path, data: bytes) -> Iterator[TableRow]:
     # openpyxl gives either the results or the formulas, and only both show that a result is missing.
-    rows = zip(_first_sheet(data, results=True), _first_sheet(data, results=False), strict=True)
+    sheet = _first_sheet(data, results=True)
+    rows = zip(sheet.iter_rows(), _first_sheet(data, results=False).iter_rows(), strict=True)
+    merged = MergedCells(sheet)
     count = characters = 0
     for number, (results, formulas) in enumerate(rows, 1):
         if (count := count + len(results) + 1) > MAX_CELLS:
@@ -62,15 +67,44 @@ def _rows(path: Path, data: bytes) -> Iterator[TableRow]:
             raise InputError(f"{path} has more than {MAX_CHARACTERS:,} characters; split it")
         cells = list(map(_text, results, formulas))
         if any(map(str.strip, cells)):
+            repeated = merged.fill(number, cells)
+            count += len(cells) - len(results) + len(repeated)
+            characters += sum(map(len, repeated))
             yield number, cells
 
 
-def _first_sheet(data: bytes, results: bool) -> Iterator[Any]:
+class MergedCells:
+    """A cell that is merged over several rows is saved only in the first, but a reader sees it in each."""
+
+    def __init__(self, sheet: Any) -> None:
+        self.starts: dict[int, dict[int, int]] = defaultdict(dict)
+        """For each first row and column, the last row."""
+        # openpyxl itself lists merged cells only if it holds the whole sheet in memory.
+        with sheet._get_source() as source:  # noqa: SLF001
+            for column, first, last in MERGED_RANGE.findall(source.read()):
+                self.starts[int(first)][column_index_from_string(column.decode()) - 1] = int(last)
+        self.reaching_down: dict[int, tuple[int, str]] = {}
+        """For each column, the last row and the text."""
+
+    def fill(self, row: int, cells: list[str]) -> list[str]:
+        """Puts the texts from above into a row's cells, and returns them. The rows must come in order."""
+        self.reaching_down = {column: each for column, each in self.reaching_down.items() if each[0] >= row}
+        repeated = [text for _, text in self.reaching_down.values()]
+        for column, (_, text) in self.reaching_down.items():
+            cells += [""] * (column + 1 - len(cells))
+            cells[column] = text
+        for column, last_row in self.starts.get(row, {}).items():
+            if column < len(cells):
+                self.reaching_down[column] = last_row, cells[column]
+        return repeated
+
+
+def _first_sheet(data: bytes, results: bool) -> Any:
     book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=results, keep_links=False)
     for sheet in book.worksheets:
         if sheet.sheet_state == "visible":
             sheet.reset_dimensions()  # Some programs write a wrong size, which would cut the sheet short.
-            return sheet.iter_rows()
+            return sheet
     raise ValueError("it shows no sheet")
 
 

@@ -27,6 +27,11 @@ def photo_rows(order: Order, folder: Path) -> Rows:
 
 def file_rows(order: Order, file: Path, prompt: str | None, columns: Sequence[str]) -> Rows:
     template = None if prompt is None else Template(prompt, has_wildcards=bool(order.wildcards))
+    if template and (names := Template(order.request.negative_prompt or "").names):
+        raise InputError(
+            f"only --prompt is a template, so {{{names[0]}}} in --negative-prompt would be drawn as words; "
+            "to take the negative prompt from a column, give --column negative_prompt=NAME"
+        )
     layout = Layout.parse(template, columns, hides_prompt=not order.metadata)
     return read_prompts(file, decode_images(order.request), layout)
 
