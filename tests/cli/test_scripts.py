@@ -93,11 +93,13 @@ def test_a_failure_has_its_status_and_is_not_hidden_by_quiet(shell, flags, surro
     assert re.fullmatch(f"error: .*{message}.*\n", run.err)
 
 
-def test_a_closed_stdout_stops_no_picture(zimage, monkeypatch):
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_closed_stream_stops_no_picture(zimage, monkeypatch, stream):
     with monkeypatch.context() as patch:
-        patch.setattr(sys, "stdout", None)
+        patch.setattr(sys, stream, None)
         run = zimage(*QUICK, "-p", "a")
     assert (run.code, run.files) == (0, ["zimage-1.png"])
+    assert run.out == ("zimage-1.png\n" if stream == "stderr" else "")
 
 
 def test_bars_need_a_terminal_and_quiet_hides_all_but_the_results(shell):

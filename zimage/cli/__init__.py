@@ -13,8 +13,9 @@ OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-comple
 
 
 def main() -> None:
-    if sys.stdout is None:  # The shell has closed it.
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115, PTH123
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # The shell has closed it.
+            setattr(sys, stream, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115, PTH123
     # Windows would give a pipe its ANSI code page, which lacks most names.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
