@@ -44,7 +44,7 @@ def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torc
 
     The products are taken in `dtype`, if that is narrower than the inputs and the device is no slower in it.
     """
-    if not q.ndim == k.ndim == v.ndim == 3:
+    if not q.ndim == k.ndim == v.ndim == 3 or q.shape[2] != k.shape[2] or k.shape[:2] != v.shape[:2]:
         raise InputError(
             f"q, k and v must be [tokens, heads, dim], not {[list(x.shape) for x in (q, k, v)]}; from "
             "[batch, heads, tokens, dim], give each x[index].transpose(0, 1) in turn"
