@@ -45,6 +45,10 @@ def test_a_row_beats_a_flag_which_beats_a_variable_which_beats_the_file(plan, co
         ("hires = 2\nsteps = 3", ["--hires-steps", 3], {"hires", "hires_steps", "steps"}),
         ("steps = 3\nscheduler = 'beta'", ["--sigmas", "1,0.5"], {"sigmas"}),
         ("sigmas = [1, 0.5]", [], {"sigmas"}),
+        ("aspect = '16:9'", [], {"aspect"}),
+        ("aspect = '16:9'", ["--without", "aspect"], {}),
+        ("aspect = '16:9'", ["-W", 32, "-H", 32], {"width", "height"}),
+        ("aspect = '16:9'", ["-i", "a.png", "--mask", "a.png"], {"init_image", "mask"}),
         ("sigmas = [1, 0.5]", ["--sweep", "steps=2"], {"steps"}),
         ("width = 64\nprogressive = true\nstrength = 0.5", ["-i", "a.png"], {"init_image", "strength"}),
         ("hires = 2\ncontrol_strength = 1", ["-i", "a.png", "--mask", "a.png"], {"init_image", "mask"}),
@@ -54,6 +58,14 @@ def test_a_default_is_used_only_where_it_fits(plan, config, text, flags, expecte
     tiny.box_mask((32, 32), (0, 0, 9, 9)).save("a.png")
     config.write_text(text)
     assert plan("-p", "a", *flags)[0]["settings"].keys() == set(expected)
+
+
+def test_a_default_aspect_shapes_new_pictures_and_not_photos(zimage, config):
+    tiny.box_mask((32, 48), (0, 0, 9, 9)).save("a.png")
+    Path("a.csv").write_text("prompt,width,image,filename\na,64,,new\na,32,a.png,edit")
+    config.write_text("aspect = '2:1'")
+    assert zimage(*QUICK, "--prompts", "a.csv", "-o", "out").code == 0
+    assert [peek_any_record(Path(f"out/{name}.png"))["height"] for name in ("new", "edit")] == [32, 48]
 
 
 def test_defaults_neither_nag_nor_change_a_picture_that_is_drawn_again(zimage, config):
@@ -70,10 +82,11 @@ def test_defaults_neither_nag_nor_change_a_picture_that_is_drawn_again(zimage, c
     ("text", "variables", "status", "message"),
     [
         ("samplr = 'euler'", {}, 2, "'samplr', which is no default; the nearest is sampler"),
-        ("guidance_scale = 1", {}, 2, "the nearest is cfg_scale"),
+        ("guidance_scale = 1", {}, 2, "the nearest is cfg_scale (where 1 is off)"),
         ("prompt = 'a'", {}, 2, "'prompt', which is no default"),
         ("[serve]\nport = 1", {}, 2, "the section 'serve'"),
         ("steps = [1]", {}, 2, "a list"),
+        ("", {"ZIMAGE_ASPECT": "wide"}, 2, "aspect in ZIMAGE_ASPECT 'wide' is not a shape"),
         ("steps = 0", {}, 2, "config.toml 0 is not from 1"),
         ("", {"ZIMAGE_SAMPLER": "eular"}, 2, "sampler in ZIMAGE_SAMPLER 'eular'"),
         ("", {"ZIMAGE_STPES": "2"}, 2, "very like ZIMAGE_STEPS"),

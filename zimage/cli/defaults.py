@@ -27,7 +27,8 @@ SERVER_FLAGS = (
     *("host", "port", "api_key", "queue", "lora_dir", "gallery", "allow_origin", "log_level"),
     *("no_metadata", "replicas", "ray_address"),
 )
-NAMES = (*ModelSpec.settings(), *PICTURE_FLAGS, *SERVER_FLAGS, "keep_warm", "format", "lora_model_dir", "wildcards")
+GENERATE_FLAGS = ("aspect", "keep_warm", "format", "lora_model_dir", "wildcards")
+NAMES = (*ModelSpec.settings(), *PICTURE_FLAGS, *SERVER_FLAGS, *GENERATE_FLAGS)
 FOLDERS = ("lora_dir", "gallery", "lora_model_dir", "wildcards")
 REPEATED = ("lora", "allow_origin")
 LISTS = (*REPEATED, *(flag for flag, each in PICTURE_FLAGS.items() if isinstance(each.kind, Sigmas | Margins)))
@@ -68,15 +69,22 @@ def flag_or_default(name: str, typed: Any, kind: Kind) -> Any:
 
 
 def picture_defaults(without: Collection[str]) -> dict[str, Any]:
-    """Returns the defaults of a picture's settings, by the settings' names. `without` names flags to leave out."""
-    defaults = {flag: default for flag, default in read_defaults().items() if flag in PICTURE_FLAGS}
+    """Returns the defaults of a picture's settings by their names, and any "aspect". `without` leaves flags out."""
+    defaults = {flag: default for flag, default in read_defaults().items() if flag in (*PICTURE_FLAGS, "aspect")}
     dropped = {_plain(name.removeprefix("--")) for name in without}
     if unknown := dropped - defaults.keys():
         raise InputError(f"--without {shown(min(unknown))} drops a default, or a setting of --from, and it is neither")
     values = {}
     for flag, default in defaults.items():
-        if flag not in dropped:
-            spelling = replace(PICTURE_FLAGS[flag].as_field, name=f"{flag} in {default.origin}")
+        if flag in dropped:
+            continue
+        name = f"{flag} in {default.origin}"
+        if flag == "aspect":
+            from zimage.request.aspect import Aspect
+
+            values[flag] = Aspect.parse(name, default.typed, is_default=True)
+        else:
+            spelling = replace(PICTURE_FLAGS[flag].as_field, name=name)
             values[spelling.setting.name] = spelling.parse(default.parts if flag in REPEATED else default.typed)
     return values
 
@@ -130,6 +138,11 @@ def _nearest(name: str) -> str | None:
     return next(iter(difflib.get_close_matches(name[:100], NAMES, 1, 0.8)), None)
 
 
+def _caution(nearest: str) -> str:
+    """diffusers' guidance_scale is the same setting, but counts from 0."""
+    return " (where 1 is off)" if nearest == "cfg_scale" else ""
+
+
 def _from_variables() -> dict[str, Default]:
     found = {}
     for variable, typed in sorted(os.environ.items()):
@@ -138,7 +151,9 @@ def _from_variables() -> dict[str, Default]:
         if (name := _plain(variable.removeprefix("ZIMAGE_"))) in NAMES:
             found[name] = Default(typed, variable)
         elif near := _nearest(name):
-            raise InputError(f"{variable} is no default, but is very like ZIMAGE_{near.upper()}; rename or unset it")
+            raise InputError(
+                f"{variable} is no default, but is very like ZIMAGE_{near.upper()}{_caution(near)}; rename or unset it"
+            )
         else:  # A user's own script may have a use for it.
             tell_once(f"The variable {variable} means nothing to zimage.")
     return found
@@ -151,7 +166,8 @@ def _from_file(path: Path) -> dict[str, Default]:
         if isinstance(value, dict):
             raise InputError(f"{path} has the section {shown(key)}; remove its heading, and write only NAME = VALUE")
         if name not in NAMES:
-            way_out = f"the nearest is {near}" if (near := _nearest(name)) else "docs/command-line.md lists them"
+            near = _nearest(name)
+            way_out = f"the nearest is {near}{_caution(near)}" if near else "docs/command-line.md lists them"
             raise InputError(f"{path} sets {shown(key)}, which is no default; {way_out}")
         if isinstance(value, list) and name not in LISTS:
             raise InputError(f"{path} gives {shown(key)} a list; give it one value")

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 from zimage.cli.runs import Planned, described
 from zimage.cli.terminal import print_json, print_lines
+from zimage.request.aspect import Aspect
 from zimage.request.dialects import SETTINGS
 
 
-def print_plan(pictures: Iterable[Planned], aspect: object, as_json: bool) -> None:
+def print_plan(pictures: Iterable[Planned], aspect: Aspect | None, as_json: bool) -> None:
     for request, file, columns in pictures:
         details = described(request, columns)
-        if aspect and not (request.width and request.height):  # The size is known only once the model is.
+        if aspect and aspect.applies_to(request):  # The size is known only once the model is.
             details["settings"]["aspect"] = str(aspect)
         if as_json:
             print_json({"file": file and str(file)} | details)

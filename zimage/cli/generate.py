@@ -194,6 +194,7 @@ def generate(
     flags = Flags(request, spec, loras, without or [], varied)
     recorded: Record = {}
     defaults: dict[str, Any] = {}
+    default_aspect = None
     if origin:
         flags = replace(flags, spec=replace(spec, models_dir=models_folder(spec)))
         request, spec, recorded = from_picture(home_expanded(origin), flags)
@@ -201,6 +202,7 @@ def generate(
             request = replace(request, width=flags.request.width, height=flags.request.height)
     else:
         defaults = picture_defaults(without or [])
+        default_aspect = defaults.pop("aspect", None)
         if aspect:
             defaults = {name: value for name, value in defaults.items() if name not in ("width", "height")}
         default_seed = defaults.pop("seed", None)
@@ -218,7 +220,7 @@ def generate(
         defaults=defaults,
         loras=loras,
         wildcards=None if wildcards is None else _wildcards(wildcards, loras),
-        aspect=None if aspect is None else _aspect(aspect),
+        aspect=default_aspect if aspect is None else _aspect(aspect),
         count=count,
         output=output,
         suffix=suffix,

@@ -47,7 +47,7 @@ class Order:
     def completed(self, request: Request) -> Request:
         """Gives a request its defaults, and its LoRAs' files. With wildcards, the files wait for what they pick."""
         request = request.with_defaults(self.defaults)
-        if self.aspect and request.repaints:
+        if self.aspect and not self.aspect.is_default and request.repaints:
             raise InputError("a masked edit keeps the photo's shape, so it cannot take --aspect; leave one out")
         return request if self.wildcards else with_lora_files(request, self.loras)
 

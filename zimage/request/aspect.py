@@ -19,20 +19,28 @@ LEAST_SHARE = 0.8
 class Aspect:
     ratio: Fraction
     """The width divided by the height."""
+    is_default: bool = False
+    """No flag asked for it, so it gives way to a photo's own shape."""
 
     @staticmethod
-    def parse(name: str, typed: str) -> "Aspect":
+    def parse(name: str, typed: str, is_default: bool = False) -> "Aspect":
         match = RATIO.fullmatch(typed.strip())
         sides = list(map(Fraction, match.groups())) if match else [Fraction(0)]
         if not 0 < max(sides) <= MAX_RATIO * min(sides):
             raise InputError(f"{name} {shown(typed)} is not a shape from 1:{MAX_RATIO} to {MAX_RATIO}:1; try 16:9")
-        return Aspect(sides[0] / sides[1])
+        return Aspect(sides[0] / sides[1], is_default)
+
+    def applies_to(self, request: Request) -> bool:
+        keeps_photos_shape = self.is_default and (request.init_image or request.control_image)
+        return not (keeps_photos_shape or (request.width and request.height))
 
     def applied(self, request: Request, default_side: int) -> Request:
         """Fills in the sides that the request lacks. With neither, the picture has about the model's usual pixels."""
+        if not self.applies_to(request):
+            return request
         width, height = request.width, request.height
         if width:
-            height = height or round(width / self.ratio)
+            height = round(width / self.ratio)
         elif height:
             width = round(height * self.ratio)
         else:
