@@ -135,6 +135,7 @@ class TestAsALibrary:
             (lambda: ops.attention(x, x, x), r"\[2, 4, 64, 128\]"),
             (lambda: ops.linear(rows, rows, rows[:, 0]), r"not \[64\]; add any bias"),
             (lambda: ops.attention(x[0], x[0, :, :, :64], x[0]), r"\[4, 64, 64\]"),
+            (lambda: ops.linear(rows, rows, None), r"not None; add any bias"),
             (lambda: ops.linear(rows, rows.T), r"\[64, 128\] and the weight \[128, 64\]"),
         ]:
             with pytest.raises(InputError, match=shapes):

@@ -59,8 +59,9 @@ def reference(x: Operand, weight: Operand, scale: float = 1.0, dtype: torch.dtyp
             f"x is {list(x.shape)} and the weight {list(weight.shape)}, but they must be [tokens, depth] and "
             "[features, depth]"
         )
-    if isinstance(scale, Tensor) and scale.numel() != 1:
-        raise InputError(f"the scale must be one number, not {list(scale.shape)}; add any bias with ops.add")
+    if scale is None or (isinstance(scale, Tensor) and scale.numel() != 1):
+        given = list(scale.shape) if isinstance(scale, Tensor) else None
+        raise InputError(f"the third argument is a scale, so one number and not {given}; add any bias with ops.add")
     dtype = dtype or x.dtype
     if isinstance(x, QuantizedTensor) or isinstance(weight, QuantizedTensor):
         a, a_scales = _codes(x)
@@ -78,6 +79,7 @@ def reference(x: Operand, weight: Operand, scale: float = 1.0, dtype: torch.dtyp
 
 
 def launch(x: Operand, weight: Operand, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+    require(scale is not None, "the scale is None")
     require(dtype in (None, *HALF_TYPES), f"there is no kernel for a result of {dtype}")
     return main_loops.multiply(x, weight, Plain(), lambda: reference(x, weight, scale, dtype), dtype, scale)
 
