@@ -172,8 +172,9 @@ def test_a_formula_gives_its_result_and_is_refused_without_one():
     assert read(path)[0].request.width == 64
 
 
-def test_a_total_that_was_never_calculated_is_left_out():
-    assert len(read(saved([HEADER, *PRODUCTS, ["Total", None, None, "=SUM(D2:D3)"]]), TEMPLATE)) == 2
+@pytest.mark.parametrize("total", [["Total", None, None, "=SUM(D2:D3)"], [2, None, "Total:", 42.5]])
+def test_a_total_is_left_out_wherever_its_label_is_and_though_never_calculated(total):
+    assert len(read(saved([HEADER, *PRODUCTS, total]), TEMPLATE)) == 2
 
 
 def test_a_merged_cell_counts_in_each_of_its_rows():

@@ -138,8 +138,9 @@ def _without_header(path: Path, rows: Iterable[TableRow], header: TableRow, need
 
 def _without_total(path: Path, rows: Iterable[TableRow]) -> Iterator[TableRow]:
     for line, cells in rows:
-        label, *amounts = filter(None, map(str.strip, cells))
-        if amounts and TOTAL.fullmatch(label) and all(map(AMOUNT.fullmatch, amounts)):
+        filled = list(filter(None, map(str.strip, cells)))
+        words = [cell for cell in filled if not AMOUNT.fullmatch(cell)]
+        if len(filled) > len(words) == 1 and TOTAL.fullmatch(words[0]):
             tell(f"{place(path, line)} is a total, so it is left out")
         else:
             yield line, cells
