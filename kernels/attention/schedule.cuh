@@ -3,14 +3,21 @@
 // Each worker takes one item of every whole wave. The keys of the other items are laid end to end, and cut into a share
 // for each worker. A worker goes through its share backwards: first it begins the item that the next worker finishes,
 // and last it finishes the one that the worker before it began. So a row's keys are still summed in their order.
+//
+// A worker waits for the handover of the one before it. That relies on two things that CUDA does not promise:
+// - Blocks start in the order of their index, or all at once. A block waits only for a lower one, which has begun.
+//   On a card that does otherwise, the wait ends in a trap after MAX_POLLS, so the launch fails and does not hang.
+// - The handovers' memory is not zeroed, so no `mark` may hold READY when a launch begins. Each reader clears its mark,
+//   and other data equals that random value with a chance of 2^-64.
 #pragma once
 #include "attention/work.cuh"
 #include "primitives/sm90.cuh"
 
 // A warp's unfinished rows, on their way to the same warp of the next worker.
 struct Handover {
-    // `mark` need not be zeroed before a launch: the reader clears it, and other data will not equal this random value.
     static constexpr u64 READY = 0x9d3c61f4a7e85b02;
+    // A poll is a read from L2, so these take several seconds. No proper wait is longer than one launch.
+    static constexpr u32 MAX_POLLS = 1 << 25;
     Packed<f32, 4> sums[HEAD_DIM / 8][32], statistics[32];
     u64 mark;
 
@@ -24,8 +31,12 @@ struct Handover {
     }
     DEVICE void take(float (&o)[HEAD_DIM / 2], float (&row_sum)[2], float (&row_max)[2]) {
         const int lane = thread() % 32;
-        asm volatile("{ .reg .b64 seen;\n .reg .pred early;\n AGAIN: ld.acquire.gpu.global.b64 seen, [%0];\n"
-                     "setp.ne.b64 early, seen, %1;\n @early bra AGAIN; }" ::"l"(&mark), "l"(READY) : "memory");
+        u32 polls = 0;
+        asm volatile("{ .reg .b64 seen;\n .reg .pred early;\n AGAIN: ld.acquire.gpu.global.b64 seen, [%1];\n"
+                     "add.u32 %0, %0, 1;\n setp.ne.b64 early, seen, %2;\n setp.lt.and.u32 early, %0, %3, early;\n"
+                     "@early bra AGAIN; }" : "+r"(polls) : "l"(&mark), "l"(READY), "n"(MAX_POLLS) : "memory");
+        // The vote shows the compiler that the warp stays together. Otherwise it gives up the uniform registers.
+        if (__any_sync(0xffffffff, polls == MAX_POLLS)) __trap();
         __syncwarp();  // Every lane has seen the mark.
         if (lane == 0) mark = 0;
         UNROLL for (int i = 0; i < HEAD_DIM / 2; i += 4) {

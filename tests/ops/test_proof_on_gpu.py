@@ -1,10 +1,13 @@
 """The proof passes our kernels, and catches copies of them that are wrong on purpose."""
 
 import shutil
+import subprocess
+import sys
 from typing import NamedTuple
 
 import pytest
 import torch
+from tiny import ROOT
 
 from zimage import notices, ops
 from zimage.conformance.trials import compile_ahead, trials
@@ -55,6 +58,16 @@ FAULTS = {
 }
 
 
+def kernels_with(folder, file, changes):
+    kernels = shutil.copytree(compiler.KERNELS, folder / "kernels")
+    text = (kernels / file).read_text()
+    for right, wrong in changes.items():
+        assert text.count(right) == 1
+        text = text.replace(right, wrong)
+    (kernels / file).write_text(text)
+    return kernels
+
+
 def forget_kernels():
     for cached in (compiler.sources_digest, launch._library, launch._kernel, launch._proven_kernel):
         cached.cache_clear()
@@ -66,11 +79,7 @@ def forget_kernels():
 def fault(request, tmp_path, monkeypatch):
     """Compiles from a copy of the kernels that has the fault."""
     fault = request.param
-    kernels = shutil.copytree(compiler.KERNELS, tmp_path / "kernels")
-    text = (kernels / fault.file).read_text()
-    assert text.count(fault.right) == 1
-    (kernels / fault.file).write_text(text.replace(fault.right, fault.wrong))
-    monkeypatch.setattr(compiler, "KERNELS", kernels)
+    monkeypatch.setattr(compiler, "KERNELS", kernels_with(tmp_path, fault.file, {fault.right: fault.wrong}))
     forget_kernels()
     yield fault
     forget_kernels()
@@ -145,3 +154,30 @@ def test_a_proof_needs_little_memory_and_no_random_numbers(no_verdicts):
     assert verdicts._known
     assert torch.cuda.max_memory_allocated(GPU) - before < 100 << 20
     assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state(GPU))))
+
+
+@pytest.mark.parametrize("op", [ops.attention, ops.attention_int8], ids=lambda op: op.name)
+def test_the_wait_for_a_handover_can_end_in_a_trap(op):
+    source = next(each for each in op.sources[FP16] if each.hopper_only)
+    ptx = compiler.compile_source(source, compiler.Target(90, ptx=True))[0].decode()
+    assert "trap;" in ptx.partition("ld.acquire.gpu")[2]
+
+
+@pytest.mark.gpu
+def test_a_handover_that_never_comes_fails_once_and_does_not_hang(tmp_path):
+    if card(GPU).sm != 90:
+        pytest.skip("needs a Hopper card")
+    changes = {"if (lane == 0) asm": "if (lane == 32) asm", "MAX_POLLS = 1 << 25": "MAX_POLLS = 1 << 18"}
+    program = f"""if True:
+        import pathlib, torch
+        from zimage import ops
+        from zimage.cuda import compiler
+        compiler.KERNELS = pathlib.Path({str(kernels_with(tmp_path, "attention/schedule.cuh", changes))!r})
+        print(ops.attention(*torch.ones(3, 64, 2, 128, dtype=torch.bfloat16, device="cuda")).mean().item())"""
+    first, second = (
+        subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
+        for _ in range(2)
+    )
+    assert "the attention kernel crashed in its test" in first.stderr
+    assert "The attention kernel did not pass" in second.stderr
+    assert float(second.stdout) == 1
