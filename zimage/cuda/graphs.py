@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -14,11 +15,16 @@ from torch import Tensor
 @contextlib.contextmanager
 def capturing(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
     """torch.cuda.graph would also collect garbage and empty the allocator's cache, which costs more than a capture."""
-    graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # A Ctrl-C during this call is raised after it.
         yield
-    finally:
-        graph.capture_end()
+    except BaseException:
+        if torch.cuda.is_current_stream_capturing():
+            # The graph is not wanted, so torch's complaints that it is empty or broken must not hide the first error.
+            with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
+                graph.capture_end()
+        raise
+    graph.capture_end()
 
 
 @dataclass(frozen=True)
@@ -37,9 +43,9 @@ class GraphCache:
         self.clear()
 
     def clear(self) -> None:
-        self.pool = torch.cuda.graph_pool_handle()  # A pool cannot be reused once its last graph is gone.
         self.graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self.seen_once: OrderedDict[Hashable, None] = OrderedDict()
+        self.too_large: OrderedDict[Hashable, None] = OrderedDict()
 
     def run(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Returns `function(*inputs)`, from a graph if these shapes have come before. `key` names the function.
@@ -51,11 +57,16 @@ class GraphCache:
         key = (key, *(tensor.shape for tensor in inputs))
         if key not in self.graphs:
             sighting = (key, threading.current_thread())
-            if sighting not in self.seen_once:
+            if sighting not in self.seen_once or key in self.too_large:
                 self._remember(self.seen_once, sighting, None)
                 return function(*inputs)
             del self.seen_once[sighting]
-            self._remember(self.graphs, key, self._capture(function, inputs))
+            if not (captured := self._capture(function, inputs)):
+                # A graph cannot use the memory that torch has cached, so the same work may still fit without one.
+                self.graphs.clear()
+                self._remember(self.too_large, key, None)
+                return function(*inputs)
+            self._remember(self.graphs, key, captured)
         self.graphs.move_to_end(key)
         entry = self.graphs[key]
         for fixed, tensor in zip(entry.inputs, inputs, strict=True):
@@ -68,9 +79,17 @@ class GraphCache:
         if len(entries) > self.capacity:
             entries.popitem(last=False)
 
-    def _capture(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> _Graph:
+    def _capture(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> _Graph | None:
+        """Returns None if memory runs out."""
+        # A pool cannot be used again once its last graph is gone, so it is only ever taken from a graph that is kept.
+        pool = next((kept.graph.pool() for kept in self.graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
-        fixed = [tensor.clone() for tensor in inputs]
-        with torch.cuda.stream(self.stream), capturing(graph, self.pool):
-            output = function(*fixed)
+        try:
+            fixed = [tensor.clone() for tensor in inputs]
+            with torch.cuda.stream(self.stream), capturing(graph, pool):
+                output = function(*fixed)
+        except RuntimeError as error:
+            if "out of memory" in str(error):
+                return None
+            raise
         return _Graph(graph, fixed, output)
