@@ -222,14 +222,17 @@ def test_running_out_of_memory_leaves_the_pipeline_usable(gpu):
 def test_other_cards_keep_the_verdict_of_one_timing(times, runs_kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     draw, race, measured = OperandMaker(torch.device("cuda", 0), Variant(torch.float16)), autotune._time_in_turn, []
-    monkeypatch.setattr(autotune, "_time_in_turn", lambda *rivals: measured.append(race(*rivals)) or times)
+    monkeypatch.setattr(autotune, "_is_busy", lambda _: False)  # Other tests may be running.
+    monkeypatch.setattr(
+        autotune, "_time_in_turn", lambda *rivals: measured.append(race(*rivals)) or [[t] for t in times]
+    )
     for _ in range(2):
         monkeypatch.setattr(autotune, "_verdicts", {})  # As in a new process.
         with ops.policy(hopper=False), ops.trace() as calls:
             ops.linear(draw.rows(600, 256), draw.weight(256, 256))
         assert bool(kernels_that_ran(calls)) == runs_kernel
     assert len(measured) == 1
-    assert min(measured[0]) > 0
+    assert min(map(min, measured[0])) > 0
 
 
 def test_info_runs_the_kernels(zimage):
