@@ -220,7 +220,7 @@ class TestAsALibrary:
             call(torch.ones(4, 32, device=device))
 
 
-STEP_OPS = *PICTURE_OPS, *EIGHT_BIT_OPS, ops.attention_int8, ops.unpack_low_bits, ops.cpy
+STEP_OPS = *PICTURE_OPS, *EIGHT_BIT_OPS, ops.attention_int8, ops.nag, ops.unpack_low_bits, ops.unpack_svdquant, ops.cpy
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ from zimage.ops.conv import conv
 from zimage.ops.convert.low_bits import unpack_low_bits
 from zimage.ops.convert.quantizers import dequantize, quantize
 from zimage.ops.convert.rows import cpy, get_rows, set_rows
+from zimage.ops.convert.svdquant import unpack_svdquant
 from zimage.ops.core.policy import current_policy, policy, trace
 from zimage.ops.core.registry import OPS
 from zimage.ops.eight_bits import rms_affine_8bit, rotate_quantize
@@ -101,6 +102,7 @@ __all__ = [
     "trace",
     "trunc",
     "unpack_low_bits",
+    "unpack_svdquant",
     "wide_attention",
     "xielu",
 ]
