@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from zimage.checkpoint.containers import comfy, llama_cpp
+from zimage.checkpoint.containers import comfy, llama_cpp, nunchaku
 from zimage.checkpoint.containers.headers import Header, read_header
 from zimage.checkpoint.containers.in_memory import header_of
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, Stored
@@ -24,8 +24,6 @@ from zimage.model.weights import Provider, Weights
 SETTINGS_KEY = "zimage.config"
 # The endings of tensors' names that give away a format which we do not read.
 OTHER_ENGINES = {
-    "wscales": "Nunchaku (SVDQuant)",
-    "smooth_factor": "Nunchaku (SVDQuant)",
     "qweight": "GPTQ or AWQ",
     "absmax": "bitsandbytes",
     "SCB": "bitsandbytes",
@@ -115,6 +113,8 @@ def tensors_and_config(header: Header) -> tuple[dict[str, Stored], ConfigJson]:
     """Returns the tensors under the names that `names.py` knows, and any values of config.json in the header."""
     if llama_cpp.is_llama_cpp(header):
         return llama_cpp.in_transformers_terms(header)
+    if nunchaku.is_nunchaku(header):
+        return nunchaku.in_diffusers_terms(header)
     return header.tensors, json.loads(header.metadata.get(SETTINGS_KEY, "{}"))
 
 
@@ -163,7 +163,7 @@ def list_folder(kind: PartKind, source: Repository, folder: str) -> Listing:
 def _refuse_other_engines(stored: dict[str, Stored]) -> None:
     if engine := _other_engine(stored):
         raise CheckpointError(
-            f"it is quantised for {engine}, which zimage does not read; use a BF16, ComfyUI or GGUF file"
+            f"it is quantised for {engine}, which zimage does not read; use a BF16, ComfyUI, GGUF or Nunchaku file"
         )
 
 

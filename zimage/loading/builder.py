@@ -17,10 +17,10 @@ from zimage.checkpoint.reader import Reader
 from zimage.checkpoint.table import StoredTable
 from zimage.errors import InputError
 from zimage.formats.blocks import BLOCK_FORMATS
-from zimage.formats.low_bits import LowBits
 from zimage.formats.numbers import as_copyable
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
+from zimage.loading.low_bits import low_bit_matrix
 from zimage.loading.memory import Memory
 from zimage.loading.merging import Merger, Refill, Refills
 from zimage.model.precision import Precision
@@ -74,7 +74,9 @@ class Builder:
         if stored_as and all(part.packing and part.packing.low_bits for part in parts):
             scales = self.memory.take((shape[0], 1), torch.float32)
             own_scales = scales.split([part.shape[0] for part in parts])
-            pieces = tuple(self._low_bits(part, own) for part, own in zip(parts, own_scales, strict=True))
+            pieces = tuple(
+                low_bit_matrix(part, own, self.memory, self.reader) for part, own in zip(parts, own_scales, strict=True)
+            )
             is_amended = functools.partial(self.merger.changes, name)
             return LowBit(pieces, scales, depth, stored_as[1], precision, amend, is_amended)
         if stored_as or self.quant in CODE_TYPES:
@@ -174,27 +176,6 @@ class Builder:
             if columns is not None and packing.column_scale:
                 self.reader.read([packing.column_scale], columns)
         return PackedRows(q, packing.group, columns)
-
-    def _low_bits(self, part: Stored, row_scales: Tensor) -> LowBits:
-        assert part.packing
-        assert part.packing.low_bits
-        (rows, depth), layout, take = part.shape, part.packing.low_bits, self.memory.take
-        whole = LowBits(
-            take((rows, depth * layout.bits // 8), torch.uint8),
-            take((1 << layout.bits,), torch.float32),
-            take((rows, layout.groups), layout.scale_type),
-        )
-
-        def write(some: slice, run: PackedRows | Tensor) -> None:
-            assert isinstance(run, PackedRows)
-            assert run.low_bits
-            whole.data[some], whole.levels[:] = run.low_bits.data, run.low_bits.levels
-            as_copyable(whole.group_scales)[some] = as_copyable(run.low_bits.group_scales)
-            row_scales[some] = run.rows.tensors["scale"]
-
-        if self.reader:
-            self.reader.each_run(part, depth, write)
-        return whole
 
     def into(self, memory: Memory, reader: Reader | None) -> "Builder":
         return replace(self, memory=memory, reader=reader)

@@ -9,6 +9,7 @@ from torch import Tensor
 from zimage import ops
 from zimage.formats.low_bits import LowBits
 from zimage.formats.rotation import rotate
+from zimage.formats.svdquant import SvdQuant
 from zimage.formats.tensor import QuantizedTensor
 from zimage.model.precision import Precision
 from zimage.ops.core.operands import Operand
@@ -77,7 +78,7 @@ class PackedRows:
     rows: QuantizedTensor
     group: int = 1
     column_scale: Tensor | None = None
-    low_bits: LowBits | None = None
+    low_bits: LowBits | SvdQuant | None = None
     """If `rows` was unpacked to INT8 from three to six bits, this is its packed form."""
 
     def expand(self, out: Tensor) -> Tensor:
@@ -114,9 +115,9 @@ class Compressed(Projection):
 
 @dataclass(frozen=True)
 class LowBit(Projection):
-    """Rotated values of three to six bits, unpacked to INT8 for each product. With a LoRA it expands to floats."""
+    """Values of three to six bits, unpacked to rotated INT8 for each product. With a LoRA it expands to floats."""
 
-    pieces: tuple[LowBits, ...]
+    pieces: tuple[LowBits | SvdQuant, ...]
     row_scales: Tensor
     depth: int
     group: int
@@ -126,8 +127,12 @@ class LowBit(Projection):
 
     def operands(self, x: Operand) -> tuple[Operand, Operand]:
         codes = self.row_scales.new_empty((len(self.row_scales), self.depth), dtype=torch.int8)
-        for piece, rows in zip(self.pieces, codes.split([len(piece.data) for piece in self.pieces]), strict=True):
-            ops.unpack_low_bits(*piece, rows)
+        heights = [len(piece.data) for piece in self.pieces]
+        for piece, rows, scales in zip(self.pieces, codes.split(heights), self.row_scales.split(heights), strict=True):
+            if isinstance(piece, SvdQuant):
+                ops.unpack_svdquant(*piece, QuantizedTensor("int8", rows.shape, torch.float32, rows, scales))
+            else:
+                ops.unpack_low_bits(*piece, rows)
         weight = QuantizedTensor("int8", codes.shape, self.precision.inner, codes, self.row_scales)
         if self.has_loras():
             return Compressed((PackedRows(weight, self.group),), self.precision.weights, self.add_loras).operands(x)

@@ -13,7 +13,9 @@ from torch import Tensor
 from zimage import ops
 from zimage.errors import CheckpointError
 from zimage.files import reading
+from zimage.formats import svdquant
 from zimage.formats.blocks import BLOCK_FORMATS
+from zimage.formats.codec import encode_scaled
 from zimage.formats.low_bits import LowBits
 from zimage.formats.numbers import to_device
 from zimage.formats.tensor import NVFP4_BLOCK, QuantizedTensor, from_blocks
@@ -77,6 +79,36 @@ class LowBitLayout:
 
 
 @dataclass(frozen=True)
+class SvdQuantLayout:
+    """The tensors that Nunchaku stores beside a layer's four-bit values. formats/svdquant.py has their orders."""
+
+    group_scales: "Stored"
+    smoothing: "Stored"
+    """The four-bit matrix takes the input divided by this."""
+    up: "Stored"
+    down: "Stored"
+    row_factors: "Stored | None"
+    factor: "Stored | None"
+    bits: int = 4
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.group_scales.dtype == "F8_E4M3"
+
+    @property
+    def groups(self) -> int:
+        return self.group_scales.shape[0]
+
+    @property
+    def scale_type(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.is_fp4 else torch.bfloat16
+
+    @property
+    def rank(self) -> int:
+        return self.up.shape[1]
+
+
+@dataclass(frozen=True)
 class Packing:
     mode: str
     """A mode of `QuantizedTensor`."""
@@ -89,7 +121,7 @@ class Packing:
     """The file asks that this layer's activations are not quantised."""
     block: int | None = None
     """For MXFP8, the number of values that share a scale, which is a power of two."""
-    low_bits: LowBitLayout | None = None
+    low_bits: LowBitLayout | SvdQuantLayout | None = None
 
 
 @dataclass(frozen=True)
@@ -153,6 +185,10 @@ class OpenFile:
             return PackedRows(
                 from_blocks(raw.view(torch.uint8), packing.mode, shape if whole_blocks else (1, rows * width))
             )
+        if isinstance(packing.low_bits, SvdQuantLayout):
+            matrix = self._svdquant(packing.low_bits, raw.view(torch.uint8), first_row, shape)
+            q = QuantizedTensor("int8", torch.Size(shape), torch.float32, *encode_scaled(matrix.rotated(), "int8", [1]))
+            return PackedRows(q, packing.group, low_bits=matrix)
         scales: tuple[Tensor, ...]
         low_bits = None
         if packing.scale and packing.tensor_scale:  # NVFP4
@@ -183,6 +219,37 @@ class OpenFile:
         scales = scales.float() if layout.scale_type == torch.float32 else scales.view(layout.scale_type)
         levels = self.values(layout.codebook).float() if layout.codebook else levels
         return LowBits(data, levels.to(data.device), to_device(scales.view(len(data), -1), data.device))
+
+    def _svdquant(
+        self, layout: SvdQuantLayout, data: Tensor, first_row: int, shape: tuple[int, int]
+    ) -> svdquant.SvdQuant:
+        (rows, width), device = shape, data.device
+        assert first_row % svdquant.TILE == rows % svdquant.TILE == 0, "only whole tiles can be read"
+
+        def of_rows(stored: Stored, per_row: int) -> Tensor:
+            return to_device(self.values(stored, first_row * per_row, rows * per_row), device)
+
+        def whole(stored: Stored) -> Tensor:
+            return self.values(stored).float().to(device)
+
+        if layout.is_fp4:
+            group_scales = svdquant.ordered_fp8_scales(of_rows(layout.group_scales, layout.groups), rows)
+        else:
+            group_scales = svdquant.ordered_scales(of_rows(layout.group_scales, layout.groups), rows).bfloat16()
+        row_factors = data.new_ones((rows, 1), dtype=torch.float32)
+        if layout.row_factors:
+            row_factors *= svdquant.ordered_scales(of_rows(layout.row_factors, 1), rows)
+        if layout.factor:
+            row_factors *= whole(layout.factor)
+        up = svdquant.ordered_up(of_rows(layout.up, layout.rank), rows)
+        return svdquant.SvdQuant(
+            svdquant.ordered_data(data, rows),
+            row_factors.new_tensor(svdquant.FP4_LEVELS if layout.is_fp4 else svdquant.INT4_LEVELS),
+            group_scales,
+            row_factors,
+            1 / svdquant.ordered_scales(whole(layout.smoothing), width).flatten(),
+            *svdquant.in_fp16(up, svdquant.ordered_down(whole(layout.down), width)),
+        )
 
     def _row_scales(self, scale: Stored | None, first_row: int, rows: int) -> Tensor:
         if scale is None:

@@ -64,9 +64,13 @@ def _lines(part: dict[str, Any]) -> list[str]:
 
 
 def _type(tensor: "Stored") -> str:
+    from zimage.checkpoint.containers.stored import SvdQuantLayout
+
     packing = tensor.packing
     if packing is None:
         return tensor.dtype
+    if isinstance(layout := packing.low_bits, SvdQuantLayout):
+        return f"Nunchaku {'FP4' if layout.is_fp4 else 'INT4'} of rank {layout.rank}"
     words = [tensor.dtype if packing.mode == "fp8" else packing.mode.upper()]
     if packing.low_bits or packing.block:
         words = [f"{packing.low_bits.bits}-bit" if packing.low_bits else "MXFP8"]
