@@ -1,12 +1,14 @@
 """Reads tensors on several threads, straight into their joined and converted layout on the device."""
 
 import functools
+import mmap
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -30,6 +32,13 @@ Take = Callable[[slice, PackedRows | Tensor], object]
 
 
 _streams = threading.local()
+
+
+def host_bytes(size: int) -> Tensor:
+    """Returns main memory in pages of its own. NumPy asks Linux for huge pages, which are quicker to fill and pin."""
+    memory = numpy.empty(size + 2 * mmap.PAGESIZE, numpy.uint8)
+    start = -memory.ctypes.data % mmap.PAGESIZE
+    return torch.from_numpy(memory[start : start + size])
 
 
 @functools.cache

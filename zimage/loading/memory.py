@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zimage import devices
+from zimage.checkpoint.reader import host_bytes
 
 ALIGNMENT = 512
 # Pinned memory cannot be swapped out, so this much is always left to the system and to the pictures.
@@ -59,10 +60,13 @@ def pinned_as_cache(size: int, device: torch.device) -> Tensor:
 
 
 def pinned(size: int, device: torch.device) -> Tensor:
-    """Returns bytes that stay pinned while they live. torch's own are rounded up to a power of two, and never freed."""
+    """Returns bytes that stay pinned while this tensor lives. A view of it does not keep them pinned.
+
+    torch's own pinned memory is rounded up to a power of two, and never freed.
+    """
     if devices.available_host_bytes() - size < MIN_UNPINNED_BYTES:
         raise PinningRefused
-    buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+    buffer = host_bytes(size).zero_()  # Touching the pages on all cores is quicker than leaving it to the driver.
     runtime = torch.cuda.cudart()
     address = buffer.data_ptr()
 

@@ -62,8 +62,7 @@ class Merger:
             self._on_device.clear()
         if _size(needed) <= factor_bytes:
             for lora in needed - set(self._on_device):
-                fitted = self._fit(lora).items()
-                self._on_device[lora] = {name: [each.to(self.device) for each in own] for name, own in fitted}
+                self._on_device[lora] = _moved(self._fit(lora), lora.content, self.device)
         self._activate(active)
         self.stale |= self.deltas.keys()
 
@@ -144,6 +143,22 @@ class Merger:
 
 def _size(loras: set[Lora]) -> int:
     return sum(lora.nbytes for lora in loras)
+
+
+def _moved(deltas: Deltas, content: Tensor | None, device: torch.device) -> Deltas:
+    """Factors that are views of `content` go to the device in one copy, which is quicker than hundreds."""
+    copy = None if content is None else content.to(device)
+
+    def moved(factor: Tensor) -> Tensor:
+        if content is None or copy is None or factor.untyped_storage().data_ptr() != content.data_ptr():
+            return factor.to(device)
+        start = factor.data_ptr() - content.data_ptr()
+        return copy[start : start + factor.nbytes].view(factor.dtype).view(factor.shape)
+
+    return {
+        name: [replace(delta, factors=tuple(map(moved, delta.factors))) for delta in own]
+        for name, own in deltas.items()
+    }
 
 
 def _change(

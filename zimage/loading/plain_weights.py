@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from zimage.checkpoint.containers.stored import FLOAT_TYPES, OpenFile, Stored
+from zimage.checkpoint.containers.stored import FLOAT_TYPES, Container, OpenFile, Stored
 from zimage.checkpoint.reader import Reader, Take
 from zimage.loading.memory import PinningRefused, pinned_as_cache
 
@@ -22,19 +22,26 @@ class PlainWeights:
         self.device = device
         self.on_device: dict[Stored, Tensor] = {}
         self.in_host: dict[Stored, Tensor] = {}
+        self.pinned: list[Tensor] = []
+        """The memory of `in_host`, which is pinned only while these live."""
         self.may_pin = False
 
     @property
     def device_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.on_device.values())
 
+    @functools.cached_property
+    def copy_stream(self) -> torch.cuda.Stream:
+        """Each stream has cached memory of its own, so every change uses this one."""
+        return torch.cuda.Stream(self.device)
+
     def keep(self, wanted: Wanted, device_bytes: float) -> None:
         """Reads what is not kept yet, as far as there is room.
 
-        Pinning takes longer than reading a file, so it waits for a second call, which shows that more will come.
+        Pinned memory is taken from other programs, so it waits for a second call, which shows that more will come.
         """
         room = device_bytes - self.device_bytes
-        on_device, in_host = {}, {}
+        on_device, in_host, pinned = {}, {}, []
         can_pin, self.may_pin = self.may_pin, self.device.type == "cuda"
         missing = [(part, dtype) for part, dtype in wanted.items() if part not in self.on_device]
         missing = [(part, dtype) for part, dtype in missing if part not in self.in_host]
@@ -49,11 +56,13 @@ class PlainWeights:
                     on_device[part] = reader.read([source], torch.empty(source.count, dtype=dtype, device=self.device))
                 elif can_pin:
                     try:
-                        in_host[part] = reader.read([source], pinned_as_cache(size, self.device).view(dtype))
+                        pinned.append(pinned_as_cache(size, self.device))
+                        in_host[part] = reader.read([source], pinned[-1].view(dtype))
                     except PinningRefused:
                         can_pin = False
         self.on_device |= on_device
         self.in_host |= in_host
+        self.pinned += pinned
 
     def shrink(self, device_bytes: float) -> None:
         excess = self.device_bytes - device_bytes
@@ -74,8 +83,8 @@ class PlainReader(Reader):
     def __init__(self, plain: PlainWeights) -> None:
         super().__init__(plain.device)
         self.kept = plain.on_device | plain.in_host
-        self.copy_stream = torch.cuda.Stream(plain.device) if plain.in_host else None
-        self.open = functools.cache(OpenFile)
+        self.copy_stream = plain.copy_stream if plain.in_host else None
+        self.files: dict[Container, OpenFile] = {}
         self.waiting: Callable[[], object] = lambda: None
         """The work on the tensor that was copied last. It is queued while the next one is on its way."""
 
@@ -106,5 +115,9 @@ class PlainReader(Reader):
 
     def _pass_whole(self, part: Stored, width: int, take: Take, values: Tensor) -> None:
         shape = part.count // width, width
-        rows = self.open(part.file).packed_rows(part, values, 0, shape) if part.packing else values.view(shape)
-        take(slice(0, shape[0]), rows)
+        if not part.packing:
+            take(slice(0, shape[0]), values.view(shape))
+            return
+        if part.file not in self.files:  # Any scales that are stored apart from the values are still read from it.
+            self.files[part.file] = OpenFile(part.file)
+        take(slice(0, shape[0]), self.files[part.file].packed_rows(part, values, 0, shape))

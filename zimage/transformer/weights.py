@@ -24,6 +24,8 @@ NOT_PINNED = (
 )
 # The most that the factors of the recent LoRAs may take on the device.
 MAX_FACTOR_BYTES = 2 * devices.GIB
+# Other devices use main memory, where the system's cache of the files already has the weights without LoRAs.
+KEEPING_DEVICES = ("cuda",)
 
 
 class LoadedWeights:
@@ -126,7 +128,7 @@ class LoadedWeights:
             self.prefetcher.forget()
         # Others may have taken some memory since the plan was made.
         spare = min(plan.spare_bytes, devices.capacity(self.device) + self.cached_bytes)
-        idle = max(0, plan.idle_bytes - (plan.spare_bytes - spare)) if self.device.type == "cuda" else 0
+        idle = max(0, plan.idle_bytes - (plan.spare_bytes - spare)) if self.device.type in KEEPING_DEVICES else 0
         self.merger.choose(loras, min(spare / 4, MAX_FACTOR_BYTES))
         in_blocks = {name: refill for block in self.blocks for name, refill in block.refills.items()}
         refills = {name: refill for name, refill in (self.refills | in_blocks).items() if name in self.merger.stale}

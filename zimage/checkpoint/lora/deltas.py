@@ -22,7 +22,7 @@ class Delta:
     """The factors that scale the changed rows or columns to `magnitude`. `fitted_to` sets them."""
     strength: float = 1
 
-    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Delta":
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Delta":
         return replace(self, factors=tuple(factor.to(device, dtype) for factor in self.factors))
 
     def fitted_to(self, weight: Tensor) -> "Delta":

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from zimage.checkpoint.containers.headers import read_header
-from zimage.checkpoint.containers.stored import BYTE_TYPES, FLOAT_TYPES
+from zimage.checkpoint.containers.stored import BYTE_TYPES, FLOAT_TYPES, Stored
 from zimage.checkpoint.lora import keys
 from zimage.checkpoint.lora.deltas import Delta
 from zimage.checkpoint.lora.keys import TargetRows
 from zimage.checkpoint.lora.scaling import Scaling
 from zimage.checkpoint.part import Part, describe_tensors
-from zimage.checkpoint.reader import Reader
+from zimage.checkpoint.reader import Reader, host_bytes
 from zimage.errors import CheckpointError
 
 READABLE = {**FLOAT_TYPES, **{name: dtype for name, dtype in BYTE_TYPES.items() if dtype.is_floating_point}}
@@ -34,6 +34,8 @@ class Lora:
     """The changes to each of the network's tensors, by its name."""
     hashing: Future[str] | None = None
     """Only a picture's record needs the hash, so it is made while the picture is drawn."""
+    content: Tensor | None = None
+    """The bytes of its file, of which the factors are views."""
 
     @property
     def sha256(self) -> str:
@@ -56,17 +58,14 @@ def read_lora(path: Path, transformer: Part) -> Lora:
             )
     some_tensor = next(iter(header.tensors.values()))
     size = some_tensor.file.size  # type: ignore[attr-defined]
-    content = torch.empty(size, dtype=torch.uint8, device="cpu")
+    content = host_bytes(size)
     with Reader(content.device) as reader:
         reader.read([replace(some_tensor, dtype="U8", shape=(size,), start=0, end=size, packing=None)], content)
-    tensors = {}
-    for key, stored in header.tensors.items():
-        data, dtype = content[stored.start : stored.end], (READABLE | WHOLE_NUMBERS)[stored.dtype]
-        aligned = data.clone() if stored.start % dtype.itemsize else data
-        tensors[key] = aligned.view(dtype).view(stored.shape)
+    tensors = {key: _values(content, stored).view(stored.shape) for key, stored in header.tensors.items()}
+    is_finite = all(map(_is_finite, _runs_of_one_type(header.tensors.values(), content)))
     try:
-        deltas = _deltas(tensors, Scaling.of_file(path, header.metadata), transformer)
-        return Lora(path.name, deltas, _start_hashing([content]))
+        deltas = _deltas(tensors, Scaling.of_file(path, header.metadata), transformer, is_finite)
+        return Lora(path.name, deltas, _start_hashing([content]), content)
     except (CheckpointError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"{path}: {error}") from None
 
@@ -89,13 +88,31 @@ def _start_hashing(tensors: Iterable[Tensor]) -> Future[str]:
     return hashing
 
 
+def _values(content: Tensor, stored: Stored) -> Tensor:
+    data, dtype = content[stored.start : stored.end], (READABLE | WHOLE_NUMBERS)[stored.dtype]
+    return (data.clone() if stored.start % dtype.itemsize else data).view(dtype)
+
+
+def _runs_of_one_type(tensors: Iterable[Stored], content: Tensor) -> list[Tensor]:
+    """Joins neighbouring tensors, since a few long runs are quicker to check than hundreds of short ones."""
+    runs: list[Stored] = []
+    for stored in sorted(tensors, key=lambda stored: stored.start):
+        if runs and (runs[-1].dtype, runs[-1].end) == (stored.dtype, stored.start):
+            runs[-1] = replace(runs[-1], end=stored.end)
+        else:
+            runs.append(stored)
+    return [_values(content, run) for run in runs]
+
+
 def _is_finite(tensor: Tensor) -> bool:
     """Any NaN or infinity reaches the sum, which is far quicker to find. Only an overflow needs the second look."""
     values = tensor.float() if tensor.itemsize == 1 else tensor
     return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
 
 
-def _deltas(tensors: dict[str, Tensor], scaling: Scaling, transformer: Part) -> dict[str, list[Delta]]:
+def _deltas(
+    tensors: dict[str, Tensor], scaling: Scaling, transformer: Part, known_finite: bool = False
+) -> dict[str, list[Delta]]:
     known = keys.targets(transformer)
     parsed = {key: keys.parse(key) or ("", "") for key in tensors}
     zero_modules = {
@@ -119,7 +136,7 @@ def _deltas(tensors: dict[str, Tensor], scaling: Scaling, transformer: Part) -> 
                 unplaced.append(key)
         elif role in modules[name]:
             unplaced.append(key)
-        elif role != "alpha" and not _is_finite(tensor):
+        elif role != "alpha" and not (known_finite or _is_finite(tensor)):
             raise CheckpointError(f"{key} has NaN or infinite values; download it again")
         else:
             modules[name][role] = tensor
