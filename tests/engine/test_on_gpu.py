@@ -108,7 +108,8 @@ def test_hopper_runs_every_kernel_by_default(gpu):
         pytest.skip("needs a Hopper card")
     with ops.trace() as calls:
         paint(gpu, **LARGE)
-    assert kernels_that_ran(calls) == {op.name for op in PICTURE_OPS}
+    # The tiny VAE's one head is narrower than the published one, which the full-size test below has.
+    assert kernels_that_ran(calls) == {op.name for op in PICTURE_OPS} - {"wide_attention"}
 
 
 @pytest.mark.parametrize("hopper", [True, False])
@@ -248,3 +249,9 @@ def test_the_full_size_model_is_as_exact_as_the_plain_one():
     with ops.policy(kernels=False):
         truth, plain = paint(exact, **settings), paint(fast, **settings)
     assert (paint(fast, **settings) - truth).norm() < 1.1 * (plain - truth).norm() < 0.1 * truth.norm()
+    with ops.trace() as calls:
+        decoded = fast.engine.decode(truth[0])
+    assert ("wide_attention" in kernels_that_ran(calls)) == (card(fast.device).sm >= 80)
+    with ops.policy(kernels=False):
+        true_picture, plain_picture = exact.engine.decode(truth[0]), fast.engine.decode(truth[0])
+    assert (decoded - true_picture).norm() < 1.1 * (plain_picture - true_picture).norm()

@@ -13,9 +13,10 @@ import tiny
 import torch
 from tiny import DEVICES, paint, placed, psnr, squeezed
 
-from zimage import ZImagePipeline, notices, ops
+from zimage import ZImagePipeline, devices, notices, ops
 from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.checkpoint.reader import Reader
+from zimage.engine import autoencoder
 from zimage.engine.prompts import MAX_PROMPTS_A_PASS
 from zimage.errors import CheckpointError, NotEnoughMemoryError
 from zimage.loading import planning
@@ -23,6 +24,7 @@ from zimage.loading.memory import Memory
 from zimage.loading.streaming import Home
 from zimage.model.precision import Precision
 from zimage.model.qwen import Qwen
+from zimage.model.strips import Strips
 from zimage.model.vae import Decoder
 from zimage.request.request import Request
 
@@ -254,6 +256,43 @@ def test_a_later_prompt_that_is_too_long_does_not_spoil_an_earlier_picture(folde
         32,
     )
     assert len(engine._model.runner.prompts.encoded) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_blocks_leave_for_the_vae_and_come_back(folder, monkeypatch, can_pin):
+    roomy = ZImagePipeline.from_pretrained(folder).to("cuda")
+    expected = [paint(roomy, hires=2) for _ in range(2)][-1]
+    pipe = ZImagePipeline.from_pretrained(folder).to("cuda")
+    paint(pipe, hires=2)
+    networks, strips, of = pipe.engine._model.runner.networks, [], Strips.of
+    monkeypatch.setattr(Strips, "of", lambda *arguments: strips.append(1) or of(*arguments))
+    monkeypatch.setattr(autoencoder, "decoding_bytes", lambda *_: networks.plan.spare_bytes + 1)
+    if not can_pin:
+        monkeypatch.setattr(devices, "available_host_bytes", lambda: 0)
+    homes = []
+
+    def note_homes(*_):
+        homes.extend(block.home for block in networks.transformer.weights.blocks)
+        return {}
+
+    for _ in range(2):
+        picture = paint(pipe, hires=2, callback_on_step_end=note_homes)
+        assert np.array_equal(picture, expected) if can_pin else psnr(picture, expected) > 30
+    assert set(homes) == {Home.DEVICE}
+    assert bool(strips) != can_pin
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_one_command", [False, True])
+def test_a_streamed_text_encoder_is_pinned_at_once_unless_there_is_one_command(folder, is_one_command):
+    pipe = squeezed(folder, "cuda", 3)
+    pipe.engine.unload()
+    if is_one_command:
+        pipe.engine.expect_one_command()
+    paint(pipe)
+    homes = {layer.home for layer in pipe.engine._model.runner.networks.text_layers}
+    assert homes == {Home.FILE if is_one_command else Home.HOST}
 
 
 @pytest.mark.gpu

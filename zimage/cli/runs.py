@@ -110,8 +110,13 @@ class Drawing:
             results.report(save_grid(paths, headings, row_labels, path), {"grid": True})
 
     def run_here(self) -> None:
-        # With Ray, this process only checks the rows and writes the files.
-        self.run(lambda: open_model(replace(self.spec, device="cpu") if self.on_ray else self.spec))
+        def open_engine() -> "Engine":
+            # With Ray, this process only checks the rows and writes the files.
+            engine = open_model(replace(self.spec, device="cpu") if self.on_ray else self.spec)
+            engine.expect_one_command()
+            return engine
+
+        self.run(open_engine)
 
 
 @dataclass(frozen=True)

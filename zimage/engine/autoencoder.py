@@ -31,11 +31,14 @@ class Autoencoder:
         self.precision = networks.precision
         self.loaded: dict[str, Any] = {"decoder": networks.vae}
 
-    def encode(self, picture: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Returns the latent of a picture, [height, width, 3] from 0 to 1. With `noise`, its posterior is sampled."""
+    def encode(self, picture: Tensor, noise: Callable[[], Tensor | None] = lambda: None) -> Tensor:
+        """Returns the latent of a picture, [height, width, 3] from 0 to 1. With `noise`, its posterior is sampled.
+
+        `noise` is called once the encoder has been queued, so the device works while the host draws the numbers.
+        """
 
         def run(encoder: Encoder, spare_bytes: float | None) -> Tensor:
-            latent = encoder(picture, noise, spare_bytes).to(self.networks.device)
+            latent = encoder.latent(encoder.moments(picture, spare_bytes), noise()).to(self.networks.device)
             return require_finite(latent, "VAE's encoder", self.precision.weights)
 
         return self._within_range(run, "encoder", self.checkpoint.vae_encoder, picture[..., 0].numel())

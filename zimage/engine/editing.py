@@ -27,13 +27,6 @@ class StartNoise(NamedTuple):
     """The noise at which the photo's latent is sampled. With none, only a pass that takes the mean reads the photo."""
 
 
-def draw_start_noise(runner: ModelRunner, this: Pass, generator: torch.Generator | None) -> StartNoise:
-    """As in diffusers, the photo's random numbers come first."""
-    draw = functools.partial(draw_noise, runner.checkpoint.latent_shape(*this.size), generator, runner.device)
-    posterior = draw() if this.from_picture and not this.from_mean else None
-    return StartNoise(draw(), posterior)
-
-
 class Edit:
     """For a pass with no pictures, each method leaves things as they are."""
 
@@ -43,17 +36,28 @@ class Edit:
         this: Pass,
         inputs: Inputs,
         earlier: Picture | None,
-        noise: StartNoise,
+        noise: StartNoise | torch.Generator | None,
         seed: int,
         background: Executor,
     ) -> None:
-        """`earlier` is the picture of the pass before this one, which takes the photo's place."""
-        self.earlier = earlier
+        """`earlier` is the picture of the pass before this one, which takes the photo's place.
+
+        `noise` is the start's, or the generator to draw that from.
+        """
         self.runner, self.this, self.background = runner, this, background
         self.photo, self.mask, self.control_image = inputs
-        self.noise, self.posterior_noise = noise
-        if this.variation:
-            self.noise = varied(self.noise, this.variation.amount, seed, this.variation.seed)
+        self.earlier, self.noise_source, self.seed = earlier, noise, seed
+
+    def begin(self) -> None:
+        """Encodes any picture, and draws the noise meanwhile. A pass with no steps uses up its random numbers too."""
+        if self.this.steps:
+            _ = self._clean
+        _ = self._start_noise
+
+    @functools.cached_property
+    def noise(self) -> Tensor:
+        latent, variation = self._start_noise.latent, self.this.variation
+        return varied(latent, variation.amount, self.seed, variation.seed) if variation else latent
 
     def start_latent(self) -> Tensor:
         if self._clean is None:
@@ -152,8 +156,20 @@ class Edit:
         return self.runner.device.type == "cuda" and BYTES_PER_PIXEL * pixels < self.runner.plan.spare_bytes / 4
 
     @functools.cached_property
+    def _start_noise(self) -> StartNoise:
+        """As in diffusers, the photo's random numbers come first."""
+        if isinstance(self.noise_source, StartNoise):
+            return self.noise_source
+        shape = self.runner.checkpoint.latent_shape(*self.this.size)
+        draw = functools.partial(draw_noise, shape, self.noise_source, self.runner.device)
+        posterior = draw() if self.this.from_picture and not self.this.from_mean else None
+        return StartNoise(draw(), posterior)
+
+    @functools.cached_property
     def _clean(self) -> Tensor | None:
-        if self.posterior_noise is None and not self.this.from_mean:
+        given = self.noise_source
+        lacks_posterior = isinstance(given, StartNoise) and given.posterior is None
+        if not self.this.from_mean and (lacks_posterior or not self.this.from_picture):
             return None
         if self.earlier is not None:
             picture = to_tensor(self._resized(self.earlier))
@@ -163,7 +179,7 @@ class Edit:
             picture = to_tensor(filled(self._fitted(self.photo), to_pil(self._mask)))
         else:
             picture = self._as_tensor(self.photo)
-        return self.runner.autoencoder.encode(picture, self.posterior_noise)
+        return self.runner.autoencoder.encode(picture, lambda: self._start_noise.posterior)
 
     @functools.cached_property
     def _mask(self) -> Tensor:

@@ -213,6 +213,10 @@ class Engine:
     def load(self, request: Resolved | None = None) -> None:
         self._model.load(request)
 
+    def expect_one_command(self) -> None:
+        """Says that the process ends with these pictures, so loading need not prepare for later ones."""
+        self._model.is_for_one_command = True
+
     def unload(self) -> None:
         self._model.unload()
 

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from zimage.engine.editing import Edit, draw_start_noise
+from zimage.engine.editing import Edit
 from zimage.engine.frames import frame_of
 from zimage.engine.generated import Generated
 from zimage.engine.observers import Observer
@@ -20,15 +20,16 @@ def generate(runner: ModelRunner, request: Resolved, observer: Observer, overrid
     picture = None
     with ThreadPoolExecutor(2) as background:
         inputs, finish = frame_of(request, background)
-        for image in request.images.values():
-            background.submit(image.compute_hash)
         for this in request.passes:
             if picture is not None:
                 noise = None
             if this.seed is not None:
                 overrides = replace(overrides, generator=seeded(this.seed))
-            noise = noise or draw_start_noise(runner, this, overrides.generator)
-            edit = Edit(runner, this, inputs, picture, noise, request.seed, background)
+            edit = Edit(runner, this, inputs, picture, noise or overrides.generator, request.seed, background)
+            edit.begin()
+            if picture is None:  # Any earlier, the hashing would hold Python's lock while the device has no work.
+                for image in request.images.values():
+                    background.submit(image.compute_hash)
             is_last = this is request.passes[-1]
             if this.steps or (is_last and not overrides.decode):
                 latent = sample(runner, this, request.prompt, edit, observer, overrides)

@@ -21,6 +21,7 @@ from zimage.engine.room import Room
 from zimage.engine.runner import ModelRunner
 from zimage.loading.merging import ActiveLoras
 from zimage.loading.planning import Plan
+from zimage.loading.streaming import Home
 from zimage.notices import tell
 from zimage.request.model import ModelSpec
 from zimage.request.resolved import Resolved
@@ -38,6 +39,7 @@ class Model:
         self._room: Room  # It is measured before each loading.
         self.loras = LoraCache(checkpoint.transformer)
         self.lock = threading.RLock()
+        self.is_for_one_command = False
 
     def plan(self, request: Resolved | None = None) -> Plan:
         """Returns the plan for a request. With none, it is the one in force, or that of the default size."""
@@ -105,6 +107,8 @@ class Model:
     def _read(self, plan: Plan, loras: ActiveLoras, prompts: Sequence[str]) -> ModelRunner:
         """The prompts are tokenized, and so checked, while the weights are on their way."""
         placement = self.placement
+        # Pinning a streamed text encoder now spares a later prompt the wait. One command may have no later prompt.
+        text_home = Home.HOST if placement.device.type == "cuda" and not self.is_for_one_command else Home.FILE
 
         def while_reading(networks: Networks) -> None:
             if placement.device.type == "cuda":
@@ -117,6 +121,13 @@ class Model:
             tokenizing = helper.submit(self.checkpoint.tokenizer.prepare, prompts)
             helper.submit(lambda: self.checkpoint.fingerprints)  # The files may be gone by the first picture.
             networks = load_networks(
-                self.checkpoint, plan, placement.device, placement.precision, placement.quant, loras, while_reading
+                self.checkpoint,
+                plan,
+                placement.device,
+                placement.precision,
+                placement.quant,
+                loras,
+                text_home,
+                while_reading,
             )
         return ModelRunner(self.checkpoint, networks)

@@ -31,20 +31,23 @@ class Networks:
         precision: Precision,
         quant: str | None,
         loras: ActiveLoras,
+        text_home: Home,
         reader: Reader,
     ) -> None:
         self.plan, self.device, self.precision = plan, reader.device, precision
         self.text_layers = Layers()
-        self.text_home = Home.FILE
+        self.text_home = text_home
         """Where the text encoder's layers wait when they are not on the device."""
         text_memory, vae_memory = (memory_for(sizes.fixed, self.device) for sizes in (plan.text_encoder, plan.vae))
         place = self.text_layers.placer(plan.text_encoder)
         self.text_encoder: Qwen = Builder(checkpoint.text_encoder, None, text_memory, reader, place).network(precision)
         self.vae: Decoder = Builder(checkpoint.vae, None, vae_memory, reader).network(precision)
-        self.text_layers.read(self._text_moves(plan), reader)
+        text_moves = self._text_moves(plan)
+        self.text_layers.read({layer: home for layer, home in text_moves.items() if home == Home.DEVICE}, reader)
         self.transformer = Transformer(checkpoint.transformer, self.device, precision, quant)
         self.transformer.use_loras(loras)
         self.transformer.read(plan.blocks, reader, checkpoint.control)
+        self.text_layers.read(self._text_moves(plan), reader)  # Streamed blocks have the first claim on pinned memory.
 
     def follow(self, plan: Plan) -> None:
         """Reads the layers whose home changes, and no others. All memory is given up before any is taken."""
@@ -96,13 +99,14 @@ def load_networks(
     precision: Precision,
     quant: str | None,
     loras: ActiveLoras,
+    text_home: Home,
     while_reading: Callable[[Networks], None],
 ) -> Networks:
     """The kernels compile while the weights are read. If `while_reading` raises, the reading stops."""
     stored_modes = checkpoint.transformer.modes | checkpoint.text_encoder.modes
     with Reader(device, plan.resident_bytes) as reader:
         with compiling_in_background(device, kernel_sources(PICTURE_OPS, stored_modes, quant, precision, device)):
-            networks = Networks(checkpoint, plan, precision, quant, loras, reader)
+            networks = Networks(checkpoint, plan, precision, quant, loras, text_home, reader)
         while_reading(networks)
     return networks
 

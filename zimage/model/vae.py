@@ -118,6 +118,15 @@ class Encoder:
 
     def __call__(self, picture: Tensor, noise: Tensor | None = None, spare_bytes: float | None = None) -> Tensor:
         """picture: [height, width, 3] from 0 to 1. Returns a latent: the posterior's mean, or its sample at `noise`."""
+        return self.latent(self.moments(picture, spare_bytes), noise)
+
+    def latent(self, moments: Tensor, noise: Tensor | None) -> Tensor:
+        mean, log_variance = moments.chunk(2)
+        latent = mean if noise is None else mean + (log_variance.clamp(-30, 20) / 2).exp() * noise.to(mean.device)
+        return (latent - self.config.shift) * self.config.scale
+
+    def moments(self, picture: Tensor, spare_bytes: float | None) -> Tensor:
+        """Returns the posterior's mean and then its log variance, [2 * channels, height, width]."""
         device = self.conv_in.weight.device
         x: Any = ops.scale(picture.to(device), 2, -1).to(self.conv_in.weight.dtype)
         x = self.conv_in(x if spare_bytes is None else Strips.of(x, device, spare_bytes))
@@ -131,9 +140,7 @@ class Encoder:
         for middle in self.middle:
             x = middle(x)
         x = self.conv_out(self.norm_out(x))
-        mean, log_variance = (self.quant(x) if self.quant else x).float().permute(2, 0, 1).chunk(2)
-        latent = mean if noise is None else mean + (log_variance.clamp(-30, 20) / 2).exp() * noise.to(device)
-        return (latent - self.config.shift) * self.config.scale
+        return (self.quant(x) if self.quant else x).float().permute(2, 0, 1)
 
 
 class Decoder:

@@ -74,6 +74,8 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = No
     require(
         bias.shape == (features,) and bias.dtype == torch.float32 and bias.device == x.device, "the bias is not FP32"
     )
+    if missing := -channels % 8:  # A photo has three colours, and TMA needs whole runs of 16 bytes.
+        x, weight, channels = F.pad(x, (0, missing)), F.pad(weight, (0, missing)), channels + missing
     require_rows(x, x, weight, residual, dense=True)
     if enlarge:
         weight = _folded(weight)
@@ -114,6 +116,7 @@ conv = Op(
         _case("256x256, enlarged", (256, 256, 512), 512, enlarge=True),
         _case("the smallest latent", (2, 2, 16), 512),
         _case("to three colours", (33, 17, 128), 3),
+        _case("from three colours", (33, 17, 3), 128),
         _case("past every edge", (17, 49, 72), 136, residual=True),
         _case("enlarged", (19, 21, 48), 48, enlarge=True),
         _case("1x1", (18, 33, 136), 72, taps=1),

@@ -71,7 +71,7 @@ wide_attention = Op(
         _case("one token", 1),
         _case("two runs of keys", 128),
         _case("past every edge", 385),
-        _case("peaked", 500, size=6),
+        _case("peaked", 480, size=6),
     ),
     in_torch=exact_attention,
     roundings=2,

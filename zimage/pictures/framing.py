@@ -31,7 +31,8 @@ def extended(photo: Image.Image, mask: Image.Image | None, margins: Box) -> tupl
 
 def masked_box(mask: InputImage, size: Size, padding: int, shape: Size | None = None) -> Box:
     """Returns a box around the mask in a photo of this size, widened towards `shape` as far as the photo allows."""
-    scaled = [edge * size[index % 2] / mask.image.size[index % 2] for index, edge in enumerate(mask.white_box)]
+    white_box = mask.white_box or (0, 0, *mask.image.size)
+    scaled = [edge * size[index % 2] / mask.image.size[index % 2] for index, edge in enumerate(white_box)]
     lengths = [scaled[axis + 2] - scaled[axis] + 2 * padding for axis in (0, 1)]
     if shape:
         zoom = max(lengths[0] / shape[0], lengths[1] / shape[1])

@@ -41,11 +41,11 @@ def read_mask(mask: InputImage, photo: InputImage, marks: str | None) -> MarkedM
     if layer.mode == "L" and marks != "white":
         raise InputError(f"{name} has no clear part, which `mask_marks={marks}` needs; try `mask_marks=white`")
     grey = layer if layer.mode == "L" else _marked_part(layer, marks)
-    if cast(int, grey.getextrema()[1]) < 128:
+    marked = mask if grey is layer else replace(mask, pixels=grey)
+    if not marked.white_box:
         if marks == "opaque":
             raise InputError(f"{name} is clear all over; paint the part to redraw, or give `mask_marks=clear`")
         raise InputError(f"{name} has no white and no hole, so it would change nothing; paint the part to redraw white")
-    marked = mask if grey is layer else replace(mask, pixels=grey)
     return MarkedMask(marked, marks, is_own and _has_clear_background(layer))
 
 

@@ -67,9 +67,14 @@ class InputImage:
         _ = self.sha256
 
     @functools.cached_property
-    def white_box(self) -> tuple[int, int, int, int]:
-        """The box around what a mask marks."""
-        return self.image.point(lambda value: 255 * (value >= 128)).getbbox() or (0, 0, *self.image.size)
+    def white_box(self) -> tuple[int, int, int, int] | None:
+        """The box around what a mask marks, if it marks anything."""
+        # Most of a large mask is black, and that is the quickest part to rule out.
+        outer = self.image.getbbox()
+        inner = outer and self.image.crop(outer).point(lambda value: 255 * (value >= 128)).getbbox()
+        if not (outer and inner):
+            return None
+        return outer[0] + inner[0], outer[1] + inner[1], outer[0] + inner[2], outer[1] + inner[3]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, InputImage) and self.sha256 == other.sha256
