@@ -110,8 +110,11 @@ def test_a_wrong_kernel_gives_way(fault, capsys):
         [reason] = (reason for name, reason in calls if name == op.name)
         assert "off by" in str(reason) or "two runs differ" in str(reason)
         torch.testing.assert_close(tensors_in(got), tensors_in(expected), rtol=0.02, atol=0.05)
-        [line] = capsys.readouterr().err.splitlines()
+        line, *others = capsys.readouterr().err.splitlines()
         assert line.startswith(f"The {op.name} kernel did not pass")
+        # A fused product's reference calls `linear`, whose kernel is compiled from the same faulty file.
+        shares_the_fault = op.name.endswith("_gemm")
+        assert [each.split()[1] for each in others] in ([], ["linear"] if shares_the_fault else [])
         forget_kernels()
 
 
