@@ -82,11 +82,8 @@ def test_the_base_model_gets_its_own_settings(folder, files, tmp_path, zimage):
         assert (checkpoint.variant, checkpoint.variant_is_assumed) == (variant or "turbo", not variant)
     zimage("convert", "--model", base, "--quant", "int8", "-o", "mine.safetensors")
     for path in ("mine.safetensors", base / "transformer"):
-        assert ZImagePipeline.from_files(**files | {"diffusion_model": path}).engine._model.checkpoint.defaults == (
-            50,
-            4,
-            6,
-        )
+        defaults = ZImagePipeline.from_files(**files | {"diffusion_model": path}).engine._model.checkpoint.defaults
+        assert defaults == (50, 4, 6, "euler", "even")
     part = next(base.glob("vae/*.safetensors"))
     assert "holds a model's VAE" in zimage("convert", "--model", base, "--quant", "int8", "-o", part).err
     generate = ["generate", "--model", base, "-p", "a cat", "-W", 16, "-H", 16, "--steps", 1, "--device", "cpu"]
