@@ -41,7 +41,7 @@ def _first_picture(mode: str) -> dict:
     settings, sm = MODES[mode]
     with imitating(sm):
         open_engine(ModelSpec(**settings), random_weights=True).generate(Request(prompt="a lovely cat")).to_pil()
-    failures = sorted(set(verdicts._known.values()) - {verdicts.PASSED})
+    failures = list(verdicts.failures().values())
     return {"seconds": seconds.total(), "by_op": seconds, "entry_points": len(verdicts._known), "failures": failures}
 
 

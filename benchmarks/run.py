@@ -26,6 +26,7 @@ import loras
 import older_cards
 import peers
 import pictures
+import proof
 import quantized
 import small_cards
 import startup
@@ -38,6 +39,7 @@ from zimage.bench import timing
 
 SECTIONS = {
     "startup": startup.measure,
+    "proof": proof.measure,
     "engine": engine.measure,
     "growth": engine.measure_growth,
     "eight_bits": quantized.measure_eight_bits,

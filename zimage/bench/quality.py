@@ -88,18 +88,25 @@ def modes_to_compare(engine: Engine, request: Request) -> dict[str, Mode]:
     return {mode.name: mode for mode in modes}
 
 
+def in_mode(engine: Engine, request: Request, mode: Mode) -> tuple[Engine, list[Request]]:
+    """Returns an engine for the mode, on the same files, and a request for each of the fixed prompts."""
+    prompts = DEMO_PROMPTS if engine.description.name == "demo" else PROMPTS
+    request = replace(request, progressive=mode.progressive, cache=mode.cache)
+    own = engine.with_spec(replace(engine.description.spec, quant=mode.quant, attention=mode.attention))
+    return own, [replace(request, prompt=text, seed=seed) for seed, text in enumerate(prompts)]
+
+
+def score(mode: str | None, pictures: list[Image.Image], truths: list[Image.Image]) -> Result:
+    ratios = list(map(psnr, pictures, truths))
+    return Result(mode, pictures, statistics.fmean(ratios), min(ratios), statistics.fmean(map(ssim, pictures, truths)))
+
+
 def compare(engine: Engine, request: Request, modes: dict[str, Mode]) -> Iterator[Result]:
     """Yields the exact pictures, then each mode's. One model is loaded at a time."""
-    prompts = DEMO_PROMPTS if engine.description.name == "demo" else PROMPTS
-    requests = [replace(request, prompt=text, seed=seed) for seed, text in enumerate(prompts)]
     truths: list[Image.Image] = []
     for name, mode in [(None, Mode()), *modes.items()]:
-        each = engine.with_spec(replace(engine.description.spec, quant=mode.quant, attention=mode.attention))
-        own = (replace(one, progressive=mode.progressive, cache=mode.cache) for one in requests)
-        pictures = [generated.to_pil() for generated in each.generate_many(own)]
-        each.unload()
+        own, requests = in_mode(engine, request, mode)
+        pictures = [generated.to_pil() for generated in own.generate_many(requests)]
+        own.unload()
         truths = truths or pictures
-        ratios = list(map(psnr, pictures, truths))
-        yield Result(
-            name, pictures, statistics.fmean(ratios), min(ratios), statistics.fmean(map(ssim, pictures, truths))
-        )
+        yield score(name, pictures, truths)

@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": "Keep the model warm behind the OpenAI images API, with a page to draw in.",
     "stop": "End the background process that --keep-warm left.",
     "comfyui": "Put zimage's node into ComfyUI.",
+    "check": "Try the kernels and each inexact mode on this card and these weights, and print a report.",
     "bench": "Measure it/s, by default at 512x512 and 1024x1024, fused beside unfused.",
     "download": "Fetch and check a model ahead of time.",
     "convert": "Write the transformer as a quantised file.",

@@ -97,7 +97,7 @@ def _check(trial: Trial, device: torch.device) -> None:
 def _check_floats(trial: Trial, device: torch.device, ours: Tensor, reference: Tensor, truth: Tensor) -> None:
     op = trial.op
     reference_errors = relative_errors(reference, truth, op.judged_by)
-    bound(reference_errors, allowed_error(op, trial.case, ours.dtype), "reference")
+    bound(reference_errors, allowed_error(op, ours.dtype, trial.case.sensitivity), "reference")
     if device.type == "cpu":
         return
     if trial.variant.other == "fp8" and ours.dtype == torch.float16 and _on_wgmma(trial, device):

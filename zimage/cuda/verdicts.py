@@ -66,6 +66,11 @@ def verdict(entry: Entry) -> str | None:
     return _known.get(entry)
 
 
+def failures() -> dict[Entry, str]:
+    """Returns the kernels that this process has wanted and must not run, with the reasons."""
+    return {entry: reason for entry, reason in _known.items() if reason != PASSED}
+
+
 def record_pass(entry: Entry) -> None:
     _known[entry] = PASSED
     files.write_to_cache(_path(entry), PASSED.encode())

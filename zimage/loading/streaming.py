@@ -3,6 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from zimage.loading.pinned_copies import PinnedCopies
 from zimage.loading.planning import SLOTS
 
 Layer = Callable[..., Any]
+# `zimage check` reads this, to name the block that an op belongs to.
+running_layer: ContextVar["MovableLayer | None"] = ContextVar("running_layer", default=None)
 
 
 class Home(enum.Enum):
@@ -64,7 +67,11 @@ class MovableLayer:
         if (layer := self._layer) is None:
             with Reader(self.builder.memory.device) as reader:
                 layer, _ = self._read(self.builder, reader)
-        return layer(*arguments)
+        token = running_layer.set(self)
+        try:
+            return layer(*arguments)
+        finally:
+            running_layer.reset(token)
 
     def _read(self, builder: Builder, reader: Reader) -> tuple[Layer, Tensor | None]:
         if (copy := self.copies.get(self.name)) is not None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from zimage.formats.tensor import QuantizedTensor
-from zimage.ops.core.cases import Case
 from zimage.ops.core.operands import tensors_in
 
 if TYPE_CHECKING:
@@ -40,10 +39,10 @@ def _in_float64(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) else value
 
 
-def allowed_error(op: "Op[..., Any]", case: Case, dtype: torch.dtype) -> float:
+def allowed_error(op: "Op[..., Any]", dtype: torch.dtype, sensitivity: float = 1) -> float:
     """Returns the relative error that the reference may have in a result of this type."""
     rounding = op.roundings * torch.finfo(dtype).eps / 2
-    return rounding + case.sensitivity * (FP32_WORST + op.approximation)
+    return rounding + sensitivity * (FP32_WORST + op.approximation)
 
 
 def allowed_code_error(truth: Tensor, dtype: torch.dtype) -> float:

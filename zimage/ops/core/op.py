@@ -98,6 +98,8 @@ class Op(Generic[Arguments, Result]):
             return self.run(*named.args, **named.kwargs)
         x: Any = args[0]
         policy = current_policy()
+        if policy.auditor:
+            return policy.auditor(self, args, kwargs)
         reason = why_no_kernels(x.device) if policy.kernels else "kernels are turned off"
         try:
             if reason:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +24,8 @@ class Policy:
     """The kernel that is being proven. A launcher that picks among kernels by the size of its call must take this."""
     multiprocessors: int | None = None
     """A proof sets this, and the launchers then plan for a card with no more multiprocessors."""
+    auditor: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any] | None = None
+    """It gets each call's op and arguments, and makes the call itself. `zimage check` compares kernels that way."""
 
 
 _policy: ContextVar[Policy] = ContextVar("policy", default=Policy())  # noqa: B039 (it is frozen)

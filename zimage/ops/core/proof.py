@@ -217,5 +217,5 @@ class _Attempt:
             elif result.numel():
                 # Tensor cores keep only about 14 bits of a sum of FP8 products, which is as exact as a BF16 result.
                 exactness = torch.bfloat16 if self.variant.other == "fp8" else result.dtype
-                most = 2 * judging.allowed_error(op, self.case, exactness) + judging.FP32_WORST
+                most = 2 * judging.allowed_error(op, exactness, self.case.sensitivity) + judging.FP32_WORST
                 judging.bound(judging.relative_errors(result, truth, op.judged_by), most, "result")
