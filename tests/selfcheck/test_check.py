@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 from zimage.selfcheck import findings
 from zimage.selfcheck.audit import Audit
+from zimage.transformer.graphs import Graphs
 
 QUICK = "check", "--model", "demo", "--device", "cpu", "--size", 32, "--steps", 1, "--quant", "int8"
 
@@ -157,7 +159,7 @@ def test_paths_are_left_out(reason, expected):
 def test_the_peaks_from_fp32_are_those_that_fp16_stores(harsh, fused_fp16):
     def peaks(dtype):
         engine = Engine.open(ModelSpec(model=str(harsh.folder), device="cpu", dtype=dtype))
-        with ops.policy(auditor=(audit := Audit())):
+        with (audit := Audit()).watching():
             engine.generate(Request(prompt="a cat", width=32, height=32, steps=1, seed=0))
         assert engine.description.activation_dtype == getattr(torch, dtype)
         return audit.fp16_peaks
@@ -165,6 +167,13 @@ def test_the_peaks_from_fp32_are_those_that_fp16_stores(harsh, fused_fp16):
     estimated = peaks("float32")
     assert estimated == pytest.approx(peaks("float16"), rel=0.1)
     assert max(estimated.values()) > 65504 / 256
+
+
+def test_no_graph_hides_calls_from_an_audit():
+    graphs = Graphs(torch.device("cpu"))
+    graphs.cache = SimpleNamespace(run=lambda *_: pytest.fail("a graph was used"))
+    with Audit().watching():
+        assert graphs.run(ops.neg, torch.ones(1)) == -1
 
 
 def test_a_bad_size_is_refused_before_any_work(zimage):

@@ -4,6 +4,7 @@ Both get the same inputs, so errors do not add up from block to block, and a fau
 """
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -45,8 +46,6 @@ class Difference(NamedTuple):
 
 
 class Audit:
-    """It is given to `ops.policy` as the `auditor`."""
-
     def __init__(self) -> None:
         self.differences: dict[Place, Difference] = {}
         """Each block's worst difference."""
@@ -55,10 +54,14 @@ class Audit:
         self.not_compared = 0
         """The number of calls whose reference had too little memory, or overflowed."""
 
-    def __call__(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def watching(self) -> AbstractContextManager[None]:
+        """The kernels are on only inside each call. That keeps graphs off, whose replayed calls would not be seen."""
+        return ops.policy(auditor=self._call, kernels=False)
+
+    def _call(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         own_args = [_cloned(value) if index == op.writes else value for index, value in enumerate(args)]
         own_kwargs = {name: value for name, value in kwargs.items() if name != "out"}
-        with ops.policy(auditor=None), ops.trace() as calls:
+        with ops.policy(auditor=None, kernels=True), ops.trace() as calls:
             result = op(*args, **kwargs)
         place = _place_of(op)
         if peak := _fp16_peak(op, args, result):

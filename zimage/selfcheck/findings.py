@@ -108,7 +108,7 @@ def _try_modes(engine: Engine, request: Request, modes: dict[str, Mode]) -> Iter
 def _try_kernels(engine: Engine, request: Request, picture: Image.Image, with_references: bool) -> Facts:
     """The model is loaded, and has drawn `picture` for this request."""
     engine.forget_prompts()
-    with ops.policy(auditor=(audit := Audit())):
+    with (audit := Audit()).watching():
         again = engine.generate(request).to_pil()
     place, peak = max(audit.fp16_peaks.items(), key=lambda item: item[1])
     facts = {
