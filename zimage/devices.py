@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from zimage.cuda.card import card, is_nvidia, lacks_bf16
+from zimage.cuda.card import card, lacks_bf16
 from zimage.errors import InputError, NotEnoughMemoryError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -50,8 +50,8 @@ def default_dtype(device: torch.device, float32_bytes: Callable[[], int]) -> tor
     if device.type == "cpu":
         # Most CPUs only emulate 16-bit arithmetic, so it is for models that would not fit otherwise.
         return torch.float32 if float32_bytes() < 0.8 * capacity(device) else torch.bfloat16
-    if is_nvidia(device):
-        return torch.float16 if lacks_bf16(device) else torch.bfloat16
+    if lacks_bf16(device):
+        return torch.float16
     if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(14, 0):
         return torch.float16
     return torch.bfloat16

@@ -139,13 +139,15 @@ def test_bench_json(zimage, folder):
 
 def test_bench_table_and_profile(zimage, folder):
     bench = ["bench", "--model", folder, "-W", 16, "-H", 16, "--device", "cpu", "--steps", 6]
-    assert re.search(r"16x16 +- +- +\d.*\n.*not an NVIDIA GPU", zimage(*bench).out)
+    assert re.search(r"16x16 +- +- +\d.*\n.*not an NVIDIA or AMD GPU", zimage(*bench).out)
     assert re.search(r"8 steps +[\d.]+ +[\d.]+%", zimage(*bench, "--profile").out)
     assert "no model files" in zimage(*bench, "--random-weights").err
 
 
 def test_info_says_why(zimage):
-    assert re.search(r"swiglu_gemm +PyTorch reference: cpu is not an NVIDIA GPU", zimage("info", "--device", "cpu").out)
+    assert re.search(
+        r"swiglu_gemm +PyTorch reference: cpu is not an NVIDIA or AMD GPU", zimage("info", "--device", "cpu").out
+    )
 
 
 def imported_by(*arguments):

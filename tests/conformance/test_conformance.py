@@ -102,9 +102,13 @@ def test_refusals(zimage, arguments, message):
 def test_the_support_table(zimage):
     rows = {(row["op"], row["type"]): row for row in csv.DictReader(io.StringIO(zimage("ops", "support", "--csv").out))}
     assert {op for op, _ in rows} == set(ops.OPS)
-    assert list(rows["gemm", "i8/i32"].values())[2:] == ["reference"] + ["kernel"] * 4
-    assert list(rows["gemm", "bf16/bf16"].values())[2:] == ["reference"] * 2 + ["kernel"] * 3
-    assert list(rows["attention", "bf16"].values())[2:] == ["reference"] * 4 + ["kernel"]
+    assert list(rows["gemm", "i8/i32"].values())[2:] == ["reference"] + ["kernel"] * 4 + ["reference"]
+    assert list(rows["gemm", "bf16/bf16"].values())[2:] == ["reference"] * 2 + ["kernel"] * 3 + ["reference"]
+    assert list(rows["attention", "bf16"].values())[2:] == ["reference"] * 4 + ["kernel", "reference"]
+    on_amd = {op for (op, _), row in rows.items() if row["ROCm"] == "kernel"}
+    assert on_amd == {name for name, op in ops.OPS.items() if op.portable}
+    assert on_amd >= {"rms_affine", "qk_norm_rope", "swiglu", "group_norm", "add", "silu"}
+    assert {row["CPU, MPS, MUSA"] for row in rows.values()} == {"reference"}
     assert "bf16/q4_k" in zimage("ops", "support", "get_rows").out
 
 

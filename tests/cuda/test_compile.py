@@ -15,7 +15,7 @@ from tiny import ROOT
 
 from zimage import ops
 from zimage.conformance.trials import trials
-from zimage.cuda import card, compiler
+from zimage.cuda import compiler
 from zimage.cuda.compiler import Target
 from zimage.errors import KernelError
 from zimage.model import EIGHT_BIT_OPS, PICTURE_OPS
@@ -136,16 +136,10 @@ def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch):
     assert compiler.compiled(SMALL, Target(80)).startswith(b"\x7fELF")
 
 
-def test_rocm_is_never_handed_to_nvrtc(monkeypatch):
-    monkeypatch.setattr(torch.version, "hip", "7.0")
-    monkeypatch.setattr(card, "nvrtc_version", lambda: pytest.fail("NVRTC was asked"))
-    assert "not built for NVIDIA" in card.why_no_kernels.__wrapped__(torch.device("cuda", 0))
-
-
 @pytest.mark.parametrize("op", ops.OPS.values(), ids=lambda op: op.name)
 def test_a_demanded_kernel_never_falls_back(op):
     arguments = next(t for t in trials(op, torch.device("cpu")) if not t.case.large).arguments(torch.device("cpu"))
-    with ops.policy(demand=True), pytest.raises(KernelError, match="not an NVIDIA GPU"):
+    with ops.policy(demand=True), pytest.raises(KernelError, match="not an NVIDIA or AMD GPU"):
         op(*arguments)
 
 

@@ -52,7 +52,7 @@ def test_a_card_older_than_torchs_code_is_named_before_the_model_is_looked_for(
     ("architecture", "has_it"), [("gfx1010", False), ("gfx1030", False), ("gfx1100", True), ("gfx942:xnack-", True)]
 )
 def test_a_radeon_without_hipblaslt_multiplies_int8_in_sixteen_bits(with_card, architecture, has_it):
-    with_card(hip="7.0", gcnArchName=architecture)
+    with_card(hip="7.0", name="Radeon", multi_processor_count=40, gcnArchName=architecture)
 
     class OnTheGpu(torch.Tensor):
         is_cuda, device = True, GPU

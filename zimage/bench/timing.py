@@ -1,7 +1,6 @@
 """Times the very code that draws pictures."""
 
 import contextlib
-import importlib.metadata
 import itertools
 import platform
 import statistics
@@ -16,8 +15,7 @@ import torch
 
 from zimage import devices, ops
 from zimage.bench.protocol import PICTURE_STEPS, WARM_UP_STEPS
-from zimage.cuda.card import why_no_kernels
-from zimage.cuda.compiler import nvrtc_version
+from zimage.cuda.card import toolchain, why_no_kernels
 from zimage.engine import Engine, Observer, StepTimer
 from zimage.pictures.encoding import Encoding
 from zimage.request.request import Request
@@ -27,8 +25,7 @@ from zimage.version import __version__
 def versions(device: torch.device) -> dict[str, str]:
     found = {"zimage": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     if why_no_kernels(device) is None:
-        found |= {"cuda-bindings": importlib.metadata.version("cuda-bindings")}
-        found["nvrtc"] = ".".join(map(str, nvrtc_version()))
+        found |= toolchain(device)
     return found
 
 

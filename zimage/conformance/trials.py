@@ -39,7 +39,7 @@ class Trial:
         if reason := why_no_kernels(device):
             return reason
         if not any(source.runs_on(card(device).sm) for source in self.sources):
-            return f"there is no {self.variant} kernel for sm_{card(device).sm}"
+            return f"there is no {self.variant} kernel for {card(device).architecture}"
         if not self.hopper and card(device).sm != 90:
             return "off Hopper, the ordinary case already runs this kernel"
         return None

@@ -1,1 +1,1 @@
-"""NVRTC, the cubin cache, launches and graphs. Nothing here knows an op, and cuda-python is imported lazily."""
+"""NVRTC, hipRTC, the code's cache, launches and graphs. Nothing here knows an op. cuda-python is imported lazily."""

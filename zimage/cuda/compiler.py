@@ -1,4 +1,4 @@
-"""Compiles CUDA sources to cubins or PTX with NVRTC, and caches them on disk. Compiling needs no GPU."""
+"""Compiles kernels with NVRTC or, for AMD cards, hipRTC, and caches the code on disk. Compiling needs no GPU."""
 
 import ctypes
 import functools
@@ -9,11 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zimage import files
+from zimage.cuda import hip
 from zimage.errors import KernelBuildError
 
 KERNELS = files.shipped("kernels")
 OPTIONS = ["--std=c++17", "-default-device", "--ptxas-options=-v"]
+HIP_OPTIONS = ["-std=c++17"]
 DIGEST_BYTES = 32
+# This stands for an AMD card wherever an `sm` is asked for. It is below every NVIDIA card, so it passes no test of age.
+AMD = 0
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Source:
     macros: tuple[tuple[str, str], ...] = ()
     oldest_sm: int = 75
     hopper_only: bool = False
+    portable: bool = False
+    """Whether it also runs on AMD cards."""
     layout_checks: str = ""
     """Assertions that are appended to the file, so that it does not compile if a struct differs from Python's."""
 
@@ -33,15 +39,21 @@ class Source:
         *structs: type[ctypes.Structure],
         oldest_sm: int = 75,
         hopper_only: bool = False,
+        portable: bool = False,
         **macros: object,
     ) -> "Source":
         """`structs` are the ctypes structures that the kernel takes. `macros` are the constants that both sides use."""
         checks = dict.fromkeys(check for struct in structs for check in _layout_checks(struct))
         spelled_macros = tuple((name, str(value)) for name, value in macros.items())
-        return Source(file, spelled_macros, oldest_sm, hopper_only, "".join(checks))
+        return Source(file, spelled_macros, oldest_sm, hopper_only, portable, "".join(checks))
 
     def runs_on(self, sm: int) -> bool:
+        if sm == AMD:
+            return self.portable
         return sm == 90 if self.hopper_only else sm >= self.oldest_sm
+
+    def text(self) -> bytes:
+        return (KERNELS / self.file).read_bytes() + self.layout_checks.encode()
 
     def __str__(self) -> str:
         return " ".join([self.file, *(f"{name}={value}" for name, value in self.macros)])
@@ -64,6 +76,8 @@ class Target(NamedTuple):
     sm: int
     ptx: bool = False
     """Whether to compile to PTX, which the driver can translate for this card or any later one."""
+    gfx: str = ""
+    """An AMD card's architecture, with any features, such as "gfx942:sramecc+:xnack-"."""
 
 
 @functools.cache
@@ -87,15 +101,21 @@ def target_for(sm: int) -> Target:
 
 
 def compile_source(source: Source, target: Target) -> tuple[bytes, str]:
-    """Returns the code, and the compiler's log with its report of registers and spills."""
+    """Returns the code and the compiler's log. NVRTC's log has a report of registers and spills."""
+    if target.gfx:
+        options = [*HIP_OPTIONS, f"-I{KERNELS}", *(f"-D{name}={value}" for name, value in source.macros)]
+        return hip.compile_text(source.text(), Path(source.file).name, target.gfx, options)
+    return _compile_with_nvrtc(source, target)
+
+
+def _compile_with_nvrtc(source: Source, target: Target) -> tuple[bytes, str]:
     nvrtc = _nvrtc()
     architecture = f"compute_{target.sm}" if target.ptx else f"sm_{target.sm}"
     if source.hopper_only:
         architecture += "a"  # wgmma exists only in sm_90a.
     options = [*OPTIONS, f"--gpu-architecture={architecture}", f"--include-path={KERNELS}"]
     options += (f"--define-macro={name}={value}" for name, value in source.macros)
-    text = (KERNELS / source.file).read_bytes() + source.layout_checks.encode()
-    _, program = nvrtc.nvrtcCreateProgram(text, source.file.encode(), 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(source.text(), source.file.encode(), 0, [], [])
 
     def output(kind: str) -> bytes:
         """NVRTC has a pair of functions for each kind of output, such as nvrtcGetPTXSize and nvrtcGetPTX."""
@@ -119,7 +139,8 @@ def sources_digest() -> str:
 
 
 def cache_path(source: Source, target: Target) -> Path:
-    key = repr((source, target, OPTIONS, nvrtc_version(), sources_digest()))
+    compiler = (hip.version(), HIP_OPTIONS) if target.gfx else (nvrtc_version(), OPTIONS)
+    key = repr((source, target, compiler, sources_digest()))
     return files.cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
 
 

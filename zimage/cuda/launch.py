@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zimage.cuda import verdicts
+from zimage.cuda import hip, verdicts
 from zimage.cuda.card import SHARED_KIB, Card, card, why_no_kernels
 from zimage.cuda.compiler import Source, Target, compiled, sources_digest
 from zimage.errors import KernelBuildError, KernelError
@@ -62,6 +62,10 @@ def _argument(value: Any) -> Any:
     return value if ctypes.sizeof(value) else ctypes.c_char()  # An empty C++ struct has one byte.
 
 
+def _addresses(values: list[Any]) -> Any:
+    return (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+
+
 @functools.lru_cache(maxsize=1024)
 def _configuration(blocks: int | tuple[int, int], threads: int, shared_bytes: int, stream: int, early: bool) -> Any:
     """With `early`, the kernel may start before the previous one ends: see await_previous_kernel in numbers.cuh."""
@@ -84,6 +88,9 @@ def _configuration(blocks: int | tuple[int, int], threads: int, shared_bytes: in
 def _library(source: Source, target: Target, index: int) -> Any:
     """Returns the loaded code, or the error as a string. An exception would not be cached, and would be retried."""
     try:
+        if target.gfx:
+            with torch.cuda.device(index):
+                return hip.Module(compiled(source, target))
         library = _checked(_driver().cuLibraryLoadData(compiled(source, target), [], [], 0, [], [], 0))
         if target.ptx:  # The driver would put off translating it until the first call.
             with _context(index):
@@ -144,16 +151,40 @@ class Kernel:
         stream = torch.cuda.current_stream(self.device.index).cuda_stream
         config = _configuration(blocks, threads, self.shared_bytes, stream, self.starts_early)
         values = list(map(_argument, arguments))
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        pointers = _addresses(values)
         with self.context:
             _checked(_driver().cuLaunchKernelEx(config, self.function, ctypes.addressof(pointers), 0))
 
 
-_kernel = functools.cache(Kernel)
+class HipKernel:
+    """The same as `Kernel`, on an AMD card."""
+
+    def __init__(self, source: Source, name: str, device: torch.device, card: Card, shared_bytes: int) -> None:
+        self.index, self.shared_bytes = device.index, shared_bytes
+        module = _library(source, card.target, device.index)
+        if isinstance(module, str):
+            raise KernelBuildError(module)
+        with torch.cuda.device(self.index):
+            self.function = module.function(name)
+
+    def __call__(self, blocks: int | tuple[int, int], threads: int, *arguments: Any) -> None:
+        grid = blocks if isinstance(blocks, tuple) else (blocks, 1)
+        stream = torch.cuda.current_stream(self.index).cuda_stream
+        values = list(map(_argument, arguments))
+        with torch.cuda.device(self.index):
+            hip.launch(self.function, grid, threads, self.shared_bytes, stream, _addresses(values))
+
+
+AnyKernel = Kernel | HipKernel
 
 
 @functools.cache
-def _proven_kernel(source: Source, name: str, device: torch.device, gpu: Card, shared_bytes: int) -> Kernel:
+def _kernel(source: Source, name: str, device: torch.device, card: Card, shared_bytes: int) -> AnyKernel:
+    return (HipKernel if card.gfx else Kernel)(source, name, device, card, shared_bytes)
+
+
+@functools.cache
+def _proven_kernel(source: Source, name: str, device: torch.device, gpu: Card, shared_bytes: int) -> AnyKernel:
     """An exception is not cached, so a verdict is looked up only until the kernel has passed."""
     built = _kernel(source, name, device, gpu, shared_bytes)
     entry = verdicts.Entry(source, name, gpu)
@@ -162,7 +193,7 @@ def _proven_kernel(source: Source, name: str, device: torch.device, gpu: Card, s
     return built
 
 
-def kernel(source: Source, name: str, device: torch.device, shared_bytes: int = 0) -> Kernel:
+def kernel(source: Source, name: str, device: torch.device, shared_bytes: int = 0) -> AnyKernel:
     """Returns a kernel that has passed its proof. For any other it raises `NotPassed`, which the op handles."""
     if watcher := verdicts.current_watcher.get():
         watcher(verdicts.Entry(source, name, card(device)))

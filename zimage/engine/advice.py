@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from zimage.cuda.card import OLDEST_SM, card, emulates_tensor_cores, is_nvidia, why_no_kernels
+from zimage.cuda.card import OLDEST_SM, card, emulates_tensor_cores, is_amd, is_nvidia, why_no_kernels
 from zimage.cuda.wake import driver_cuda_version
 
 
@@ -34,8 +34,9 @@ def why_too_old_for_torch(device: torch.device) -> str | None:
 
 
 def why_slow(device: torch.device) -> str | None:
-    """Explains an NVIDIA GPU that could run our kernels, but does not."""
-    if is_nvidia(device) and card(device).sm >= OLDEST_SM and (reason := why_no_kernels(device)):
+    """Explains a GPU that could run our kernels, but does not."""
+    could = is_amd(device) or (is_nvidia(device) and card(device).sm >= OLDEST_SM)
+    if could and (reason := why_no_kernels(device)):
         return f"The fused kernels are off, which is slower: {reason}."
     return None
 

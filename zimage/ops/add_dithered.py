@@ -88,7 +88,7 @@ def _source(change: torch.dtype, stored: str) -> Source:
     macros = {"CHANGE": TYPE_NAMES[change], "STORED": stored, "CODES": int(stored in CODE_TYPES), "THREADS": THREADS}
     macros |= {"PERIOD": PERIOD, "ROW_STRIDE": ROW_STRIDE, "COLUMN_STRIDE": COLUMN_STRIDE}
     macros |= {name: f"{value}f" for name, value in floats.items()}
-    return Source.of("quant/add_dithered.cu", oldest_sm=75, hopper_only=False, **macros)
+    return Source.of("quant/add_dithered.cu", oldest_sm=75, hopper_only=False, portable=False, **macros)
 
 
 SOURCES: dict[Variant, tuple[Source, ...]] = {

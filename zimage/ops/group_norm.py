@@ -14,7 +14,7 @@ from zimage.ops.core.variants import Variant
 THREADS = 256
 IN_FLIGHT = 4  # The number of 16-byte loads that a thread starts before it uses the first.
 BYTES_PER_BLOCK = THREADS * IN_FLIGHT * 16
-SOURCES = float_sources("group_norm.cu", THREADS=THREADS, IN_FLIGHT=IN_FLIGHT)
+SOURCES = float_sources("group_norm.cu", portable=True, THREADS=THREADS, IN_FLIGHT=IN_FLIGHT)
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, activate: bool) -> Tensor:

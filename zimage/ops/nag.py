@@ -12,7 +12,7 @@ from zimage.ops.core.variants import Variant
 
 VALUES_PER_THREAD = 16
 VALUES_PER_WARP = 32 * VALUES_PER_THREAD
-SOURCES = float_sources("nag.cu", VALUES_PER_THREAD=VALUES_PER_THREAD)
+SOURCES = float_sources("nag.cu", portable=True, VALUES_PER_THREAD=VALUES_PER_THREAD)
 
 
 def _why_not_partners(positive: Tensor, negative: Tensor, own_rows: int) -> str | None:

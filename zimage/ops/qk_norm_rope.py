@@ -15,7 +15,7 @@ from zimage.ops.rms_affine import rms
 
 THREADS = 64
 ITERATIONS = 3
-SOURCES = float_sources("qk_norm_rope.cu", ITERATIONS=ITERATIONS)
+SOURCES = float_sources("qk_norm_rope.cu", portable=True, ITERATIONS=ITERATIONS)
 
 
 class Heads(NamedTuple):

@@ -20,7 +20,11 @@ VALUES_PER_WARP = 32 * VALUES_PER_THREAD
 @functools.cache
 def _source(dtype: torch.dtype, normed: torch.dtype) -> Source:
     return Source.of(
-        "rms_affine.cu", VALUES_PER_THREAD=VALUES_PER_THREAD, ELEMENT=TYPE_NAMES[dtype], NORMED=TYPE_NAMES[normed]
+        "rms_affine.cu",
+        portable=True,
+        VALUES_PER_THREAD=VALUES_PER_THREAD,
+        ELEMENT=TYPE_NAMES[dtype],
+        NORMED=TYPE_NAMES[normed],
     )
 
 

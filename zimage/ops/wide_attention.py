@@ -20,7 +20,9 @@ SM90 = {"QUERIES": QUERIES, "KEYS": 64, "THREADS": 512, "SHARED_BYTES": 225 * 10
 
 def _sources(dtype: torch.dtype) -> tuple[Source, ...]:
     return (
-        Source.of("attention/wide_sm80.cu", oldest_sm=80, hopper_only=False, OPERAND=TYPE_NAMES[dtype], **SM80),
+        Source.of(
+            "attention/wide_sm80.cu", oldest_sm=80, hopper_only=False, portable=False, OPERAND=TYPE_NAMES[dtype], **SM80
+        ),
         hopper_source("attention/wide_sm90.cu", OPERAND=TYPE_NAMES[dtype], **SM90),
     )
 

@@ -1,4 +1,4 @@
-"""Runs networks as CUDA graphs, on the devices that have our kernels."""
+"""Runs networks as CUDA graphs, on the NVIDIA cards that have our kernels."""
 
 from collections.abc import Callable
 
@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from zimage import ops
-from zimage.cuda.card import card, why_no_kernels
+from zimage.cuda.card import card, is_nvidia, why_no_kernels
 from zimage.cuda.graphs import GraphCache
 
 
 class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.cache = GraphCache(device) if why_no_kernels(device) is None else None
+        # We have never run HIP's graphs, and no check at first use covers them.
+        self.cache = GraphCache(device) if is_nvidia(device) and why_no_kernels(device) is None else None
 
     def clear(self) -> None:
         if self.cache:

@@ -149,7 +149,7 @@ def launch_cpy(source: Operand, destination: Operand) -> Operand:
     origin = format_of(source)
     from_blocks = origin in BLOCK_FORMATS
     if not from_blocks and not to_blocks:
-        return pointwise.apply("x", _safe_from(data_of(source), data), out=data)
+        return pointwise.apply(pointwise.COPY, _safe_from(data_of(source), data), out=data)
     if origin == to:
         return _cpy(source, destination)
     rows = _as_matrix(data, -1)
@@ -319,7 +319,7 @@ set_rows = Op(
 
 def _cpy_sources(dtype: torch.dtype, other: str) -> tuple[pointwise.Source, ...]:
     if other in FLOAT_NAMES:
-        return (pointwise.source("x", 1, dtype, TYPES[other]),)
+        return (pointwise.source(pointwise.COPY, 1, dtype, TYPES[other]),)
     reading = source(other, TYPE_NAMES[dtype])
     return (reading, source(TYPE_NAMES[dtype], other)) if other in WRITTEN_BLOCKS else (reading,)
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar
 import torch
 
 from zimage.cuda import verdicts
-from zimage.cuda.card import why_no_kernels
+from zimage.cuda.card import is_amd, why_no_kernels
 from zimage.cuda.compiler import Source
 from zimage.errors import KernelBuildError, KernelError
 from zimage.notices import tell_once
@@ -78,6 +78,11 @@ class Op(Generic[Arguments, Result]):
     def kernel_dtypes(self) -> set[torch.dtype]:
         return {variant.dtype for variant, sources in self.sources.items() if sources}
 
+    @functools.cached_property
+    def portable(self) -> bool:
+        """Whether its kernels also run on AMD cards."""
+        return all(source.portable for sources in self.sources.values() for source in sources)
+
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.reference)
@@ -104,6 +109,7 @@ class Op(Generic[Arguments, Result]):
         try:
             if reason:
                 raise Refusal(reason)
+            require(self.portable or not is_amd(x.device), "the kernel is for NVIDIA cards")
             require(x.dtype in self.kernel_dtypes, f"there is no kernel for {x.dtype}")
             require(not needs_gradient(*args, *kwargs.values()), "a gradient is needed")
             result = self._launch_if_proven(policy, x.device, args, kwargs)
@@ -117,7 +123,7 @@ class Op(Generic[Arguments, Result]):
             reason = str(error).splitlines()[0]
             tell_once(
                 f"A kernel cannot be used ({reason}), so {self.name} and similar ops run in PyTorch, which is slower. "
-                "Upgrading torch and the NVIDIA driver usually fixes that; `zimage info` shows what runs.",
+                "Upgrading torch and the GPU's driver usually fixes that; `zimage info` shows what runs.",
                 "kernels",
             )
         if reason:

@@ -18,6 +18,8 @@ THREADS = 256
 VALUE_ITERATIONS = 8
 # Formulas that call these do enough arithmetic to gain from a second iteration.
 COSTLY = ("expm1_of", "gelu_erf", "softplus", "tanhf")
+# The formula of `cpy`. That op also needs the quantised formats' kernels, so on AMD it runs its reference throughout.
+COPY = "x"
 # An axis's size, and the strides of out, x and y along it.
 SizeAndStrides = tuple[int, tuple[int, ...]]
 
@@ -44,6 +46,7 @@ def source(formula: str, operands: int, element: torch.dtype, result: torch.dtyp
     return Source.of(
         "pointwise.cu",
         Layout,
+        portable=formula != COPY,
         FORMULA=formula,
         OPERANDS=operands,
         ELEMENT=TYPE_NAMES[element],
