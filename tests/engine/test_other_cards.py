@@ -102,7 +102,25 @@ def test_attention_in_bf16_before_sm80_never_holds_all_the_scores(cpu_as, monkey
     monkeypatch.setattr(module.F, "scaled_dot_product_attention", noting)
     torch.testing.assert_close(ops.attention(q, k, v), expected, atol=0.02, rtol=0)
     ops.attention(q.half(), k.half(), v.half())
-    assert calls == [(16, False)] * 4 + [(64, True)]
+    assert calls == [(32, False)] * 4 + [(64, True)]
+
+
+@pytest.mark.parametrize(("has_flash", "scores"), [(False, [24 * 64, 24 * 64, 16 * 64] * 4), (True, [4 * 64 * 64])])
+def test_a_radeon_attends_in_pieces_unless_torch_has_a_fused_kernel_for_it(monkeypatch, has_flash, scores):
+    module, calls = importlib.import_module("zimage.ops.attention"), []
+    q, k, v = torch.randn(64, 8, 16, generator=torch.Generator().manual_seed(0)).split([4, 2, 2], dim=1)
+    expected, attend = ops.attention(q, k, v), module.F.scaled_dot_product_attention
+
+    def noting(queries, keys, *rest, **options):
+        calls.append(queries.shape[:3].numel() * keys.shape[2])
+        return attend(queries, keys, *rest, **options)
+
+    monkeypatch.setattr(module, "is_amd", lambda _: True)
+    monkeypatch.setattr(module, "can_use_flash_attention", lambda _: has_flash)
+    monkeypatch.setattr(module, "MAX_SCORES", 24 * 64)
+    monkeypatch.setattr(module.F, "scaled_dot_product_attention", noting)
+    torch.testing.assert_close(ops.attention(q, k, v), expected)
+    assert calls == scores
 
 
 class ProductTypes(TorchDispatchMode):

@@ -3,9 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zimage.cuda.card import card, emulates_tensor_cores, is_nvidia, lacks_bf16
+from zimage.cuda.card import card, emulates_tensor_cores, is_amd, is_nvidia, lacks_bf16
 from zimage.cuda.launch import kernel, tensor_map
 from zimage.errors import InputError
 from zimage.ops.attention_schedule import SCHEDULE_MACROS, AttentionSchedule, Cut, Durations, assign
@@ -24,8 +25,9 @@ SHARED_BYTES = 217 * 1024
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # cuDNN is the fastest library, but it builds a plan for every length, which costs more than it saves on a short one.
 CUDNN_MIN_TOKENS = 1024
-# The most scores that the reference lets torch hold at once.
-MAX_SCORES = 1 << 28
+# The most scores that the reference lets torch hold at once: one head's at 1024x1024. They take about 10 bytes each,
+# which fits in the memory that the plan leaves for the feed-forward layer.
+MAX_SCORES = 5 << 22
 
 
 SOURCES = half_sources(
@@ -52,17 +54,26 @@ def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, dtype: torc
     if dtype not in (None, q.dtype) and not emulates_tensor_cores(q.device):
         largest = v.abs().amax().clamp_min(1e-20)  # q and k are normalised, but v can pass FP16's range.
         return reference(q.to(dtype), k.to(dtype), (v / largest).to(dtype), causal).to(q.dtype) * largest
-    tokens, heads, _ = q.shape
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    # Where torch may hold all the scores, the queries go a run at a time.
-    in_one_run = causal or _has_streaming_attention(q)
-    run_length = tokens if in_one_run else MAX_SCORES // (heads * tokens)
-    runs = q.split(max(1, run_length), dim=2)
+    _, heads, tokens, _ = q.shape
     with sdpa_kernel(_backends(q, not causal and tokens >= CUDNN_MIN_TOKENS), set_priority=True):
-        grouped = k.shape[1] != heads
-        outs = [F.scaled_dot_product_attention(run, k, v, is_causal=causal, enable_gqa=grouped) for run in runs]
-    out = outs[0] if len(outs) == 1 else torch.cat(outs, dim=2)
+        if causal or heads * tokens * k.shape[2] <= MAX_SCORES or _has_streaming_attention(q, k, v):
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=k.shape[1] != heads)
+        else:
+            out = _in_pieces(q, k, v)
     return out[0].transpose(0, 1).flatten(1)
+
+
+def _in_pieces(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attends one head at a time, and a long head in runs of queries. q, k, v: [1, heads, tokens, dim]."""
+    heads_per_key = q.shape[1] // k.shape[1]
+    run_length = max(1, MAX_SCORES // k.shape[2])
+    heads = []
+    for head, queries in enumerate(q.split(1, dim=1)):
+        keys, values = (x.narrow(1, head // heads_per_key, 1) for x in (k, v))
+        runs = [F.scaled_dot_product_attention(run, keys, values) for run in queries.split(run_length, dim=2)]
+        heads.append(torch.cat(runs, dim=2))
+    return torch.cat(heads, dim=1)
 
 
 def require_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -71,9 +82,14 @@ def require_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     require_rows(q, q, k, v)
 
 
-def _has_streaming_attention(q: Tensor) -> bool:
+def _has_streaming_attention(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Returns whether torch attends without holding all the scores."""
     if q.dtype == torch.bfloat16 and lacks_bf16(q.device):
         return False
+    if is_amd(q.device):  # It depends on the card, the version of ROCm, and the size of a head.
+        mask, dropout, causal, grouped = None, 0.0, False, k.shape[1] != q.shape[1]
+        call = SDPAParams(q, k, v, mask, dropout, causal, grouped)
+        return can_use_flash_attention(call) or can_use_efficient_attention(call)
     return q.device.type == "cpu" or is_nvidia(q.device)
 
 
