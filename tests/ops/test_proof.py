@@ -1,5 +1,6 @@
 """A kernel proves itself before its first use. These tests simulate the card; test_proof_on_gpu.py uses a real one."""
 
+import copy
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,9 @@ from dataclasses import replace
 import pytest
 import torch
 from simulated_card import SimulatedCard
+from tiny import paint, psnr
 
-from zimage import ZImagePipeline, ops
+from zimage import ZImagePipeline, accelerate, ops
 from zimage.cuda import launch, verdicts
 from zimage.cuda.compiler import Source
 from zimage.errors import KernelBuildError, KernelError
@@ -384,3 +386,8 @@ def test_a_card_on_which_every_kernel_is_wrong_draws_the_references_picture(gpu,
         expected = draw()
     assert draw().tobytes() == expected.tobytes()
     assert capsys.readouterr().err.count("The rms_affine kernel did not pass") == 1
+
+
+def test_wrong_kernels_give_way_inside_a_host(gpu, reference, capsys):
+    assert psnr(paint(accelerate(copy.deepcopy(reference))), paint(reference)) > 80
+    assert "The rms_affine kernel did not pass" in capsys.readouterr().err

@@ -135,6 +135,11 @@ def _gated(name: str, tokens: int, dim: int, size: float = 1, strided: bool = Fa
     return Case(name, arguments, large=tokens > 1000, only=lambda variant: size < 1e3 or has_fp32_range(variant))
 
 
+def _gated_to_fp16(make: OperandMaker) -> tuple[object, ...]:
+    centred_eps = out = None
+    return *_gated("", 9, 3840).arguments(make), centred_eps, out, torch.float16
+
+
 def _to_fp16(make: OperandMaker) -> tuple[object, ...]:
     branch = gate = centred_eps = out = None
     return make.rows(9, 3840, size=1e5), make.factors(3840), 1e-5, branch, gate, centred_eps, out, torch.float16
@@ -157,6 +162,8 @@ rms_affine = Op(
         Case("no branch", lambda make: (make.rows(9, 2560), make.factors(2560), 1e-6)),
         Case("no gate", lambda make: (make.rows(9, 2560), make.factors(2560), 1e-6, make.rows(9, 2560))),
         Case("to FP16", _to_fp16, only=only_bf16()),
+        # The sum is rounded to BF16 before its norm, so the FP16 result has an error of up to 2^-8.
+        Case("gated, to FP16", _gated_to_fp16, only=only_bf16(), sensitivity=200),
         Case("centred", lambda make: (make.rows(9, 192) + 3, make.factors(192), 1e-5, None, None, 0.5)),
     ),
     in_torch=in_torch,
