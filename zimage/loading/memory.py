@@ -67,16 +67,30 @@ def pinned(size: int, device: torch.device) -> Tensor:
     if devices.available_host_bytes() - size < MIN_UNPINNED_BYTES:
         raise PinningRefused
     buffer = host_bytes(size).zero_()  # Touching the pages on all cores is quicker than leaving it to the driver.
-    runtime = torch.cuda.cudart()
-    address = buffer.data_ptr()
-
-    def unpin(_: torch.UntypedStorage) -> None:
-        torch.cuda.synchronize(device)
-        runtime.cudaHostUnregister(address)
-
-    if int(runtime.cudaHostRegister(address, size, 0)):
-        with contextlib.suppress(RuntimeError):  # CUDA reports the error once more, after the next launch.
-            torch.ones(1, device=device)
+    if not _pin(buffer, device):
         raise PinningRefused
+
+    def unpin(storage: torch.UntypedStorage) -> None:
+        torch.cuda.synchronize(device)
+        torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
+
     weakref.finalize(buffer, unpin, buffer.untyped_storage()).atexit = False
     return buffer
+
+
+def copied_to(device: torch.device, buffer: Tensor) -> Tensor:
+    """Copies `host_bytes`. Pinning them for the one copy is quicker than the driver's copy through its own buffer."""
+    is_pinned = device.type == "cuda" and _pin(buffer, device)
+    try:
+        return buffer.to(device)
+    finally:
+        if is_pinned:
+            torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
+
+
+def _pin(buffer: Tensor, device: torch.device) -> bool:
+    if not int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0)):
+        return True
+    with contextlib.suppress(RuntimeError):  # CUDA reports the error once more, after the next launch.
+        torch.ones(1, device=device)
+    return False
