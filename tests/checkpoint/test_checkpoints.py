@@ -1,10 +1,13 @@
 """Files as people have them: fine-tunes load, and damaged or misplaced ones are named."""
 
+import gc
 import json
 import random
 import shutil
+import signal
 
 import numpy as np
+import psutil
 import pytest
 import tiny
 import torch
@@ -74,7 +77,29 @@ def test_a_large_tokenizer_is_read_in_another_process(files, pipe, monkeypatch):
     expected = tiny.draw(pipe, **settings)
     monkeypatch.setattr(tokenizer, "SLOW_FILE_BYTES", 0)
     monkeypatch.setattr(tokenizer_file, "read_tokenizer", lambda _: pytest.fail("it was read here"))
-    assert np.array_equal(tiny.draw(load(files), **settings), expected)
+    own = load(files)
+    assert np.array_equal(tiny.draw(own, **settings), expected)
+    for prompt in ("a later prompt", "", "two\nlines\r\n", "cat " * 50_000):
+        assert own.engine._model.checkpoint.tokenizer(prompt) == pipe.engine._model.checkpoint.tokenizer(prompt)
+    child = psutil.Process(own.engine._model.checkpoint.tokenizer.process.process.pid)
+    del own
+    gc.collect()
+    assert not child.is_running()
+
+
+@pytest.mark.parametrize("mishap", ["killed", "interrupted"])
+def test_a_prompt_never_gets_anothers_tokens(files, pipe, monkeypatch, mishap):
+    monkeypatch.setattr(tokenizer, "SLOW_FILE_BYTES", 0)
+    own = tokenizer.Tokenizer(files["tokenizer"] / "tokenizer.json")
+    own.prepare()
+    process = own.process.process
+    if mishap == "killed":
+        process.kill()
+    else:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(process.stdout, "readline", lambda: signal.raise_signal(signal.SIGINT))
+            own("a cat")
+    assert own("a dog") == pipe.engine._model.checkpoint.tokenizer("a dog")
 
 
 def test_a_tokenizer_saved_with_truncation_cuts_nothing(files, pipe, tmp_path):

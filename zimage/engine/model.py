@@ -118,7 +118,7 @@ class Model:
                 self.checkpoint.tokenize(prompt)
 
         with ThreadPoolExecutor(1) as helper:
-            tokenizing = helper.submit(self.checkpoint.tokenizer.prepare, prompts)
+            tokenizing = helper.submit(self.checkpoint.tokenizer.prepare)
             helper.submit(lambda: self.checkpoint.fingerprints)  # The files may be gone by the first picture.
             networks = load_networks(
                 self.checkpoint,

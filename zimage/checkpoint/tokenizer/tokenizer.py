@@ -1,16 +1,14 @@
 """A prompt's token ids."""
 
 import functools
-import json
-import subprocess
-import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from zimage.checkpoint.sources import Repository
 from zimage.checkpoint.tokenizer import gguf_vocabulary, tokenizer_file
+from zimage.checkpoint.tokenizer.tokenizer_process import TokenizerProcess
 from zimage.errors import CheckpointError
 
 # A smaller file takes less time to read than another process takes to start.
@@ -20,19 +18,17 @@ SLOW_FILE_BYTES = 1 << 20
 class Tokenizer:
     def __init__(self, path: Path, gguf_metadata: dict[str, Any] | None = None) -> None:
         self.path, self.gguf_metadata = path, gguf_metadata
-        self.prepared: dict[str, list[int]] = {}
+        self.process: TokenizerProcess | None = None
 
     def __call__(self, prompt: str) -> list[int]:
-        return self.prepared.get(prompt) or self._tokenize(prompt)
+        # If the process has failed, the file is read here, which reports any error.
+        return (self.process and self.process.tokenize(prompt)) or self._tokenize(prompt)
 
-    def prepare(self, prompts: Sequence[str]) -> None:
-        """Tokenizes in another process, since reading Qwen's file stalls every Python thread for 0.6 s."""
-        unread = not self.gguf_metadata and "_tokenize" not in vars(self)
-        if prompts and unread and self.path.stat().st_size > SLOW_FILE_BYTES:
-            command = [sys.executable, "-P", tokenizer_file.__file__, str(self.path)]
-            result = subprocess.run(command, input=json.dumps(prompts).encode(), capture_output=True, check=False)
-            if result.returncode == 0:  # After a failure, the first call reads the file here and reports the error.
-                self.prepared = dict(zip(prompts, json.loads(result.stdout), strict=True))
+    def prepare(self) -> None:
+        """Starts to read a large file in another process, which then tokenizes every prompt."""
+        is_unread = not (self.gguf_metadata or self.process or "_tokenize" in vars(self))
+        if is_unread and self.path.stat().st_size > SLOW_FILE_BYTES:
+            self.process = TokenizerProcess(self.path)
 
     @functools.cached_property
     def _tokenize(self) -> Callable[[str], list[int]]:
@@ -52,7 +48,7 @@ class WordTokenizer:
     def __call__(self, prompt: str) -> list[int]:
         return [0] * 8 + [zlib.crc32(word.encode()) & 0xFFFF for word in prompt.split()]
 
-    def prepare(self, prompts: Sequence[str]) -> None:
+    def prepare(self) -> None:
         pass
 
 

@@ -1,4 +1,4 @@
-"""Reads a tokenizer. As a program, it takes the tokenizer's path, and turns a JSON list of prompts into their ids.
+"""Reads a tokenizer. As a program, it takes its path, and answers each line of JSON, a prompt, with that prompt's ids.
 
 It imports nothing of zimage, so that it starts at once, however zimage was installed.
 """
@@ -48,4 +48,5 @@ def chat_encoder(tokenizer: tokenizers.Tokenizer) -> Callable[[str], list[int]]:
 
 if __name__ == "__main__":
     tokenize = read_tokenizer(Path(sys.argv[1]))
-    json.dump([tokenize(prompt) for prompt in json.load(sys.stdin)], sys.stdout)
+    for line in sys.stdin:
+        print(json.dumps(tokenize(json.loads(line))), flush=True)
