@@ -131,7 +131,9 @@ class Plan:
 
 def activation_bytes(config: DiTConfig, tokens: int, precision: Precision) -> int:
     """Returns a block's activations where no product is fused, and its largest matrix, expanded."""
-    values = tokens * (6 * config.dim + 3 * config.ffn_dim) + 2 * config.ffn_dim * config.dim
+    # Without its kernel, SwiGLU in FP16 takes its inputs in FP32.
+    ffn_copies = 5 if precision.fused_fp16 else 3
+    values = tokens * (6 * config.dim + ffn_copies * config.ffn_dim) + 2 * config.ffn_dim * config.dim
     return int(SLACK * precision.inner.itemsize * values)
 
 
