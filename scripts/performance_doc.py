@@ -218,18 +218,60 @@ def files(results: dict) -> str:
     return f"{text}\n\n{loading}"
 
 
+LORA_SETUPS = {"bf16": "BF16", "int8": "INT8", "q4_k_as_int8": "Q4_K as INT8", "int8_in_8_gib": "INT8 in 8 GiB"}
+LORA_CHANGES = {
+    "unseen": "a LoRA that has not been read yet",
+    "new_strength": "a new strength",
+    "faint": "a faint strength",
+    "used_before": "a LoRA that was used before",
+    "none": "no LoRA again",
+    "unseen_large": "an unread LoRA of rank 128",
+    "new_strength_large": "a new strength for it",
+    "first_change": "the first change in a process",
+    "second_change": "the second change",
+}
+
+
 def loras(results: dict) -> str:
-    single, hub, gguf = (results["loras"][name] for name in ("single_files", "hub_folder", "gguf"))
-    return table(
-        ["a rank-32 LoRA on every block", "measured"],
-        ["ms a step with it", ms(single["step_with"])],
-        ["ms a step without", ms(single["step_without"])],
-        ["ms a step from a Q4_K file, with it", ms(gguf["step_with"])],
-        ["ms a step from a Q4_K file, without", ms(gguf["step_without"])],
-        ["s to change it, from a BF16 file", f"{single['change_seconds']:.2f}"],
-        ["s to change it, from the hub's F32 files", f"{hub['change_seconds']:.2f}"],
-        ["GiB more on the GPU during a change", f"{max(single['extra_bytes'], hub['extra_bytes']) / GIB:.1f}"],
+    setups, compressed = [results["loras"][name] for name in LORA_SETUPS], results["loras"]["compressed"]
+    rows = ([title, *(f"{own[name] / own['plain']:.2f}" for own in setups)] for name, title in LORA_CHANGES.items())
+    text = table(["a picture after this, over a plain one", *LORA_SETUPS.values()], *rows)
+    slowdown = compressed["step_with"] / compressed["step_without"] - 1
+    return f"{text}\n\nOn a Q4_K file that stays compressed, a LoRA adds {slowdown:.0%} to each step."
+
+
+def large_pictures(results: dict) -> str:
+    own = results["large_pictures"]
+    capped, uncapped, prompts = own["decoding_in_8_gib"], own["decoding"]["later"], own["prompts_in_11_gib"]
+    return ratios(
+        ("`--hires 2`, over a plain picture", own["hires_2"], own["plain"]),
+        ("a 1024x1024 photo enlarged to 4096x4096, over a plain picture", own["enlarged_to_4096"], own["plain"]),
+        ("`--only-masked` on 12 megapixels, over a plain picture", own["only_masked"], own["plain"]),
+        ("decoding 2048x2048 in 8 GiB, over decoding it with no cap", capped["later"], uncapped),
+        ("the same for the first time, which pins memory for the blocks", capped["first"], uncapped),
+        ("in 11 GiB, the slowest of the second to fifth prompts, over the tenth", max(prompts[1:5]), prompts[9]),
     )
+
+
+def steering(results: dict) -> str:
+    own = results["steering"]
+    return ratios(
+        ("a step with `--nag`, over one without", own["step_with_nag"], own["step"]),
+        ("a four-step TwinFlow picture, over 8 floor steps", own["twinflow_picture"], 8 * own["floor_step"]),
+    )
+
+
+def live(results: dict) -> str:
+    own = results["live"]
+    return ratios(
+        ("a change while nothing is drawn, over a warm picture", own["when_idle"], own["warm_picture"]),
+        ("a change that cancels a picture, over a warm picture", own["when_drawing"], own["warm_picture"]),
+    )
+
+
+def proof(results: dict) -> str:
+    rows = ([mode, str(own["entry_points"]), f"{own['seconds']:.2f}"] for mode, own in results["proof"].items())
+    return table(["model", "kernels", "s, once"], *rows)
 
 
 def small_cards(results: dict) -> str:
