@@ -75,10 +75,12 @@ def test_no_history_changes_the_result(folder, zimage, loras, device, stored, qu
             chosen = rng.randrange(len(choices))
             module.set_loras(choices[chosen])
         elif action == "release":
-            module.release(rng.uniform(0, 2 * total))
+            with torch.inference_mode():  # ComfyUI takes memory back in this mode.
+                module.release(rng.uniform(0, 2 * total))
         else:
             if action == "set aside":
-                module.set_aside()
+                with torch.inference_mode():
+                    module.set_aside()
             module.fit(rng.choice([total, total, 0.9 * total]), GIB, rng.choice([0, total / 3, GIB]))
         assert torch.equal(step(module), expected[chosen]), action
 

@@ -38,7 +38,8 @@ def host_bytes(size: int) -> Tensor:
     """Returns main memory in pages of its own. NumPy asks Linux for huge pages, which are quicker to fill and pin."""
     memory = numpy.empty(size + 2 * mmap.PAGESIZE, numpy.uint8)
     start = -memory.ctypes.data % mmap.PAGESIZE
-    return torch.from_numpy(memory[start : start + size])
+    with torch.inference_mode(False):  # A host may be in that mode, whose tensors our threads could not write to.
+        return torch.from_numpy(memory[start : start + size])
 
 
 @functools.cache

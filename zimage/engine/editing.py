@@ -161,9 +161,11 @@ class Edit:
         if isinstance(self.noise_source, StartNoise):
             return self.noise_source
         shape = self.runner.checkpoint.latent_shape(*self.this.size)
-        draw = functools.partial(draw_noise, shape, self.noise_source, self.runner.device)
+        generator, device = self.noise_source, self.runner.device
+        # A copy to the device waits for the encoder, so all the numbers are drawn before any is copied.
+        draw = functools.partial(draw_noise, shape, generator, generator.device if generator else device)
         posterior = draw() if self.this.from_picture and not self.this.from_mean else None
-        return StartNoise(draw(), posterior)
+        return StartNoise(draw().to(device), posterior)
 
     @functools.cached_property
     def _clean(self) -> Tensor | None:
