@@ -95,7 +95,7 @@ def test_a_kernel_that_does_not_build_falls_back_with_one_line(folder, monkeypat
     expected = paint(ZImagePipeline.from_pretrained(folder).to("cuda"))
     monkeypatch.setattr(compiler, "OPTIONS", ["--no-such-option"])
     monkeypatch.setattr(notices, "_told", set())
-    for name in ("_library", "_kernel"):
+    for name in ("_library", "_kernel", "_proven_kernel"):
         monkeypatch.setattr(launch, name, functools.cache(getattr(launch, name).__wrapped__))
     with ops.trace() as calls:
         assert psnr(paint(ZImagePipeline.from_pretrained(folder).to("cuda")), expected) > 35

@@ -1,9 +1,12 @@
 """Plans, streamed layers and decoding in strips."""
 
+import functools
 import gc
 import itertools
+import math
 import random
 import shutil
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -14,6 +17,7 @@ import torch
 from tiny import DEVICES, paint, placed, psnr, squeezed
 
 from zimage import ZImagePipeline, devices, notices, ops
+from zimage.checkpoint import reader
 from zimage.checkpoint.checkpoint import random_checkpoint
 from zimage.checkpoint.reader import Reader
 from zimage.engine import autoencoder
@@ -268,8 +272,7 @@ def test_blocks_leave_for_the_vae_and_come_back(folder, monkeypatch, can_pin):
     networks, strips, of = pipe.engine._model.runner.networks, [], Strips.of
     monkeypatch.setattr(Strips, "of", lambda *arguments: strips.append(1) or of(*arguments))
     monkeypatch.setattr(autoencoder, "decoding_bytes", lambda *_: networks.plan.spare_bytes + 1)
-    if not can_pin:
-        monkeypatch.setattr(devices, "available_host_bytes", lambda: 0)
+    monkeypatch.setattr(devices, "available_host_bytes", lambda: math.inf if can_pin else 0)
     homes = []
 
     def note_homes(*_):
@@ -278,9 +281,9 @@ def test_blocks_leave_for_the_vae_and_come_back(folder, monkeypatch, can_pin):
 
     for _ in range(2):
         picture = paint(pipe, hires=2, callback_on_step_end=note_homes)
+        assert bool(strips) != can_pin
         assert np.array_equal(picture, expected) if can_pin else psnr(picture, expected) > 30
     assert set(homes) == {Home.DEVICE}
-    assert bool(strips) != can_pin
 
 
 @pytest.mark.gpu
@@ -298,11 +301,14 @@ def test_a_streamed_text_encoder_is_pinned_at_once_unless_there_is_one_command(f
 @pytest.mark.gpu
 @pytest.mark.parametrize("allowed", [0, 2])
 def test_what_cannot_be_pinned_is_read_from_the_file(folder, allowed, monkeypatch, capsys):
-    runtime, count = torch.cuda.cudart(), itertools.count()
+    runtime, count, caller = torch.cuda.cudart(), itertools.count(), threading.current_thread()
+    # The readers must make new buffers, which are refused too.
+    monkeypatch.setattr(reader, "_channel", functools.cache(reader._channel.__wrapped__))
 
     def register(address, size, flags):
         # Past the allowance it is a real failure, which leaves CUDA's error behind.
-        return runtime.cudaHostRegister(address if next(count) < allowed else 0, size, flags)
+        is_layer = threading.current_thread() is caller
+        return runtime.cudaHostRegister(address if is_layer and next(count) < allowed else 0, size, flags)
 
     limited = SimpleNamespace(**vars(runtime) | {"cudaHostRegister": register})
     monkeypatch.setattr(torch.cuda, "cudart", lambda: limited)

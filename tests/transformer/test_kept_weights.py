@@ -8,7 +8,7 @@ import tiny
 import torch
 from tiny import DEVICES, lacks_fp8, make_lora, spelled
 
-from zimage import Transformer
+from zimage import Transformer, devices
 from zimage.checkpoint import reader
 from zimage.devices import GIB
 from zimage.transformer import weights
@@ -26,6 +26,7 @@ FORMATS = {
 @pytest.fixture(autouse=True)
 def keeping_on_a_cpu_too(monkeypatch):
     monkeypatch.setattr(weights, "KEEPING_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(devices, "available_host_bytes", lambda: math.inf)
     monkeypatch.setattr(reader, "CONVERTED_VALUES", 1)
 
 

@@ -1,19 +1,19 @@
 """Reads tensors on several threads, straight into their joined and converted layout on the device."""
 
 import functools
-import mmap
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Self
 
-import numpy
 import torch
 from torch import Tensor
 
 from zimage import devices
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, OpenFile, Stored, dense_rows
+from zimage.host_memory import host_bytes, pin
 from zimage.model.projections import PackedRows
 
 THREADS = min(12, os.cpu_count() or 1)
@@ -31,29 +31,24 @@ PLAIN_TYPES = FLOAT_TYPES | {"U8": torch.uint8}
 Take = Callable[[slice, PackedRows | Tensor], object]
 
 
-_streams = threading.local()
-
-
-def host_bytes(size: int) -> Tensor:
-    """Returns main memory in pages of its own. NumPy asks Linux for huge pages, which are quicker to fill and pin."""
-    memory = numpy.empty(size + 2 * mmap.PAGESIZE, numpy.uint8)
-    start = -memory.ctypes.data % mmap.PAGESIZE
-    with torch.inference_mode(False):  # A host may be in that mode, whose tensors our threads could not write to.
-        return torch.from_numpy(memory[start : start + size])
-
-
 @functools.cache
 def _threads(process: int, count: int) -> ThreadPoolExecutor:
     """All readers share these threads and their streams: cuBLAS keeps a workspace for each pair, and never frees it."""
     return ThreadPoolExecutor(count, "zimage-reader")
 
 
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    """Returns this thread's stream on the device."""
-    by_device = vars(_streams)
-    if str(device) not in by_device:
-        by_device[str(device)] = torch.cuda.Stream(device)
-    return by_device[str(device)]
+@dataclass
+class _Channel:
+    """What a thread keeps for one device, from one reader to the next."""
+
+    stream: torch.cuda.Stream | None
+    buffer: Tensor | None = None
+
+
+@functools.cache
+def _channel(thread: int, device: torch.device) -> _Channel:
+    """It is not thread-local, since a fork would then unpin the buffer in a process that cannot use CUDA."""
+    return _Channel(torch.cuda.Stream(device))
 
 
 class _ThreadState:
@@ -61,18 +56,21 @@ class _ThreadState:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.stream = _stream(device) if device.type == "cuda" else None
+        # Without a GPU there is no pinned buffer to keep.
+        self.channel = _channel(threading.get_ident(), device) if device.type == "cuda" else _Channel(None)
+        self.stream = self.channel.stream
         if self.stream is not None:
             torch.cuda.set_stream(self.stream)
         self.file: OpenFile | None = None
         self._make_buffer(BUFFER_BYTES)
 
     def _make_buffer(self, size: int) -> None:
-        allocate = functools.partial(torch.empty, size + -size % 8, dtype=torch.uint8, device="cpu")
-        try:
-            self.buffer = allocate(pin_memory=self.stream is not None)
-        except RuntimeError:  # The system limits pinned memory. The driver then copies through a buffer of its own.
-            self.buffer = allocate()
+        if self.channel.buffer is None or len(self.channel.buffer) < size:
+            self.channel.buffer = host_bytes(size + -size % 8)
+            if self.stream is not None:
+                self.channel.buffer.numpy().fill(0)  # The driver would touch the pages for one thread at a time.
+                pin(self.channel.buffer, self.device)  # If that is refused, it copies through a buffer of its own.
+        self.buffer = self.channel.buffer
         self.bytes = self.buffer.numpy().data
         self.typed = {name: self.buffer.view(dtype) for name, dtype in PLAIN_TYPES.items()}
 

@@ -1,14 +1,12 @@
 """Where a network's tensors come from."""
 
-import contextlib
 import math
-import weakref
 
 import torch
 from torch import Tensor
 
 from zimage import devices
-from zimage.checkpoint.reader import host_bytes
+from zimage.host_memory import host_bytes, pin
 
 ALIGNMENT = 512
 # Pinned memory cannot be swapped out, so this much is always left to the system and to the pictures.
@@ -60,37 +58,10 @@ def pinned_as_cache(size: int, device: torch.device) -> Tensor:
 
 
 def pinned(size: int, device: torch.device) -> Tensor:
-    """Returns bytes that stay pinned while this tensor lives. A view of it does not keep them pinned.
-
-    torch's own pinned memory is rounded up to a power of two, and never freed.
-    """
+    """Returns bytes that stay pinned while this tensor lives. A view of it does not keep them pinned."""
     if devices.available_host_bytes() - size < MIN_UNPINNED_BYTES:
         raise PinningRefused
     buffer = host_bytes(size).zero_()  # Touching the pages on all cores is quicker than leaving it to the driver.
-    if not _pin(buffer, device):
+    if not pin(buffer, device):
         raise PinningRefused
-
-    def unpin(storage: torch.UntypedStorage) -> None:
-        torch.cuda.synchronize(device)
-        torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
-
-    weakref.finalize(buffer, unpin, buffer.untyped_storage()).atexit = False
     return buffer
-
-
-def copied_to(device: torch.device, buffer: Tensor) -> Tensor:
-    """Copies `host_bytes`. Pinning them for the one copy is quicker than the driver's copy through its own buffer."""
-    is_pinned = device.type == "cuda" and _pin(buffer, device)
-    try:
-        return buffer.to(device)
-    finally:
-        if is_pinned:
-            torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
-
-
-def _pin(buffer: Tensor, device: torch.device) -> bool:
-    if not int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0)):
-        return True
-    with contextlib.suppress(RuntimeError):  # CUDA reports the error once more, after the next launch.
-        torch.ones(1, device=device)
-    return False

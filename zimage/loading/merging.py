@@ -20,7 +20,7 @@ from zimage.checkpoint.lora.deltas import Delta
 from zimage.checkpoint.lora.reading import Lora
 from zimage.checkpoint.part import Part
 from zimage.checkpoint.reader import Reader
-from zimage.loading.memory import copied_to
+from zimage.host_memory import copied_to
 
 ActiveLoras = tuple[tuple[Lora, float], ...]
 Deltas = dict[str, list[Delta]]

@@ -20,8 +20,9 @@ from zimage.checkpoint.lora.deltas import Delta
 from zimage.checkpoint.lora.keys import TargetRows
 from zimage.checkpoint.lora.scaling import Scaling
 from zimage.checkpoint.part import Part, describe_tensors
-from zimage.checkpoint.reader import Reader, host_bytes
+from zimage.checkpoint.reader import Reader
 from zimage.errors import CheckpointError
+from zimage.host_memory import host_bytes
 
 READABLE = {**FLOAT_TYPES, **{name: dtype for name, dtype in BYTE_TYPES.items() if dtype.is_floating_point}}
 WHOLE_NUMBERS = {"I32": torch.int32, "I64": torch.int64}
