@@ -16,6 +16,8 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 GIB = 1 << 30
 # What cuBLAS, cuDNN and loaded kernels take outside torch's allocator.
 LIBRARY_BYTES = 256 << 20
+# A smaller change of a card's free memory moves no weights. The libraries' memory, which comes late, stays below it.
+LEAST_CHANGE = 2 * LIBRARY_BYTES
 # On Windows the desktop shares the card too, and the driver starts to spill before the card is full.
 WINDOWS_RESERVED_BYTES = 700 << 20
 # For each card that `take_charge` was given and whose driver spills, the most that the user allows there.

@@ -13,6 +13,7 @@ from zimage import Transformer, devices
 from zimage.checkpoint import reader
 from zimage.devices import GIB
 from zimage.errors import CheckpointError, InputError
+from zimage.transformer import other_programs
 
 
 def inputs(seed=0):
@@ -89,6 +90,22 @@ def test_a_host_can_take_memory_back_and_return_it(reference, device):
     module.fit(whole, GIB)
     assert (module.resident_bytes, module.plan.streamed) == (whole, frozenset())
     assert torch.equal(flat(module(*inputs())), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_its_own_plan_follows_a_shared_card(reference, device, monkeypatch):
+    module = Transformer.from_tensors(reference.transformer.state_dict(), device=device)
+    expected = flat(module(*inputs()))
+    monkeypatch.setattr(other_programs, "SECONDS_BETWEEN_CHECKS", 0)
+    for free, streams in [(0, True), (100 * GIB, False)]:
+        monkeypatch.setattr(other_programs.OtherPrograms, "_left_now", lambda _, free=free: free + 1000 * GIB)
+        monkeypatch.setattr(devices, "capacity", lambda _, free=free: free + 1000)
+        assert torch.equal(flat(module(*inputs())), expected)
+        assert bool(module.plan.streamed) == streams
+    module.fit(module.footprint.total / 2, 0)  # From here on the caller decides.
+    monkeypatch.setattr(other_programs.OtherPrograms, "_left_now", lambda _: 0)
+    module(*inputs())
+    assert module.plan.streamed
 
 
 @pytest.mark.parametrize(("spare_threads", "is_full"), [(3, True), (4, False)])

@@ -6,8 +6,6 @@ from zimage import devices
 
 # The system and other programs leave us this share of main memory.
 HOST_SHARE = 0.85
-# A smaller change moves no weights. The libraries' own memory, which comes after the loading, stays below it.
-LEAST_CHANGE = 2 * devices.LIBRARY_BYTES
 
 
 class Room:
@@ -23,4 +21,4 @@ class Room:
         if not self.gpu:
             return self.limit
         room = min(devices.left_by_others(self.gpu) - self.other_tensors, self.limit)
-        return planned if planned is not None and abs(room - planned) < LEAST_CHANGE else room
+        return planned if planned is not None and abs(room - planned) < devices.LEAST_CHANGE else room

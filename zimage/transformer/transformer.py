@@ -39,6 +39,7 @@ from zimage.notices import tell
 from zimage.request.dialects import Dialect
 from zimage.request.model import ModelSpec
 from zimage.transformer.graphs import Graphs
+from zimage.transformer.other_programs import OtherPrograms
 from zimage.transformer.weights import LoadedWeights
 
 # A step of fewer tokens times width squared is quicker to run than to launch, so it is worth a graph.
@@ -74,6 +75,8 @@ class Transformer(torch.nn.Module):
         self._rope: Any = None
         self._planned_tokens: float = 0
         """The longest sequence that the plan leaves room for. It is infinite while the caller makes the plan."""
+        self._others: OtherPrograms | None = None
+        """They are watched only while this module makes its own plan."""
 
     @classmethod
     @in_python_terms()
@@ -152,8 +155,8 @@ class Transformer(torch.nn.Module):
             raise InputError("zimage's transformer computes no gradients; call it under torch.no_grad()")
         tokens = max(latent[0].numel() // PATCH**2 + len(text) for latent, text in zip(latents, texts, strict=True))
         with devices.working(self.device, "running the transformer", "try a smaller size, or `quant=int8`"):
-            if tokens > self._planned_tokens:
-                self._fit_free_memory(tokens)
+            if tokens > self._planned_tokens or (self._others and self._others.have_changed()):
+                self._fit_free_memory(int(max(tokens, self._planned_tokens)))
             inputs = zip(latents, times.to(self.device).float().split(1), texts, strict=True)
             directions = [self._one(*each, controls[index] if controls else None) for index, each in enumerate(inputs)]
         if self.precision.fused_fp16 and not all(math.isfinite(each.sum().item()) for each in directions):
@@ -215,7 +218,7 @@ class Transformer(torch.nn.Module):
         plan = plan_blocks(self.footprint, weight_bytes, spare_bytes, self.device, host_bytes)
         with devices.working(self.device, "loading the transformer", "free some memory, or try `quant=int8`"):
             self.follow(replace(plan, idle_bytes=idle_bytes))
-        self._planned_tokens = math.inf
+        self._planned_tokens, self._others = math.inf, None
 
     def release(self, size: float, only_with_copies: bool = False) -> None:
         """Frees at least so many bytes, if it holds them. The blocks that leave are kept in pinned memory.
@@ -273,11 +276,12 @@ class Transformer(torch.nn.Module):
             block.release()
         self._weights = self._rope = None
         self._copies = PinnedCopies()
-        self._planned_tokens = 0
+        self._planned_tokens, self._others = 0, None
         self.plan = BlockPlan()
         self.graphs.clear()
 
     def _fit_free_memory(self, tokens: int) -> None:
+        others = OtherPrograms(self.device)
         free = devices.capacity(self.device) + (self.resident_bytes if self.device.type == "cuda" else 0)
         room, sizes = min(free, self.max_bytes), self.footprint
         working: float = activation_bytes(self.config, padded(tokens), self.precision)
@@ -285,7 +289,7 @@ class Transformer(torch.nn.Module):
             working = max(working, min(MAX_KEPT_FOR_DECODING, room / 4))
         spare = max(working, room - sizes.total)
         self.fit(room - working, spare, max(0, spare - CALLERS_SHARE * working) / 2)
-        self._planned_tokens = tokens
+        self._planned_tokens, self._others = tokens, others
 
     def _reload(self, device: torch.device, precision: Precision) -> None:
         was_fitted, resident, spare = self._planned_tokens == math.inf, self.resident_bytes, self.plan.spare_bytes
