@@ -59,7 +59,7 @@ def read(fields: Mapping[str, Any]) -> Recipe:
     apply_table(TABLE, {**DEFAULTS, **fields}, recipe)
     recipe.require("steps", "guidance", "width", "height")
     _read_loras(fields, recipe)
-    if recipe.settings.get("guidance") == 0:
+    if not recipe.uses_negative_prompt:
         recipe.settings.pop("negative_prompt", None)
     for setting, name in (("prompt", "prompt syntax"), ("negative_prompt", "negative prompt syntax")):
         if text := recipe.settings.get(setting):
