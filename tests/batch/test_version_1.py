@@ -3,9 +3,8 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-from PIL import Image
+from tiny import difference
 
 from zimage.pictures.metadata import read_metadata, request_of
 from zimage.request.lora_tags import with_tagged_loras
@@ -13,11 +12,6 @@ from zimage.request.request import Request
 
 OLD = Path(__file__).with_name("version_1")
 PHOTO = ["-i", OLD / "photo.png"]
-
-
-def difference(*paths):
-    a, b = (np.asarray(Image.open(path), int) for path in paths)
-    return np.abs(a - b).max()
 
 
 @pytest.mark.parametrize(

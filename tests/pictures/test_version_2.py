@@ -3,20 +3,14 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-from PIL import Image
+from tiny import difference
 
 from zimage.pictures.metadata import read_metadata
 
 OLD = Path(__file__).with_name("version_2")
 PHOTO = ["-i", OLD / "photo.png"]
 MASKS = OLD / "masks"
-
-
-def difference(*paths):
-    a, b = (np.asarray(Image.open(path), int) for path in paths)
-    return np.abs(a - b).max()
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,12 @@ def pixels(path):
     return np.asarray(Image.open(path)) / 255
 
 
+def difference(*paths):
+    """Returns the largest difference between two picture files, in levels."""
+    a, b = (np.asarray(Image.open(path), int) for path in paths)
+    return np.abs(a - b).max()
+
+
 def photo(width, height, seed=0):
     """Smooth, as photos are."""
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), np.uint8)
