@@ -93,6 +93,15 @@ def test_a_failure_has_its_status_and_is_not_hidden_by_quiet(shell, flags, surro
     assert re.fullmatch(f"error: .*{message}.*\n", run.err)
 
 
+@pytest.mark.parametrize(
+    "command", ["--version", "ops support silu", "ops support silu --csv", "ops test neg --device cpu"]
+)
+def test_other_commands_end_as_generate_does_when_stdout_fails(shell, command):
+    full = shell(*command.split(), stdout_error=OSError(errno.ENOSPC, "No space left"))
+    assert (full.code, full.err) == (2, "error: cannot write to stdout: No space left\n")
+    assert shell(*command.split(), stdout_error=BrokenPipeError()).code == 141
+
+
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])
 def test_a_closed_stream_stops_no_picture(zimage, monkeypatch, stream):
     with monkeypatch.context() as patch:

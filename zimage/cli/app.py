@@ -9,6 +9,7 @@ import typer
 
 from zimage import notices
 from zimage.cli import options
+from zimage.cli.terminal import print_lines
 from zimage.cli.warm import client
 from zimage.importing import importing
 from zimage.version import __version__
@@ -60,7 +61,7 @@ def _serve_class() -> type[options.GroupedCommand]:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"zimage {__version__}")
+        print_lines([f"zimage {__version__}"])
         raise typer.Exit
 
 

@@ -1,6 +1,5 @@
 """`zimage bench`"""
 
-import json
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,10 +9,10 @@ from zimage.cli import options
 from zimage.cli.announcing import open_model
 from zimage.cli.defaults import with_defaults
 from zimage.cli.options import option
-from zimage.cli.terminal import print_table
+from zimage.cli.terminal import print_json, print_lines, print_table
 from zimage.cli.warm import client
 from zimage.errors import InputError
-from zimage.notices import printable, tell
+from zimage.notices import tell
 from zimage.pictures.encoding import Encoding
 from zimage.pictures.saving import Destination, choose_destination
 from zimage.pictures.sheets import contact_sheet
@@ -73,7 +72,7 @@ def bench(
     requests = [bench_request(size, steps) for size in sizes]
     if as_json:
         result = timing.measure(engine, requests[0])
-        print(json.dumps(result | ({"profile": timing.profile(engine, requests[0])} if profile else {})))
+        print_json(result | ({"profile": timing.profile(engine, requests[0])} if profile else {}))
     elif profile:
         _print_profile(timing.profile(engine, requests[0]))
     else:
@@ -99,11 +98,11 @@ def _compare_quality(engine: "Engine", request: Request, destination: Destinatio
             each.mode: {"psnr": _finite(each.psnr), "worst_psnr": _finite(each.worst_psnr), "ssim": each.ssim}
             for each in results[1:]
         }
-        print(json.dumps({"card": devices.device_name(device), "dtype": plain, "sheet": str(path), "modes": scores}))
+        print_json({"card": devices.device_name(device), "dtype": plain, "sheet": str(path), "modes": scores})
         return
     rows = [[str(r.mode), f"{r.psnr:.1f}", f"{r.worst_psnr:.1f}", f"{r.ssim:.4f}"] for r in results[1:]]
     print_table([[f"against {plain}", "mean PSNR", "worst PSNR", "mean SSIM"], *rows])
-    print(printable(str(path)))
+    print_lines([str(path)])
 
 
 def _finite(psnr: float) -> float | None:
@@ -127,12 +126,11 @@ def _print_comparison(engine: "Engine", requests: list[Request]) -> None:
             plain = timing.measure(engine, request)
         ratio = f"{fused['it_per_s'] / plain['it_per_s']:.2f}x" if fused else "-"
         rows.append([f"{plain['width']}x{plain['height']}", *cells(fused), *cells(plain), ratio])
-    print(
-        printable(f"{plain['model']}, {plain['quant'] or plain['dtype']} on {plain['card']}, {requests[0].steps} steps")
-    )
+    heading = f"{plain['model']}, {plain['quant'] or plain['dtype']} on {plain['card']}, {requests[0].steps} steps"
+    print_lines([heading])
     print_table(rows)
     if no_kernels:
-        print(f"No fused kernels: {no_kernels}.")
+        print_lines([f"No fused kernels: {no_kernels}."])
 
 
 def _print_profile(profile: dict[str, dict[str, float]]) -> None:
@@ -142,4 +140,4 @@ def _print_profile(profile: dict[str, dict[str, float]]) -> None:
             shown = list(seconds.items())[:PROFILED_KERNELS]
             rows = [[name[:60], f"{1000 * time:.1f}", f"{time / total:.1%}"] for name, time in [*shown, ("all", total)]]
             print_table([[title, "ms", "share"], *rows])
-            print()
+            print_lines([""])

@@ -1,7 +1,7 @@
 """`zimage ops`"""
 
 import csv
-import json
+import io
 import sys
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from zimage.cli import options
-from zimage.cli.terminal import print_table
+from zimage.cli.terminal import print_json, print_lines, print_table
 from zimage.errors import InputError
 from zimage.notices import tell
 from zimage.request.model import ModelSpec
@@ -43,11 +43,11 @@ def test(*, names: Names = None, spec: ModelSpec) -> None:
             counts[outcome] += 1
             total[outcome, "" if outcome == Outcome.FAILED else reason] += 1
             if outcome == Outcome.FAILED:
-                print(f"FAILED {trial}: {reason}")
-        print(f"{op.name:20}{', '.join(f'{counts[each]} {each}' for each in Outcome if counts[each])}", flush=True)
-    print(f"\nOn {devices.device_name(where)}:")
+                print_lines([f"FAILED {trial}: {reason}"])
+        print_lines([f"{op.name:20}{', '.join(f'{counts[each]} {each}' for each in Outcome if counts[each])}"])
+    print_lines([f"\nOn {devices.device_name(where)}:"])
     for (outcome, reason), count in sorted(total.items()):
-        print(f"{count:6} {outcome}{f': {reason}' if reason else ''}")
+        print_lines([f"{count:6} {outcome}{f': {reason}' if reason else ''}"])
     if total[Outcome.FAILED, ""]:
         sys.exit(1)
 
@@ -80,7 +80,7 @@ def bench(*, names: Names = None, spec: ModelSpec, as_json: options.AsJson = Fal
     if as_json:
         rows = [[*key, *times.cost, *times[1:]] for key, times in measured.items()]
         columns = ["op", "type", "case", "bytes", "flop", "seconds", "torch_seconds", "copy_seconds"]
-        print(json.dumps({"card": card, "versions": versions(where), "columns": columns, "rows": rows}))
+        print_json({"card": card, "versions": versions(where), "columns": columns, "rows": rows})
         return
     header = [f"On {card}", "zimage", "torch", "copy", "over torch", "over copy"]
     print_table([header, *([f"{op} {kind}: {case}", *_cells(times)] for (op, kind, case), times in measured.items())])
@@ -103,6 +103,7 @@ def support(
     rows = [["op", "type", *table.BACKENDS]]
     rows += [[op.name, kind, *cells] for op in choose_ops(names or []) for kind, cells in table.support(op).items()]
     if as_csv:
-        csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
+        csv.writer(text := io.StringIO()).writerows(rows)
+        print_lines(text.getvalue().splitlines())
     else:
         print_table(rows)
