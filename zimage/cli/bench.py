@@ -1,6 +1,5 @@
 """`zimage bench`"""
 
-import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -95,19 +94,13 @@ def _compare_quality(engine: "Engine", request: Request, destination: Destinatio
     path = destination.write(Encoding(destination.path.suffix).encode(sheet))
     if as_json:
         scores = {
-            each.mode: {"psnr": _finite(each.psnr), "worst_psnr": _finite(each.worst_psnr), "ssim": each.ssim}
-            for each in results[1:]
+            each.mode: {"psnr": each.psnr, "worst_psnr": each.worst_psnr, "ssim": each.ssim} for each in results[1:]
         }
         print_json({"card": devices.device_name(device), "dtype": plain, "sheet": str(path), "modes": scores})
         return
     rows = [[str(r.mode), f"{r.psnr:.1f}", f"{r.worst_psnr:.1f}", f"{r.ssim:.4f}"] for r in results[1:]]
     print_table([[f"against {plain}", "mean PSNR", "worst PSNR", "mean SSIM"], *rows])
     print_lines([str(path)])
-
-
-def _finite(psnr: float) -> float | None:
-    """JSON has no infinity, which is the PSNR of equal pictures."""
-    return psnr if psnr < math.inf else None
 
 
 def _print_comparison(engine: "Engine", requests: list[Request]) -> None:

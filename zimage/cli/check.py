@@ -36,7 +36,7 @@ def check(
 
     facts = findings.find(engine, replace(request, width=side, height=side))
     if as_json:
-        print_json(report.for_json(facts))
+        print_json(facts)
     else:
         print_lines(report.as_markdown(facts))
     if facts["problems"]:

@@ -1,6 +1,7 @@
 """Results on stdout."""
 
 import json
+import math
 import sys
 from collections.abc import Iterable
 
@@ -15,7 +16,16 @@ def print_lines(lines: Iterable[str]) -> None:
 
 def print_json(value: object) -> None:
     """It is ASCII, so no name in it can reach a terminal as a control character."""
-    print_lines([json.dumps(value)])
+    print_lines([json.dumps(_without_infinity(value))])
+
+
+def _without_infinity(value: object) -> object:
+    """JSON has no infinity, which is the PSNR of equal pictures and the error of a NaN. It becomes null."""
+    if isinstance(value, dict):
+        return {key: _without_infinity(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_infinity, value))
+    return None if value == math.inf else value
 
 
 def print_table(rows: list[list[str]]) -> None:

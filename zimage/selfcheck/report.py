@@ -1,8 +1,6 @@
-"""The findings as Markdown, to paste into a bug report, or as JSON."""
+"""The findings as Markdown, to paste into a bug report."""
 
-import math
 from collections.abc import Iterator
-from typing import Any
 
 from zimage.selfcheck.findings import EXACT, Facts, where
 
@@ -49,12 +47,3 @@ def _row(name: str, mode: Facts) -> str:
     else:
         cells += ["", ""]
     return f"| {' | '.join(cells)} |"
-
-
-def for_json(value: Any) -> Any:
-    """JSON has no infinity, which is the PSNR of equal pictures and the error of a NaN. It becomes null."""
-    if isinstance(value, dict):
-        return {key: for_json(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(for_json, value))
-    return None if value == math.inf else value
