@@ -61,7 +61,7 @@ def _batch(engine) -> float:
     """As `generate --prompts` draws and saves, from the first file to the last."""
     from zimage.batch.drawing import draw_here, plan_batch, save_all
     from zimage.batch.folder import BatchFolder
-    from zimage.batch.prompt_files import Row
+    from zimage.batch.rows import Row
     from zimage.engine import Observer
     from zimage.pictures.encoding import Encoding
     from zimage.request.request import Request
@@ -69,7 +69,7 @@ def _batch(engine) -> float:
     rows = [(n, Row(Request(prompt=f"a lovely dog, number {n}", seed=n))) for n in range(1, 2 + BARE_PICTURES)]
     with tempfile.TemporaryDirectory() as folder:
         tasks, paths = plan_batch(engine, Path("prompts"), rows, BatchFolder(Path(folder), ".png"), Encoding()), []
-        save_all(draw_here(engine, tasks, Encoding(), Observer()), paths.append)
+        save_all(draw_here(engine, tasks, Encoding(), Observer()), lambda _, path: paths.append(path))
         return _rate([path.stat().st_mtime for path in paths])
 
 

@@ -46,13 +46,10 @@ class Task:
 
 @dataclass(frozen=True)
 class Save:
-    """Calling it writes a picture that has been drawn, and returns its file."""
+    """A picture that has been drawn, and is still to be written."""
 
     task: Task
     encode: Callable[[], bytes]
-
-    def __call__(self) -> Path:
-        return self.task.save(self.encode())
 
 
 def plan_batch(
@@ -108,8 +105,8 @@ def draw_on_workers(options: RayOptions, spec: ModelSpec, tasks: Sequence[Task],
         yield Save(tasks[index], functools.partial(bytes, data))
 
 
-def save_all(saves: Iterable[Callable[[], Path]], on_saved: Callable[[Path], object]) -> None:
-    def save_and_report(save: Callable[[], Path]) -> None:
-        on_saved(save())
+def save_all(saves: Iterable[Save], on_saved: Callable[[Task, Path], object]) -> None:
+    def save_and_report(save: Save) -> None:
+        on_saved(save.task, save.task.save(save.encode()))
 
     Background().run_all(functools.partial(save_and_report, save) for save in saves)

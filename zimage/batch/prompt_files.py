@@ -17,8 +17,6 @@ from zimage.files import STDIN, as_text, read_input
 from zimage.notices import tell
 from zimage.request.request import Request
 
-__all__ = ["Row", "read_prompts"]
-
 MAX_BYTES = 64 << 20
 TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

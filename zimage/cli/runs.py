@@ -1,7 +1,6 @@
 """The work of `zimage generate`. It runs in the command's own process, or in the warm one."""
 
 import contextlib
-import functools
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -24,7 +23,7 @@ from zimage.request.model import ModelSpec
 from zimage.request.request import Request
 
 if TYPE_CHECKING:
-    from zimage.batch.drawing import Save
+    from zimage.batch.drawing import Save, Task
     from zimage.engine import Engine
     from zimage.request.aspect import Aspect
 
@@ -66,14 +65,13 @@ class Results:
     def save_all(self, saves: Iterable["Save"], on_saved: Callable[[Path], object]) -> None:
         from zimage.batch.drawing import save_all
 
-        def save_and_report(save: "Save") -> Path:
-            path = save()
-            self.report(path, described(save.task.request, save.task.columns))
-            return path
+        def report_saved(task: "Task", path: Path) -> None:
+            self.report(path, described(task.request, task.columns))
+            on_saved(path)
 
         # Whatever a library prints meanwhile, as Ray does when a worker dies, is no result.
         with contextlib.redirect_stdout(sys.stderr):
-            save_all((functools.partial(save_and_report, save) for save in saves), on_saved)
+            save_all(saves, report_saved)
 
 
 def described(request: Request, columns: Mapping[str, str]) -> dict[str, Any]:
