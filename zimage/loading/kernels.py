@@ -13,6 +13,9 @@ from zimage.model.precision import Precision
 from zimage.ops.core.launching import on_hopper
 from zimage.ops.core.variants import Variant
 
+# The files with these endings stand in for a Hopper kernel on other cards.
+OLDER_CARDS = "sm75.cu", "sm80.cu"
+
 
 def kernel_sources(
     model_ops: Iterable[Any],
@@ -32,4 +35,4 @@ def kernel_sources(
     for op, variant in wanted:
         sources = op.sources.get(variant, ())
         has_hopper_kernel = on_hopper(device) and any(source.hopper_only for source in sources)
-        yield from (source for source in sources if not (has_hopper_kernel and source.file.endswith("sm75.cu")))
+        yield from (source for source in sources if not (has_hopper_kernel and source.file.endswith(OLDER_CARDS)))
