@@ -32,7 +32,7 @@ def pin(buffer: Tensor, device: torch.device) -> bool:
     return is_pinned
 
 
-def copied_to(device: torch.device, buffer: Tensor) -> Tensor:
+def upload(buffer: Tensor, device: torch.device) -> Tensor:
     """Copies `host_bytes`. Pinning them for the one copy is quicker than the driver's copy through its own buffer."""
     is_pinned = device.type == "cuda" and _register(buffer, device)
     try:

@@ -14,15 +14,13 @@ from zimage.sampling.noise import seeded
 
 
 def generate(runner: ModelRunner, request: Resolved, observer: Observer, overrides: Overrides) -> Generated:
-    noise = overrides.noise
-    if noise is None:
+    if overrides.noise is None:
         overrides = replace(overrides, generator=seeded(request.seed))
     picture = None
     with ThreadPoolExecutor(2) as background:
         inputs, finish = frame_of(request, background)
         for this in request.passes:
-            if picture is not None:
-                noise = None
+            noise = overrides.noise if picture is None else None
             if this.seed is not None:
                 overrides = replace(overrides, generator=seeded(this.seed))
             edit = Edit(runner, this, inputs, picture, noise or overrides.generator, request.seed, background)

@@ -20,7 +20,7 @@ from zimage.checkpoint.lora.deltas import Delta
 from zimage.checkpoint.lora.reading import Lora
 from zimage.checkpoint.part import Part
 from zimage.checkpoint.reader import Reader
-from zimage.host_memory import copied_to
+from zimage.host_memory import upload
 
 ActiveLoras = tuple[tuple[Lora, float], ...]
 Deltas = dict[str, list[Delta]]
@@ -148,7 +148,7 @@ def _size(loras: set[Lora]) -> int:
 
 def _moved(deltas: Deltas, content: Tensor | None, device: torch.device) -> Deltas:
     """Factors that are views of `content` go to the device in one copy, which is quicker than hundreds."""
-    copy = None if content is None else copied_to(device, content)
+    copy = None if content is None else upload(content, device)
 
     def moved(factor: Tensor) -> Tensor:
         if content is None or copy is None or factor.untyped_storage().data_ptr() != content.data_ptr():

@@ -43,8 +43,8 @@ class PlainWeights:
         room = device_bytes - self.device_bytes
         on_device, in_host, pinned = {}, {}, []
         can_pin, self.may_pin = self.may_pin, self.device.type == "cuda"
-        missing = [(part, dtype) for part, dtype in wanted.items() if part not in self.on_device]
-        missing = [(part, dtype) for part, dtype in missing if part not in self.in_host]
+        kept = self.on_device.keys() | self.in_host.keys()
+        missing = [(part, dtype) for part, dtype in wanted.items() if part not in kept]
         if not missing:
             return
         with Reader(self.device) as reader:

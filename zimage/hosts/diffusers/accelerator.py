@@ -23,8 +23,7 @@ from zimage.transformer import Transformer
 from zimage.transformer.transformer import why_not_inputs
 
 Host = TypeVar("Host")
-STOCK_FORWARD = ZImageTransformer2DModel.forward
-SIGNATURE = inspect.signature(STOCK_FORWARD)
+SIGNATURE = inspect.signature(ZImageTransformer2DModel.forward)
 # Any other argument must have its default.
 HONOURED = ("self", "x", "t", "cap_feats", "return_dict", "controlnet_block_samples", "joint_attention_kwargs")
 
