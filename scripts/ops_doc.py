@@ -22,7 +22,7 @@ def _call(name: str) -> str:
 
 def calls() -> str:
     rows = ([_call(name), OPS[name].summary] for name in sorted(OPS))
-    return table(["call", "what it gives"], *rows).replace("---:", "---")
+    return table(["call", "what it gives"], *rows, has_figures=False)
 
 
 def _types(variants: list[str]) -> str:
@@ -44,7 +44,7 @@ def backends() -> str:
         for cells, some in variants.items():
             alike[_types(some), cells].append(f"`{name}`")
     rows = ([", ".join(names), types, *cells] for (types, cells), names in alike.items())
-    return table(["ops", "types", *BACKENDS], *rows).replace("---:", "---")
+    return table(["ops", "types", *BACKENDS], *rows, has_figures=False)
 
 
 def _spread(ratios: list[float]) -> str:

@@ -41,7 +41,7 @@ def _by_treatment(fields: Table) -> dict[str, list[str]]:
 
 def _fields(fields: Table) -> str:
     rows = ([treatment, ", ".join(names)] for treatment, names in _by_treatment(fields).items())
-    return table(["Treatment", "Fields"], *rows)
+    return table(["Treatment", "Fields"], *rows, has_figures=False)
 
 
 def _nodes() -> str:
@@ -51,11 +51,11 @@ def _nodes() -> str:
         inputs = _by_treatment({name: rule for known in nodes.values() for name, rule in known.inputs.items()})
         limits = [f"{each}: {', '.join(inputs[each])}." for each in (ONLY, DIFFERS) if each in inputs]
         rows.append([job.value, ", ".join(f"`{kind}`" for kind in nodes), " ".join(limits)])
-    return table(["Job", "Nodes", "Limits on their inputs"], *rows)
+    return table(["Job", "Nodes", "Limits on their inputs"], *rows, has_figures=False)
 
 
 def _block(name: str) -> str:
-    return (_nodes() if name == "comfyui" else _fields(TABLES[name])).replace("---:", "---")
+    return _nodes() if name == "comfyui" else _fields(TABLES[name])
 
 
 def generated() -> dict[Path, str]:

@@ -10,9 +10,11 @@ ROOT = Path(__file__).resolve().parent.parent
 GIB = 1 << 30
 
 
-def table(*rows: list[str]) -> str:
+def table(*rows: list[str], has_figures: bool = True) -> str:
+    """Figures, which follow the first column, are aligned to the right."""
     header, *body = (f"| {' | '.join(row)} |" for row in rows)
-    return "\n".join([header, "| --- |" + " ---: |" * (len(rows[0]) - 1), *body])
+    rule = " ---: |" if has_figures else " --- |"
+    return "\n".join([header, "| --- |" + rule * (len(rows[0]) - 1), *body])
 
 
 def ms(seconds: float) -> str:

@@ -30,7 +30,7 @@ def _table(heading: str, rules: Mapping[str, Rule]) -> str:
     for name, rule in rules.items():
         alike[rule.when.value or "any request", _meaning(rule)].append(f"`{name}`")
     rows = ([", ".join(names), *cells] for cells, names in alike.items())
-    return table([heading, "Counts in", "Meaning"], *rows).replace("---:", "---")
+    return table([heading, "Counts in", "Meaning"], *rows, has_figures=False)
 
 
 def generated() -> dict[Path, str]:
