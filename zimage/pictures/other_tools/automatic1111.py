@@ -140,8 +140,13 @@ def _read_photo(strength: str, recipe: Recipe) -> None:
     if {"strength", "steps"} <= recipe.settings.keys():
         # Forge runs only the last of its steps, and starts them as ComfyUI does.
         whole = recipe.settings["steps"]
-        steps = int(min(recipe.settings.pop("strength"), MAX_STRENGTH) * whole) + 1
+        steps = steps_at_strength(recipe.settings.pop("strength"), whole)
         recipe.settings |= {"steps": steps, "denoise": _denoise(steps, whole)}
+
+
+def steps_at_strength(strength: float, whole: int) -> int:
+    """For a photo, AUTOMATIC1111 runs the whole steps that fit into the strength, and one more."""
+    return int(min(strength, MAX_STRENGTH) * whole) + 1
 
 
 def _denoise(steps: int, whole: int) -> float:

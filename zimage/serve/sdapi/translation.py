@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from zimage.errors import InputError
-from zimage.pictures.other_tools.automatic1111 import MAX_STRENGTH, NEARLY_DISCRETE, PROMPT_SYNTAX
+from zimage.pictures.other_tools.automatic1111 import NEARLY_DISCRETE, PROMPT_SYNTAX, steps_at_strength
 from zimage.pictures.other_tools.recipe import SAMPLERS_THAT_ADD_NOISE
 from zimage.request.dialects import MENTION, Dialect, first_mentioned
 from zimage.request.kinds import Choice, Integer, Number, Switch, shown
@@ -155,9 +155,8 @@ class Translation:
         self._names["strength"] = "denoising_strength"
         self._set("strength", self._values["denoising_strength"])
         if strength := self.fields["strength"]:
-            # AUTOMATIC1111 runs the whole steps that fit into the strength, and one more.
             steps = self.fields.get("steps", self._default_steps)
-            self.fields["strength"] = (int(min(strength, MAX_STRENGTH) * steps) + 1) / steps
+            self.fields["strength"] = steps_at_strength(strength, steps) / steps
         mode = Integer(0, 1, "zimage can only stretch or crop").parse("resize_mode", self._values["resize_mode"])
         self._set("image_fit", "crop" if mode else "stretch")
         self._differences.append("the noise that is added to a photo")
