@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncGenerator, Coroutine
 from typing import Any
@@ -85,8 +86,7 @@ async def job_of(state: ServerState, body: OpenAiFields, upload: Upload, **detai
     settings["seed"] = consecutive_seeds(settings.get("seed"), body.n)[0]
     request = with_tagged_loras(Request(**settings), state.loras.file)
     if upload.files:
-        async with state.decoding:
-            request = await asyncio.to_thread(upload.attached_to, request)
+        request = await state.decode(functools.partial(upload.attached_to, request))
     if len(request.loras or ()) > MAX_LORAS:
         raise ApiError(f"there are more than {MAX_LORAS} LoRAs; leave some out", "loras")
     request.check()

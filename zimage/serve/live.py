@@ -3,7 +3,6 @@
 The server holds nothing between the two, so the picture that is kept is the very file that was shown.
 """
 
-import asyncio
 import io
 import json
 
@@ -63,8 +62,7 @@ def add_routes(routes: APIRouter, queue: PageQueue) -> None:
         upload = await uploads.receive_form(
             http, state.arriving, MAX_KEPT_BYTES, uploads.FILE_FIELDS | {"picture": "picture"}
         )
-        async with state.decoding:
-            name = await asyncio.to_thread(save, upload)
+        name = await state.decode(lambda: save(upload))
         queue.changes.announce(PictureChange(name))
         return {"name": name}
 

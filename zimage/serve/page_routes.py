@@ -1,6 +1,5 @@
 """All that the page asks of the server. The routes in this file fill its form."""
 
-import asyncio
 import base64
 import io
 from collections.abc import Callable
@@ -37,8 +36,7 @@ def router(queue: PageQueue) -> APIRouter:
     async def with_picture(http: HttpRequest, work: Callable[[Image.Image], Result]) -> Result:
         """Works on an uploaded picture, off the event loop."""
         file = io.BytesIO((await uploads.receive_form(http, state.arriving)).files.get("init_image", b""))
-        async with state.decoding:
-            return await asyncio.to_thread(lambda: work(open_image(file, "the file", uploads.MAX_UPLOADED_PIXELS)))
+        return await state.decode(lambda: work(open_image(file, "the file", uploads.MAX_UPLOADED_PIXELS)))
 
     @routes.get("/form")
     def form() -> dict[str, Any]:
@@ -66,8 +64,7 @@ def router(queue: PageQueue) -> APIRouter:
     async def mask(http: HttpRequest) -> dict[str, Any]:
         """Returns what a mask's file marks in a photo, as white on black for the brush to go on from."""
         upload = await uploads.receive_form(http, state.arriving)
-        async with state.decoding:
-            return await asyncio.to_thread(_marked_part, upload)
+        return await state.decode(lambda: _marked_part(upload))
 
     return routes
 

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -16,6 +16,7 @@ from zimage.serve.lora_folder import LoraFolder
 from zimage.serve.uploads import Arriving
 from zimage.service.jobs import Backend, ModelFacts, Progress, Unavailable
 
+Result = TypeVar("Result")
 KEPT_BYTES = 256 << 20
 KEPT_SECONDS = 3600
 UPLOADS_DECODED_AT_ONCE = 2
@@ -78,13 +79,18 @@ class ServerState:
     metrics: Metrics = field(default_factory=Metrics)
     store: PictureStore = field(default_factory=PictureStore)
     arriving: Arriving = field(default_factory=Arriving)
-    decoding: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(UPLOADS_DECODED_AT_ONCE))
+    _decoding: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(UPLOADS_DECODED_AT_ONCE))
 
     async def facts(self) -> ModelFacts:
         try:
             return await asyncio.shield(asyncio.wrap_future(self.backend.loading))
         except Exception:
             raise Unavailable("the model could not be loaded; see the server's log") from None
+
+    async def decode(self, work: Callable[[], Result]) -> Result:
+        """Runs work that decodes an upload, in a thread. Each takes much memory, so only a few run at once."""
+        async with self._decoding:
+            return await asyncio.to_thread(work)
 
     def health(self) -> dict[str, Any]:
         loading = self.backend.loading
