@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from engine import ROUNDS, seconds
 from PIL import Image
-from quantized import from_single_files
+from quantized import from_single_files, medians
 
 from zimage import ZImagePipeline, devices
 from zimage.request.request import Request
@@ -67,7 +67,7 @@ def measure(folder: Path) -> dict:
     pipe = _pipeline(folder)
     rivals = jobs(pipe)
     rounds = [{name: seconds(job) for name, job in rivals.items()} for _ in range(1 + ROUNDS)][1:]
-    result: dict = {name: statistics.median(one[name] for one in rounds) for name in rivals}
+    result: dict = medians(rounds)
     result["decoding"] = decoding(pipe)
     del pipe, rivals
     with _capped(8):

@@ -1,13 +1,12 @@
 """A LoRA on every block: a picture that follows each kind of change, beside a plain picture."""
 
 import gc
-import statistics
 import tempfile
 from pathlib import Path
 
 import torch
 from engine import ROUNDS, draw, seconds
-from quantized import from_single_files, step
+from quantized import from_single_files, medians, step
 from safetensors.torch import save_file
 
 from zimage import devices
@@ -63,7 +62,7 @@ def changes(engine: Engine, files: list[Path], large: Path) -> dict[str, float]:
         }
         for file in others
     ]
-    result |= {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
+    result |= medians(rounds)
     return result | {"unseen_large": picture(large), "new_strength_large": picture(large, 0.8)}
 
 
