@@ -1,6 +1,5 @@
 """AUTOMATIC1111's API through its own client, the schema, and other origins."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +8,6 @@ import tiny
 import webuiapi
 from serving import demo, in_process, until
 
-from zimage.model.dit import DiT
 from zimage.request.dialects import FIELDS
 
 APP = "https://app.example"
@@ -61,15 +59,14 @@ def test_img2img_and_the_lists(api, server):
         assert server.http.post("/sdapi/v1/img2img", json=body).status_code == 400
 
 
-def test_progress_and_interrupt(api, monkeypatch):
-    allowed, forward = threading.Semaphore(12), DiT.__call__
-    monkeypatch.setattr(DiT, "__call__", lambda *arguments: allowed.acquire(timeout=60) and forward(*arguments))
+def test_progress_and_interrupt(api, steps):
+    steps.release(12)
     with ThreadPoolExecutor(1) as pool:
         drawing = pool.submit(api.txt2img, prompt="a red circle", width=16, height=16, n_iter=2)
         until(lambda: api.get_progress()["progress"] == 0.75)
         api.interrupt()
         assert len(drawing.result().images) == 1
-    allowed.release(100)
+    steps.release()
     assert api.get_progress()["progress"] == 0
 
 
