@@ -153,7 +153,12 @@ def test_ddim_is_euler_and_says_so():
 
 @pytest.mark.parametrize(
     ("sampler", "scheduler"),
-    [*itertools.product(SAMPLERS, ["even"]), *zip(itertools.cycle(reversed(SAMPLERS)), list(SCHEDULERS)[1:])],
+    sorted(
+        {
+            *itertools.product(SAMPLERS, ["even", "beta"]),
+            *zip(itertools.cycle(reversed(SAMPLERS)), list(SCHEDULERS)[1:]),
+        }
+    ),
 )
 def test_each_sampler_draws_what_is_asked_and_repeats_it(sampler, scheduler):
     settings = {"prompt": "a red circle", "seed": 1, "sampler": sampler, "scheduler": scheduler, "steps": 5}
