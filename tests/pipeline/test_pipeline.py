@@ -1,5 +1,7 @@
 """The Python interface."""
 
+import contextlib
+import copy
 import random
 
 import numpy as np
@@ -155,3 +157,27 @@ def test_what_only_diffusers_can_run_points_to_accelerate(reference, folder):
         ):
             with pytest.raises(InputError, match=r"zimage\.accelerate"):
                 build()
+
+
+def with_own_processor(transformer):
+    attention = transformer.layers[0].attention
+    attention.processor = type("Own", (type(attention.processor),), {})()
+
+
+def with_own_forward(transformer):
+    transformer.__class__ = type("Own", (type(transformer),), {"forward": lambda *_: None})
+
+
+def with_own_layer(transformer):
+    with_own_forward(transformer.layers[0].feed_forward)
+
+
+def with_hook_on_every_module(_):
+    return torch.nn.modules.module.register_module_forward_hook(print)
+
+
+@pytest.mark.parametrize("change", [with_own_processor, with_own_forward, with_own_layer, with_hook_on_every_module])
+def test_a_live_part_with_the_users_own_code_is_refused(reference, folder, change):
+    transformer = copy.deepcopy(reference.transformer)
+    with change(transformer) or contextlib.nullcontext(), pytest.raises(InputError, match=r"zimage\.accelerate"):
+        ZImagePipeline.from_pretrained(folder, transformer=transformer)

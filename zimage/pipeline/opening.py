@@ -15,6 +15,8 @@ from zimage.request.model import ModelSpec
 Dtype = torch.dtype | str | None
 # Only safetensors and GGUF are ever read, a piece at a time, and no model's code is run.
 WITHOUT_EFFECT = ("use_safetensors", "low_cpu_mem_usage", "trust_remote_code")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+STOCK_PACKAGES = ("torch.", "diffusers.", "transformers.")
 
 
 def engine_for(options: dict[str, Any], like: Engine | None = None) -> Engine:
@@ -64,17 +66,25 @@ def _settings(options: dict[str, Any], like: Engine | None) -> dict[str, Any]:
 
 
 def _is_plain_module(value: Any) -> bool:
-    """Only its weights are read, so a module with hooks would not do here what it does by itself."""
+    """Only its weights are read, so a module with hooks or the user's own code would not do here what it does alone."""
     if not (isinstance(value, torch.nn.Module) and hasattr(value, "config")):
         return False
-    for module in value.modules():
-        attributes = vars(module)
-        hooks = [*attributes["_forward_hooks"].values(), *attributes["_forward_pre_hooks"].values()]
-        is_replaced = getattr(module.forward, "__func__", None) is not type(module).forward
+    if any(vars(torch.nn.modules.module)[f"_global{name}"] for name in HOOKS):
+        return False
+    return all(_runs_stock_code(module) for module in value.modules())
+
+
+def _runs_stock_code(module: torch.nn.Module) -> bool:
+    hooks = [hook for name in HOOKS for hook in vars(module)[name].values()]
+    code: list[Any] = [type(module).forward]
+    if hasattr(module, "processor"):
+        code.append(type(module.processor))
+    return (
+        getattr(module.forward, "__func__", None) is type(module).forward
+        and all(str(each.__module__).startswith(STOCK_PACKAGES) for each in code)
         # transformers adds hooks of its own, which only collect the hidden states.
-        if is_replaced or any(not str(hook.__module__).startswith("transformers.") for hook in hooks):
-            return False
-    return True
+        and all(str(hook.__module__).startswith("transformers.") for hook in hooks)
+    )
 
 
 def _path_of(name: str, value: Any) -> Path | str:
