@@ -176,8 +176,37 @@ def with_hook_on_every_module(_):
     return torch.nn.modules.module.register_module_forward_hook(print)
 
 
-@pytest.mark.parametrize("change", [with_own_processor, with_own_forward, with_own_layer, with_hook_on_every_module])
-def test_a_live_part_with_the_users_own_code_is_refused(reference, folder, change):
-    transformer = copy.deepcopy(reference.transformer)
-    with change(transformer) or contextlib.nullcontext(), pytest.raises(InputError, match=r"zimage\.accelerate"):
-        ZImagePipeline.from_pretrained(folder, transformer=transformer)
+def with_another_stock_layer(transformer):
+    transformer.t_embedder.mlp[1] = torch.nn.GELU()
+
+
+def with_another_stock_processor(vae):
+    vae.set_default_attn_processor()
+
+
+def with_circular_padding(vae):
+    vae.decoder.conv_in.padding_mode = "circular"
+
+
+def with_own_decode(vae):
+    vae.decode = print
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("transformer", with_own_processor),
+        ("transformer", with_own_forward),
+        ("transformer", with_own_layer),
+        ("transformer", with_hook_on_every_module),
+        ("transformer", with_another_stock_layer),
+        ("vae", with_another_stock_processor),
+        ("vae", with_circular_padding),
+        ("vae", with_own_decode),
+    ],
+)
+def test_a_live_part_that_was_changed_is_refused(reference, folder, name, change):
+    part = copy.deepcopy(getattr(reference, name))
+    ZImagePipeline.from_pretrained(folder, **{name: part})
+    with change(part) or contextlib.nullcontext(), pytest.raises(InputError, match=r"zimage\.accelerate"):
+        ZImagePipeline.from_pretrained(folder, **{name: part})

@@ -10,13 +10,12 @@ from zimage import devices
 from zimage.engine import Engine
 from zimage.errors import InputError
 from zimage.pipeline.components import COMPONENTS, HUB_OPTIONS, Component
+from zimage.pipeline.live_parts import is_unchanged
 from zimage.request.model import ModelSpec
 
 Dtype = torch.dtype | str | None
 # Only safetensors and GGUF are ever read, a piece at a time, and no model's code is run.
 WITHOUT_EFFECT = ("use_safetensors", "low_cpu_mem_usage", "trust_remote_code")
-HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-STOCK_PACKAGES = ("torch.", "diffusers.", "transformers.")
 
 
 def engine_for(options: dict[str, Any], like: Engine | None = None) -> Engine:
@@ -43,7 +42,7 @@ def _settings(options: dict[str, Any], like: Engine | None) -> dict[str, Any]:
     for name, value in options.items():
         if name in COMPONENTS:
             setting = COMPONENTS[name].kind.setting
-            if _is_plain_module(value) and name != "controlnet":
+            if name != "controlnet" and is_unchanged(value):
                 modules[setting], settings[setting] = value, None
             elif not (isinstance(value, Component) and like and value.engine is like):
                 modules.pop(setting, None)
@@ -63,28 +62,6 @@ def _settings(options: dict[str, Any], like: Engine | None) -> dict[str, Any]:
         else:
             raise TypeError(f"the pipeline got an unexpected keyword argument {name!r}")
     return settings | {"modules": modules}
-
-
-def _is_plain_module(value: Any) -> bool:
-    """Only its weights are read, so a module with hooks or the user's own code would not do here what it does alone."""
-    if not (isinstance(value, torch.nn.Module) and hasattr(value, "config")):
-        return False
-    if any(vars(torch.nn.modules.module)[f"_global{name}"] for name in HOOKS):
-        return False
-    return all(_runs_stock_code(module) for module in value.modules())
-
-
-def _runs_stock_code(module: torch.nn.Module) -> bool:
-    hooks = [hook for name in HOOKS for hook in vars(module)[name].values()]
-    code: list[Any] = [type(module).forward]
-    if hasattr(module, "processor"):
-        code.append(type(module.processor))
-    return (
-        getattr(module.forward, "__func__", None) is type(module).forward
-        and all(str(each.__module__).startswith(STOCK_PACKAGES) for each in code)
-        # transformers adds hooks of its own, which only collect the hidden states.
-        and all(str(hook.__module__).startswith("transformers.") for hook in hooks)
-    )
 
 
 def _path_of(name: str, value: Any) -> Path | str:
