@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from zimage.cuda.card import card, lacks_bf16
-from zimage.errors import InputError, NotEnoughMemoryError
+from zimage.errors import InputError, NotEnoughMemoryError, is_out_of_memory
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 GIB = 1 << 30
@@ -128,12 +128,6 @@ def enforce_plan(device: torch.device) -> None:
     """Where the driver would spill, torch instead frees its cache, and then raises an error that has a remedy."""
     if device in _own_limits:
         cap_memory(device, max(0, min(left_by_others(device), _own_limits[device])) / GIB)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA's allocator has an error class of its own."""
-    signs = "out of memory", "allocate memory"
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
 
 
 @contextlib.contextmanager

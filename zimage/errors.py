@@ -3,6 +3,7 @@
 A message mentions a setting in backticks, and the front end spells it: see request/dialects.py.
 """
 
+import re
 from typing import Any
 
 
@@ -55,3 +56,9 @@ class KernelError(ZImageError, RuntimeError):
 
 class KernelBuildError(KernelError):
     """A kernel did not compile or load. Unless it is demanded, its op runs the reference."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch, CUDA's driver and HIP each say so in their own words. Few of them have a class for it."""
+    says_so = re.search("out.?of.?memory|allocate memory", str(error), re.IGNORECASE)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(says_so))

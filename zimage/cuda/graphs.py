@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zimage.errors import is_out_of_memory
+
 
 @contextlib.contextmanager
 def capturing(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
@@ -89,7 +91,7 @@ class GraphCache:
             with torch.cuda.stream(self.stream), capturing(graph, pool):
                 output = function(*fixed)
         except RuntimeError as error:
-            if "out of memory" in str(error):
+            if is_out_of_memory(error):
                 return None
             raise
         return _Graph(graph, fixed, output)

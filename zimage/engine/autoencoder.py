@@ -13,7 +13,7 @@ from zimage.checkpoint.checkpoint import Checkpoint
 from zimage.checkpoint.part import Part
 from zimage.engine.networks import Networks, load_alone
 from zimage.engine.pixels import require_finite
-from zimage.errors import NotEnoughMemoryError, NotFiniteError
+from zimage.errors import NotEnoughMemoryError, NotFiniteError, is_out_of_memory
 from zimage.loading.planning import decoding_bytes
 from zimage.model.precision import Precision
 from zimage.model.vae import Decoder, Encoder
@@ -96,6 +96,6 @@ class Autoencoder:
             try:
                 return attempt()
             except (MemoryError, RuntimeError) as error:
-                if not devices.is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
         raise MemoryError

@@ -18,7 +18,7 @@ from torch import Tensor
 from zimage.cuda import verdicts
 from zimage.cuda.compiler import Source
 from zimage.cuda.verdicts import Entry
-from zimage.errors import InputError, KernelBuildError, KernelError
+from zimage.errors import InputError, KernelBuildError, KernelError, is_out_of_memory
 from zimage.notices import tell_once
 from zimage.ops.core import judging
 from zimage.ops.core.cases import Case, OperandMaker, TooLarge
@@ -89,9 +89,9 @@ def _prove(caller: "Op[..., Any]", entry: Entry, device: torch.device) -> None:
     except KernelBuildError as error:  # Its cases need another kernel, which does not build.
         verdicts.record_no_proof(entry, str(error).splitlines()[0])
     except (KernelError, torch.AcceleratorError) as error:
-        reason = str(error).splitlines()[0]
-        if "outofmemory" in reason.lower().replace("_", "").replace(" ", ""):
+        if is_out_of_memory(error):
             raise
+        reason = str(error).splitlines()[0]
         verdicts.record_failure(entry, reason)
         _require_working(device, caller, reason)
 
