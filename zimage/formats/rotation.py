@@ -22,6 +22,7 @@ def hadamard(group: int, like: Tensor) -> Tensor:
     return functools.reduce(torch.kron, [factor] * (group.bit_length() // 2), like.new_ones(1, 1))
 
 
-def rotate(x: Tensor, group: int) -> Tensor:
-    """Multiplies each `group` of neighbours in a row by the matrix."""
-    return (x.unflatten(-1, (x.shape[-1] // group, group)) @ hadamard(group, x)).flatten(-2)
+def rotate(x: Tensor, group: int, matrix: Tensor | None = None) -> Tensor:
+    """Multiplies each `group` of neighbours in a row by the matrix, which a caller may have made already."""
+    matrix = hadamard(group, x) if matrix is None else matrix
+    return (x.unflatten(-1, (x.shape[-1] // group, group)) @ matrix).flatten(-2)

@@ -18,7 +18,7 @@ from zimage.checkpoint.table import StoredTable
 from zimage.errors import InputError
 from zimage.formats.blocks import BLOCK_FORMATS
 from zimage.formats.numbers import as_copyable
-from zimage.formats.rotation import GROUPS, group_for, rotate
+from zimage.formats.rotation import GROUPS, group_for
 from zimage.formats.tensor import CODE_TYPES, NVFP4_BLOCK, QuantizedTensor, bytes_shape
 from zimage.loading.low_bits import low_bit_matrix
 from zimage.loading.memory import Memory
@@ -140,7 +140,7 @@ class Builder:
             q = run.rows
         else:
             change = self.merger.change(name, lambda: dense_rows(run, shape, torch.float32), shape, first, dtype)
-            change = change if matrix.group == 1 else rotate(change, matrix.group)
+            change = change if matrix.group == 1 else self.merger.rotated(change, matrix.group)
             codes, scales = ops.add_dithered(change, run.rows.data, run.rows.scale, first)
             q = replace(run.rows, data=codes, scale=scales)
         _write(matrix.weight, first, q)

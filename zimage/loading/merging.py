@@ -20,6 +20,7 @@ from zimage.checkpoint.lora.deltas import Delta
 from zimage.checkpoint.lora.reading import Lora
 from zimage.checkpoint.part import Part
 from zimage.checkpoint.reader import Reader
+from zimage.formats.rotation import hadamard, rotate
 from zimage.host_memory import upload
 
 ActiveLoras = tuple[tuple[Lora, float], ...]
@@ -47,6 +48,7 @@ class Merger:
         """The weights that do not hold the active LoRAs yet. If a change is cut short, the next one mends them."""
         self._fitted = WeakKeyDictionary[Lora, Deltas]()
         self._on_device = WeakKeyDictionary[Lora, Deltas]()
+        self._rotations: dict[tuple[int, torch.dtype], Tensor] = {}
         self._activate(active)
 
     def holds(self, active: ActiveLoras) -> bool:
@@ -90,6 +92,13 @@ class Merger:
     ) -> Tensor:
         """Returns what the deltas add to some rows of a weight of this type. Only a DoRA asks for the `plain` rows."""
         return _change(self.deltas[name], plain, shape, first_row, self._change_type(dtype), self.device)
+
+    def rotated(self, change: Tensor, group: int) -> Tensor:
+        """Making the matrix takes more launches than the rest of a weight's change, so it is kept."""
+        key = group, change.dtype
+        if key not in self._rotations:
+            self._rotations[key] = hadamard(group, change.new_empty(0, device="cpu")).to(change.device)
+        return rotate(change, group, self._rotations[key])
 
     def add_to_expanded(self, name: str, weight: Tensor) -> None:
         if name not in self.deltas:
