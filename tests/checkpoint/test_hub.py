@@ -142,6 +142,11 @@ def test_download_leaves_nothing_to_fetch_and_finds_later_damage(hub, zimage):
     assert (zimage("download").code, hub.fetched()) == (0, {"vae/diffusion_pytorch_model.safetensors"})
 
 
+def test_download_checks_the_device_before_it_fetches(hub, zimage):
+    run = zimage("download", "--quant", "int8", "--device", "cuda:99")
+    assert (run.code, "cuda:99" in run.err, hub.requests) == (2, True, [])
+
+
 @pytest.mark.parametrize("quant", ["int8", "q8_0"])
 def test_download_prints_the_config_that_reads_only_the_converted_file(hub, zimage, tmp_path, monkeypatch, quant):
     for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME"):

@@ -41,6 +41,10 @@ def download(
     if output and quant:
         check_output(output := files.home_expanded(output), quant)
     spec = with_defaults(spec).located()
+    if quant:
+        from zimage import devices
+
+        devices.choose_device(spec.device)  # A device that is not there must not cost a download.
     checkpoint = _fetch_and_check(spec)
     if quant:
         converted = _converted(checkpoint, spec, quant, output)
