@@ -23,7 +23,7 @@ FIELDS = {
     if each.kind.is_plain
     for spelling in (each.as_field, each.as_argument)
 }
-PAGE_NAMES = {"guidance": "CFG scale", "init_image": "a photo", "mask": "a mask", "loras": "the list of LoRAs"}
+PAGE_NAMES = {"init_image": "a photo", "mask": "a mask", "loras": "the list of LoRAs"}
 
 
 class Dialect(enum.Enum):
@@ -37,7 +37,8 @@ class Dialect(enum.Enum):
         if self == Dialect.PYTHON:
             return setting.as_argument
         if self == Dialect.PAGE and setting.name in Request.settings():
-            return replace(setting.as_field, name=PAGE_NAMES.get(setting.name, setting.as_field.name.replace("_", " ")))
+            words = setting.as_field.name.replace("_", " ").replace("cfg", "CFG")
+            return replace(setting.as_field, name=PAGE_NAMES.get(setting.name, words))
         if self == Dialect.PAGE:
             return replace(setting.as_flag, name=f"the server's {setting.as_flag.name}")
         if self == Dialect.API and setting.name in Request.settings():

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
@@ -19,15 +18,10 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 507: 
 log = logging.getLogger("zimage")
 
 
-def in_page_words(message: str) -> str:
-    """Spells each setting that a message mentions as the page's form does."""
-    return re.sub("^cfg ", "CFG ", Dialect.PAGE.respell(message))
-
-
 def page_label(field: str) -> str:
     """Returns what the page's form calls a field of the API."""
     if field in FIELDS:
-        return in_page_words(f"`{FIELDS[field].setting.name}`")
+        return Dialect.PAGE.respell(f"`{FIELDS[field].setting.name}`")
     return "count" if field == "n" else field
 
 
@@ -49,7 +43,7 @@ class ApiError(Exception):
             return ApiError("the server failed; see its log", status=500)
         setting = first_mentioned(str(error)) if status == 400 else None
         param = "loras" if isinstance(error, LoraError) else setting and Dialect.API.spelling(setting).name
-        message = in_page_words(str(error)) if dialect == Dialect.PAGE else dialect.respell(str(error))
+        message = dialect.respell(str(error))
         return ApiError(message, param or None, status, "out_of_memory" if status == 507 else None)
 
     @property

@@ -8,9 +8,9 @@ from fastapi import APIRouter
 from starlette.responses import FileResponse, Response
 
 from zimage.pictures.reading import open_image
+from zimage.request.dialects import Dialect
 from zimage.serve import page_settings
 from zimage.serve.changes import PictureChange
-from zimage.serve.errors import in_page_words
 from zimage.serve.gallery import PAGE_SIZE
 from zimage.serve.page_queue import PageQueue
 from zimage.serve.replies import PRIVATE, private_picture
@@ -45,7 +45,7 @@ def add_routes(routes: APIRouter, queue: PageQueue) -> None:
                 "entry": found.get(each.name),
                 "matches": each.name in found and gallery.matches(each.name, search, favourites),
                 "is_from_queue": each.is_from_queue,
-                "notices": list(map(in_page_words, each.notices)),
+                "notices": list(map(Dialect.PAGE.respell, each.notices)),
             }
             for each in changed
         ]

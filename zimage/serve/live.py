@@ -20,7 +20,7 @@ from zimage.serve import page_settings, uploads
 from zimage.serve.bodies import MAX_OUTPUT_PIXELS
 from zimage.serve.changes import PictureChange
 from zimage.serve.drawing import DrawingResponse, drawn, job_of
-from zimage.serve.errors import ApiError, in_page_words
+from zimage.serve.errors import ApiError
 from zimage.serve.page_queue import PageQueue
 from zimage.serve.replies import private_picture
 from zimage.service.jobs import EncodedPicture
@@ -46,7 +46,7 @@ class LiveDrawing(DrawingResponse):
         async with drawn(self.state, job) as arrivals:
             [picture] = [each async for each in arrivals if isinstance(each, EncodedPicture)]
         response = private_picture(picture.data, "png")
-        response.headers["X-Notices"] = json.dumps(list(map(in_page_words, picture.notices)))
+        response.headers["X-Notices"] = json.dumps(list(map(Dialect.PAGE.respell, picture.notices)))
         return response
 
 

@@ -7,9 +7,10 @@ from fastapi import APIRouter
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from zimage.request.dialects import Dialect
 from zimage.serve import page_settings, uploads
 from zimage.serve.drawing import job_of
-from zimage.serve.errors import ApiError, in_page_words
+from zimage.serve.errors import ApiError
 from zimage.serve.page_queue import PageQueue
 from zimage.serve.replies import private_picture
 
@@ -24,7 +25,7 @@ def add_routes(routes: APIRouter, queue: PageQueue) -> None:
         job = await job_of(state, page_settings.body_of(upload), upload)
         notices = await state.backend.check(job)
         await queue.add(job.request, job.count, has_told_notices=bool(notices))
-        return {"notices": list(map(in_page_words, notices))}
+        return {"notices": list(map(Dialect.PAGE.respell, notices))}
 
     @routes.post("/queue/resume")
     async def resume() -> None:
