@@ -1,5 +1,6 @@
 """The node's logic, with stand-ins for ComfyUI's objects. test_in_comfyui.py runs it in the real one."""
 
+import copy
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,8 @@ from tiny import DEVICES, psnr
 from zimage.errors import InputError
 from zimage.hosts.comfyui import installing, patches
 from zimage.hosts.comfyui.diffusion_model import DiffusionModel, transformer_of
-from zimage.hosts.guest import Unsupported, as_loras
+from zimage.hosts.guest import Unsupported
+from zimage.hosts.loras import HostLoras
 
 
 @pytest.fixture
@@ -89,11 +91,36 @@ def test_a_lora_on_a_slice_of_qkv_and_a_difference(model):
         ],
         "diffusion_model.layers.0.ffn_norm1.weight": [(2.0, ("diff", (difference,)), 1.0, None, None)],
     }
-    model.transformer.use_loras(as_loras(patches.changes_of(own), model.transformer.part))
+    model.transformer.use_loras(HostLoras(model.transformer.part).convert(patches.changes_of(own)))
     changed = tiny.make_reference()
     changed.transformer.layers[1].attention.to_v.weight.data += 0.5 * 3 / 2 * up @ down
     changed.transformer.layers[0].ffn_norm1.weight.data += 2 * difference
     assert psnr(call(model, *inputs()), by_diffusers(changed, *inputs())) > 90
+
+
+@pytest.mark.parametrize("model", DEVICES, indirect=True)
+@torch.inference_mode()
+def test_a_new_strength_keeps_the_lora_and_any_other_change_does_not(model, reference):
+    generator = torch.Generator().manual_seed(0)
+    up, down = (torch.randn(size, generator=generator) / 4 for size in ((384, 2), (2, 384)))
+    loras = HostLoras(model.transformer.part)
+
+    def apply(strength, alpha=2.0, first_row=0):
+        entry = strength, adapter("lora", up, down, alpha, None, None, None), 1.0, (0, first_row, 384), None
+        active = loras.convert(patches.changes_of({"diffusion_model.layers.1.attention.qkv.weight": [entry]}))
+        model.transformer.use_loras(active)
+        changed = copy.deepcopy(reference)
+        attention = changed.transformer.layers[1].attention
+        (attention.to_k if first_row else attention.to_q).weight += strength * alpha / 2 * up @ down
+        assert psnr(call(model, *inputs()), by_diffusers(changed, *inputs())) > 90
+        [(lora, _)] = active
+        return lora
+
+    assert apply(1) is apply(0.5) is apply(-2)
+    apply(-2, alpha=1.0)
+    apply(-2, alpha=1.0, first_row=384)
+    up *= 2
+    apply(-2, alpha=1.0, first_row=384)
 
 
 ONES = torch.ones(384, 2), torch.ones(2, 384)
@@ -111,7 +138,9 @@ ONES = torch.ones(384, 2), torch.ones(2, 384)
 )
 def test_a_change_of_weights_that_we_cannot_make_is_refused(model, entry, named):
     with pytest.raises(Unsupported, match=named):
-        as_loras(patches.changes_of({"diffusion_model.layers.0.attention.out.weight": [entry]}), model.transformer.part)
+        HostLoras(model.transformer.part).convert(
+            patches.changes_of({"diffusion_model.layers.0.attention.out.weight": [entry]})
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,57 +1,34 @@
-"""What both hosts need: their LoRAs as ours, and a sampling loop that stays in step with the GPU."""
+"""What both hosts need: to refuse, to notice changed tensors, and to keep their sampling in step with the GPU."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from zimage.checkpoint.lora import keys
-from zimage.checkpoint.lora.deltas import Delta
-from zimage.checkpoint.lora.reading import Lora, make_delta
-from zimage.checkpoint.lora.scaling import Scaling
-from zimage.checkpoint.part import Part
 from zimage.cuda.card import why_no_kernels
-from zimage.errors import CheckpointError
-from zimage.loading.merging import ActiveLoras
 from zimage.notices import tell_once
+
+# Each place that is sampled costs a cache miss at every step, so the values come in a few runs.
+SAMPLED_RUNS, RUN_LENGTH = 4, 16
 
 
 class Unsupported(Exception):
     """Only the host's own code can do what is asked. The message completes "zimage cannot run ..."."""
 
 
-class Change(NamedTuple):
-    """What one of the host's LoRAs does to one weight."""
+def fingerprint(tensors: list[Tensor]) -> object:
+    """Returns something that changes when the tensors do, wherever they lie.
 
-    weight: str
-    """Its name in the host's state dict."""
-    factors: dict[str, Tensor]
-    """They are named as in `keys.ROLES`. An "alpha" is divided by the rank."""
-    strength: float = 1
-    rows: tuple[int, int] | None = None
-    """The first row and the number of rows, if it changes only some."""
-
-
-def as_loras(changes: Iterable[Change], part: Part) -> ActiveLoras:
-    targets = keys.targets(part)
-    deltas: dict[str, list[Delta]] = defaultdict(list)
-    for change in changes:
-        name = change.weight.replace(".", "_")
-        if name not in targets:
-            raise Unsupported(f"a LoRA for {change.weight}")
-        target = targets[name]
-        if change.rows:
-            target = target._replace(first_row=target.first_row + change.rows[0], rows=change.rows[1])
-        factors = {role: factor.detach().cpu() for role, factor in change.factors.items()}
-        try:
-            delta = make_delta(name, factors, target, Scaling())
-        except CheckpointError:
-            raise Unsupported(f"this kind of LoRA for {change.weight}") from None
-        deltas[target.tensor].append(replace(delta, scale=delta.scale * change.strength))
-    return ((Lora("the host's LoRAs", dict(deltas)), 1.0),) if deltas else ()
+    torch counts each change in place, except in inference mode and through `.data`, which is how PEFT fuses a LoRA. So
+    values from all over each tensor are compared too.
+    """
+    counts = [(id(each), each.dtype, 0 if each.is_inference() else each._version) for each in tensors]
+    samples: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        size = tensor.numel()
+        runs, stride = min(SAMPLED_RUNS, size // RUN_LENGTH), max(0, size - RUN_LENGTH) // (SAMPLED_RUNS - 1)
+        samples[tensor.dtype].append(tensor.contiguous().as_strided([runs, RUN_LENGTH], [stride, 1]).cpu())
+    return counts, [torch.cat(own).view(torch.uint8).numpy().tobytes() for own in samples.values()]
 
 
 def tell_if_no_kernels(device: torch.device) -> None:

@@ -11,7 +11,8 @@ import torch
 from zimage.devices import GIB
 from zimage.hosts.comfyui import patches
 from zimage.hosts.comfyui.diffusion_model import DiffusionModel, transformer_of
-from zimage.hosts.guest import as_loras, tell_if_no_kernels
+from zimage.hosts.guest import tell_if_no_kernels
+from zimage.hosts.loras import HostLoras
 from zimage.loading.merging import ActiveLoras
 from zimage.request.model import ModelSpec
 
@@ -55,13 +56,14 @@ class Patcher(comfy.model_patcher.ModelPatcher):
         model.device, model.current_patcher = stock.offload_device, None
         super().__init__(model, stock.load_device, stock.offload_device, self.transformer.footprint.total)
         self.choices = spec, dtype, stock.load_device
+        self.host_loras = HostLoras(self.transformer.part)
         self.loras: ActiveLoras = ()
         self.loras_uuid: object = None
 
     def follow(self, stock: Any) -> None:
         """Takes on the LoRAs and the other patches of the model that a sampler was given."""
         if stock.patches_uuid != self.loras_uuid:
-            self.loras = as_loras(patches.changes_of(stock.patches), self.transformer.part)
+            self.loras = self.host_loras.convert(patches.changes_of(stock.patches))
             self.loras_uuid = stock.patches_uuid
         if stock.loaded_size():
             unload_stock(stock)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from zimage.hosts.guest import Change, Unsupported
+from zimage.hosts.guest import Unsupported
+from zimage.hosts.loras import Change
 
 PREFIX = "diffusion_model."
 STOCK_PATCHERS = ("ModelPatcher", "ModelPatcherDynamic")

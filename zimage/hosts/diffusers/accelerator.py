@@ -12,8 +12,9 @@ from torch import Tensor
 
 from zimage.errors import CheckpointError, InputError
 from zimage.hosts.diffusers.parking import Parking
-from zimage.hosts.diffusers.survey import Survey, fingerprint
-from zimage.hosts.guest import Pacer, Unsupported, as_loras, tell_if_no_kernels
+from zimage.hosts.diffusers.survey import Survey
+from zimage.hosts.guest import Pacer, Unsupported, fingerprint, tell_if_no_kernels
+from zimage.hosts.loras import HostLoras
 from zimage.loading.arithmetic import why_unavailable
 from zimage.model.dit import Hints
 from zimage.notices import tell_once
@@ -73,11 +74,13 @@ class Accelerator:
         self.transformer: Transformer | None = None
         self.weights_seen: object = None
         self.loras_seen: object = None
+        self.host_loras: HostLoras | None = None
         self.pacer = Pacer()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model loads its own weights."""
-        return vars(self) | {"transformer": None, "weights_seen": None, "loras_seen": None, "pacer": Pacer()}
+        loaded = "transformer", "weights_seen", "loras_seen", "host_loras"
+        return vars(self) | dict.fromkeys(loaded) | {"pacer": Pacer()}
 
     @torch.compiler.disable
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
@@ -132,7 +135,8 @@ class Accelerator:
         loras = [each.scaling for each in adapters], fingerprint([one for each in adapters for one in each.tensors])
         if loras != self.loras_seen:
             self.loras_seen = None
-            self.transformer.use_loras(as_loras((each.as_change() for each in adapters), self.transformer.part))
+            self.host_loras = self.host_loras or HostLoras(self.transformer.part)
+            self.transformer.use_loras(self.host_loras.convert(each.as_change() for each in adapters))
             self.loras_seen = loras
         return self.transformer
 

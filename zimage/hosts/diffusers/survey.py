@@ -13,15 +13,14 @@ from diffusers.models.transformers import transformer_z_image as stock
 from torch import Tensor, nn
 
 from zimage.hosts.diffusers.parking import bring_to_input
-from zimage.hosts.guest import Change, Unsupported
+from zimage.hosts.guest import Unsupported
+from zimage.hosts.loras import Change
 
 STOCK_CLASSES = {
     *(nn.Linear, nn.SiLU, nn.LayerNorm, nn.Dropout, nn.Sequential, nn.ModuleList, nn.ModuleDict),
     *(normalization.RMSNorm, Attention),
     *(stock.TimestepEmbedder, stock.FeedForward, stock.ZImageTransformerBlock, stock.FinalLayer),
 }
-# Each place that is sampled costs a cache miss at every step, so the values come in a few runs.
-SAMPLED_RUNS, RUN_LENGTH = 4, 16
 
 
 class Adapter(NamedTuple):
@@ -38,9 +37,12 @@ class Adapter(NamedTuple):
         return [self.down, self.up] if self.magnitude is None else [self.down, self.up, self.magnitude]
 
     def as_change(self) -> Change:
+        factors = {"down": self.down, "up": self.up}
+        if self.magnitude is None:
+            return Change(self.weight, factors, self.scaling)
         # A DoRA's lengths are those of the scaled sum, so the scaling goes into alpha and not into the strength.
-        factors = {"down": self.down, "up": self.up, "alpha": torch.tensor(self.scaling * len(self.down))}
-        return Change(self.weight, factors if self.magnitude is None else factors | {"magnitude": self.magnitude})
+        alpha = torch.tensor(self.scaling * len(self.down))
+        return Change(self.weight, factors | {"alpha": alpha, "magnitude": self.magnitude})
 
 
 class Survey:
@@ -116,18 +118,3 @@ def _refuse_hooks(module: nn.Module, path: str) -> None:
     is_replaced = forward is not None and getattr(forward, "__func__", None) is not type(module).forward
     if has_pre_hook or is_replaced or module._forward_hooks:
         raise Unsupported(f"the hook on {path}")
-
-
-def fingerprint(tensors: list[Tensor]) -> object:
-    """Returns something that changes when the tensors do, wherever they lie.
-
-    torch counts each change in place, except those through `.data`, which is how PEFT fuses a LoRA. So values from
-    all over each tensor are compared too.
-    """
-    counts = [(id(each), each.dtype, 0 if each.is_inference() else each._version) for each in tensors]
-    samples = []
-    for tensor in tensors:
-        size = tensor.numel()
-        runs, stride = min(SAMPLED_RUNS, size // RUN_LENGTH), max(0, size - RUN_LENGTH) // (SAMPLED_RUNS - 1)
-        samples.append(tensor.as_strided([runs, RUN_LENGTH], [stride, 1]).cpu())
-    return counts, torch.cat(samples).view(torch.uint8).numpy().tobytes() if samples else b""
