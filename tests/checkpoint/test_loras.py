@@ -15,7 +15,9 @@ from tiny import DEVICES, lacks_fp8, make_lora, paint, placed, psnr, spelled, sq
 from zimage import ZImagePipeline, ops
 from zimage.checkpoint import reader
 from zimage.checkpoint.lora.deltas import Delta
+from zimage.checkpoint.lora.reading import Lora
 from zimage.checkpoint.reader import Reader
+from zimage.engine.autoencoder import Autoencoder
 from zimage.errors import CheckpointError, InputError
 from zimage.loading.streaming import Home
 from zimage.request.request import Request
@@ -366,6 +368,15 @@ def test_other_mistakes(own, factors, files, tmp_path):
         ZImagePipeline.from_files(**files | {"diffusion_model": path})
     with pytest.raises(InputError, match="no adapter 'film'"):
         own.set_adapters("film")
+
+
+def test_the_command_draws_while_the_file_is_hashed(zimage, folder, factors, monkeypatch):
+    events, hashed, decode = [], Lora.sha256.fget, Autoencoder.decode
+    monkeypatch.setattr(Lora, "sha256", property(lambda lora: events.append("hash") or hashed(lora)))
+    monkeypatch.setattr(Autoencoder, "decode", lambda *given: events.append("decode") or decode(*given))
+    tiny.save(Path("film.safetensors"), spelled(factors))
+    run = zimage("generate", "--model", folder, "-p", "a", "-W", 16, "-H", 16, "--lora", "film.safetensors")
+    assert (run.code, events) == (0, ["decode", "hash"])
 
 
 def test_the_flag(zimage, folder, factors, own):

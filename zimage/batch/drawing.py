@@ -68,7 +68,7 @@ def plan_batch(
         # Whether its tags may really stay as words is known only once the folder has been searched.
         resolved = engine.prepare(with_tags_as_words(row.request), check_memory=check_memory)
         record = masks.as_keyed(engine.record(resolved))
-        encoding.check(record, resolved.output_size)
+        encoding.check(lambda: record, resolved.output_size)
         return record, version_1.possible_records(record, row.request, resolved, engine.description.default_size)
 
     checked = [records for _, records in by_line(file, rows, check)]

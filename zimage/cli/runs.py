@@ -1,6 +1,7 @@
 """The work of `zimage generate`. It runs in the command's own process, or in the warm one."""
 
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -167,9 +168,11 @@ class PromptRun:
             requests = [self.aspect.applied(request, engine.description.default_size) for request in requests]
         for index, request in enumerate(requests):
             resolved = engine.prepare(request)
-            record = engine.record(resolved)
-            self.encoding.check(record, resolved.output_size)
+            # A record waits for the LoRAs' hashes, which are otherwise made while the picture is drawn.
+            make_record = functools.partial(engine.record, resolved)
+            self.encoding.check(make_record, resolved.output_size)
             if index == 0:
-                notice_other_weights(self.recorded, record)
+                if self.recorded:
+                    notice_other_weights(self.recorded, make_record())
                 announce(engine, resolved)
         return engine, requests

@@ -1,6 +1,7 @@
 """A picture as the bytes of a file."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,11 +31,11 @@ class Encoding:
     def container(self) -> str:
         return PILLOW_OPTIONS[self.suffix.lower()]["format"]
 
-    def check(self, record: Record, size: tuple[int, int]) -> None:
-        """Refuses, before it is drawn, a picture that could not be encoded."""
+    def check(self, make_record: Callable[[], Record], size: tuple[int, int]) -> None:
+        """Refuses, before it is drawn, a picture that could not be encoded. Only a JPEG's record can be too long."""
         self._check_size(size)
         if self.metadata and self.container == "JPEG":
-            save_options(info_entries(record), self.container)
+            save_options(info_entries(make_record()), self.container)
 
     def encode(self, picture: Image.Image, threads: bool = True) -> bytes:
         """While another picture is drawn, `threads` would only take Python's lock from the one that launches it."""
