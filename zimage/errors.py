@@ -59,6 +59,6 @@ class KernelBuildError(KernelError):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """torch, CUDA's driver and HIP each say so in their own words. Few of them have a class for it."""
-    says_so = re.search("out.?of.?memory|allocate memory", str(error), re.IGNORECASE)
+    """torch, cuBLAS, CUDA's driver and HIP each say so in their own words. Few of them have a class for it."""
+    says_so = re.search("out.?of.?memory|allocate memory|alloc_failed", str(error), re.IGNORECASE)
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(says_so))

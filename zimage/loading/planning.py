@@ -211,7 +211,7 @@ def _fit(
     if for_transformer < least:
         raise NotEnoughMemoryError(
             f"the model in {dtype_name(precision.weights)} with a picture of {pixels / 2**20:.2g} megapixels needs "
-            f"{(room - for_transformer + least) / GIB:.2f} GiB, but {device} has {room / GIB:.2f} GiB for it; "
+            f"{(room - for_transformer + least) / GIB:.2f} GiB, but {device} has {max(0, room) / GIB:.2f} GiB for it; "
             "try a smaller size or `quant=int8`, or free some memory"
         )
     spare = max(working, min(decoding, MAX_KEPT_FOR_DECODING))
