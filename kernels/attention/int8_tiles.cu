@@ -79,11 +79,12 @@ DEVICE void quantize_keys(const T* k, i64 stride, int tokens, int first, const f
     UNROLL for (int n = 0; n < 2; ++n) heads.write_codes(n, codes, 16 * warp + 8 * n + quad, __uint_as_float(peak));
 }
 
-// A thread takes eight channels of eight keys, and writes them transposed. Sixteen lanes then write a whole row.
+// A thread takes eight channels of eight keys, and writes them transposed. A warp reads whole lines of 128 bytes, and
+// writes whole sectors of 32.
 DEVICE void quantize_values(const T* v, i64 stride, int tokens, int first, const Statistics& statistics, u8* codes,
                             float* lowest, float* steps) {
     __shared__ float2 scaling[HEAD_DIM];
-    const int key = threadIdx.x % 16 * 8, channel = threadIdx.x / 16 * 8;
+    const int key = (threadIdx.x / 64 * 4 + threadIdx.x % 4) * 8, channel = threadIdx.x / 4 % 16 * 8;
     Packed<T> values[8];
     UNROLL for (int i = 0; i < 8; ++i) values[i] = load_packed(v + min(first + key + i, tokens - 1) * stride + channel);
     if (threadIdx.x < HEAD_DIM) {
