@@ -83,7 +83,7 @@ struct Heads {
         return max(size_bits(size), size_bits(x[token][0]));
     }
     DEVICE void write_codes(int token, u8* rows, int row, float peak) const {
-        const Packed<u8, 32> codes = int8::encode_within(x[token], peak);
+        const Packed<u8, 32> codes = int8::encode_scaled(x[token], fminf(int8::LARGEST / peak, LARGEST_FINITE<float>));
         UNROLL for (int run = 0; run < 4; ++run)
             store(rows + swizzled(row, first_channel(run)), Packed<u8>{codes.words[2 * run], codes.words[2 * run + 1]});
     }

@@ -4,13 +4,14 @@
 // take half of a multiprocessor's registers, so two warps share each 16 queries, and take half of the channels each.
 #pragma once
 #include "attention/softmax.cuh"
+#include "primitives/shared.cuh"
 
 constexpr int DIM = 512, HALF = DIM / 2;
 constexpr float LOG2_SCALE = LOG2_E / 22.627416997969522f;  // sqrt(DIM)
 static_assert(QUERIES == 64, "four warps of 16 queries cover a block's");
 
 // Returns the first of this thread's two queries. The second is 8 later.
-DEVICE int my_query() { return blockIdx.x * QUERIES + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
+DEVICE int my_query() { return blockIdx.x * QUERIES + accumulator_row(); }
 
 // Loads the warp's queries as the tensor cores' first operand, 16 channels in each four registers.
 template <int STEPS>

@@ -131,6 +131,20 @@ struct Packed<T, 1> {
 template <int N = 8, typename T>
 DEVICE Packed<T, N> load_packed(const T* from) { return *reinterpret_cast<const Packed<T, N>*>(from); }
 
+// Loads 16 bytes that will not be read again soon. L2 evicts them first, and so keeps more of the kernel's results.
+template <int N, typename T>
+DEVICE Packed<T, N> load_once(const T* from) {
+    static_assert(N * sizeof(T) == 16, "the instruction loads four words");
+#ifdef __CUDA_ARCH__
+    Packed<T, N> x;
+    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3]) : "l"(from));
+    return x;
+#else
+    return load_packed<N>(from);
+#endif
+}
+
 template <typename T>
 DEVICE Fragment load(const T* from) { return load_packed(from).unpack(); }
 
@@ -171,6 +185,18 @@ DEVICE void store(T* to, const Fragment& x) { store(to, Packed<T>::of(x)); }
 template <int N>
 DEVICE void operator+=(Values<N>& x, const Values<N>& y) {
     UNROLL for (int i = 0; i < N; ++i) x[i] += y[i];
+}
+
+template <int N>
+DEVICE Values<N> operator*(Values<N> x, const Values<N>& y) {
+    UNROLL for (int i = 0; i < N; ++i) x[i] *= y[i];
+    return x;
+}
+
+template <int N>
+DEVICE Values<N> operator*(Values<N> x, float factor) {
+    UNROLL for (float& value : x.values) value *= factor;
+    return x;
 }
 
 template <int N>

@@ -14,6 +14,9 @@ DEVICE u32 thread() {
     return index;
 }
 
+// Returns the first of this thread's two rows, in an accumulator of 64 rows that four warps share.
+DEVICE int accumulator_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
+
 // Named barrier `id` opens once `threads` threads have arrived or are waiting. __syncthreads() owns id 0.
 DEVICE void named_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }

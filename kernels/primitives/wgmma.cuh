@@ -11,9 +11,6 @@ DEVICE u64 describe(u32 address, u32 box_stride = 16) {
     return (address & 0x3ffff) >> 4 | u64(box_stride >> 4) << 16 | u64(1024 >> 4) << 32 | u64(1) << 62;
 }
 
-// Returns the first of this thread's two rows of an accumulator.
-DEVICE int accumulator_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
-
 DEVICE u64 advanced(u64 descriptor, int bytes) { return descriptor + (bytes >> 4); }
 
 // A thread calls this after it has written an operand to shared memory, and before the barrier.

@@ -93,10 +93,9 @@ struct int8 {
     DEVICE static u32 encode(const Quad& x) {
         return to_bytes(x, [](float unit) { return __float_as_uint(clamped(unit) + ROUNDER); }).words[0];
     }
-    // Returns the codes of x, scaled so that `peak` becomes LARGEST. No value exceeds `peak`, so none is clamped.
+    // Returns the codes of x * inverse, which must lie within LARGEST, since none is clamped.
     template <int N>
-    DEVICE static Packed<u8, N> encode_within(const Values<N>& x, float peak) {
-        const float inverse = fminf(LARGEST / peak, 0x1.fffffep127f);
+    DEVICE static Packed<u8, N> encode_scaled(const Values<N>& x, float inverse) {
         return to_bytes(x, [&](float value) { return __float_as_uint(fmaf(value, inverse, ROUNDER)); });
     }
     DEVICE static Quad decode(u32 codes) { return from_bytes(codes ^ 0x80808080, 128); }

@@ -7,10 +7,11 @@
 // The first product's result is rounded to that type, which adds a few hundredths to the variance of INT8's own error.
 #pragma once
 #include "primitives/mma.cuh"
+#include "primitives/row.cuh"
 #include "quant/codes.cuh"
 
-// Returns the fragment that a thread must hold, so that the bits of each digit fall on one side of X.
-DEVICE int rotation_fragment() { return threadIdx.x & ~7 | threadIdx.x >> 2 & 1 | (threadIdx.x & 3) << 1; }
+// Returns which of a warp's 32 fragments a lane must hold, so that the bits of each digit fall on one side of X.
+DEVICE int rotation_place() { return threadIdx.x & 24 | threadIdx.x >> 2 & 1 | (threadIdx.x & 3) << 1; }
 
 // One side of X has a digit in bits 0 and 3 of its index, and one in bits 1 and 2. Digits above GROUP stay unmixed.
 template <typename T>
@@ -36,25 +37,23 @@ struct Side {
     }
 };
 
-// Fragment f is at 8 * (rotation_fragment() + f * blockDim.x), and is zero from `dim` on. Every thread calls this.
-template <typename T, int FRAGMENTS>
-DEVICE void rotate_and_quantize(const Packed<T> (&x)[FRAGMENTS], u8* codes, float* scale, int dim) {
+// `mine` must have been made with rotation_place(). Every thread calls this.
+template <typename Share, typename T>
+DEVICE void rotate_and_quantize(const Share& mine, const Packed<T> (&x)[Share::RUNS], u8* codes, float* scale) {
     __shared__ u32 partials[32];
     const Side<T> first(GROUP >= 4, GROUP >= 64), second(GROUP >= 16, GROUP >= 256);
-    Fragment rotated[FRAGMENTS];
+    Fragment rotated[Share::RUNS];
     float size = 0, zero = 0;  // `zero` becomes NaN if a value is not finite, since the products spread it.
-    UNROLL for (int f = 0; f < FRAGMENTS; ++f) {
-        rotated[f] = second.times_transposed(Packed<T>::of(first.times_transposed(x[f])));
-        UNROLL for (float value : rotated[f].values) size = fmaxf(size, fabsf(value));
-        zero = fmaf(rotated[f][0], 0, zero);
+    FOR_EACH_RUN(mine) {
+        rotated[run] = second.times_transposed(Packed<T>::of(first.times_transposed(x[run])));
+        UNROLL for (float value : rotated[run].values) size = fmaxf(size, fabsf(value));
+        zero = fmaf(rotated[run][0], 0, zero);
     }
     const float peak = __uint_as_float(block_max(size_bits(size + zero), partials));
-    const float inverse = fminf(CODE::LARGEST / peak, LARGEST_FINITE<float>);
     if (threadIdx.x == 0) *scale = peak / CODE::LARGEST;
-    UNROLL for (int f = 0, column = 8 * rotation_fragment(); f < FRAGMENTS; ++f, column += 8 * blockDim.x) {
-        const auto run = CODE::LARGEST == int8::LARGEST
-                             ? int8::encode_within(rotated[f], peak)
-                             : encode_all<CODE>(rotated[f], [&](float v) { return v * inverse; });
-        if (column < dim) store(codes + column, run);
+    const float inverse = fminf(CODE::LARGEST / peak, LARGEST_FINITE<float>);
+    FOR_EACH_RUN(mine) {
+        if constexpr (IS_SAME<CODE, int8>) mine.write(codes, run, int8::encode_scaled(rotated[run], inverse));
+        else mine.write(codes, run, encode_all<CODE>(rotated[run], [&](float value) { return value * inverse; }));
     }
 }

@@ -14,7 +14,7 @@ from zimage.formats.codec import encode_scaled
 from zimage.formats.rotation import GROUPS, group_for, rotate
 from zimage.formats.tensor import CODE_TYPES
 from zimage.ops.core.cases import Case, OperandMaker, has_fp32_range
-from zimage.ops.core.launching import HALF_TYPES, TENSOR_CORE_SM, ceil_div, require_rows
+from zimage.ops.core.launching import HALF_TYPES, TENSOR_CORE_SM, require_rows, threads_for_row
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 from zimage.ops.rms_affine import VALUES_PER_THREAD as NORM_VALUES_PER_THREAD
@@ -22,7 +22,6 @@ from zimage.ops.rms_affine import in_torch as rms_affine_in_torch
 from zimage.ops.rms_affine import launch_rows, rms_affine
 
 VALUES_PER_THREAD = 32
-VALUES_PER_WARP = 32 * VALUES_PER_THREAD
 
 
 @functools.cache
@@ -32,7 +31,7 @@ def _source(normed: bool, mode: str, group: int, rotated: torch.dtype) -> Source
     variant = functools.partial(Source.of, oldest_sm=oldest_sm, CODE=mode, GROUP=group)
     if normed:
         return variant(
-            "rms_affine.cu", ELEMENT="bf16", NORMED=TYPE_NAMES[rotated], VALUES_PER_THREAD=NORM_VALUES_PER_THREAD
+            "rms_affine.cu", ELEMENT="bf16", NORMED=TYPE_NAMES[rotated], VALUES_PER_THREAD=NORM_VALUES_PER_THREAD[2]
         )
     return variant("quant/rotate.cu", ELEMENT=TYPE_NAMES[rotated], VALUES_PER_THREAD=VALUES_PER_THREAD)
 
@@ -69,9 +68,8 @@ def _rotate_quantize(x: Tensor, mode: str, group: int) -> tuple[Tensor, Tensor]:
 
 def _launch_rotate_quantize(x: Tensor, mode: str, group: int) -> tuple[Tensor, Tensor]:
     source, codes, scales = _outputs(x, False, mode, group, x.dtype)
-    require(x.shape[1] <= 32 * VALUES_PER_WARP, "a row does not fit in one block's registers")
     require_rows(x, x)
-    threads = 32 * ceil_div(x.shape[1], VALUES_PER_WARP)
+    threads = threads_for_row(x.shape[1], VALUES_PER_THREAD)
     kernel(source, "rotate", x.device)(len(x), threads, x, x.stride(0), codes, scales, x.shape[1])
     return codes, scales
 

@@ -6,12 +6,11 @@ from torch import Tensor
 from zimage.cuda.launch import kernel
 from zimage.errors import InputError
 from zimage.ops.core.cases import Case, OperandMaker, has_fp32_range
-from zimage.ops.core.launching import ceil_div, float_sources, require_rows
+from zimage.ops.core.launching import float_sources, require_rows, threads_for_row
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import Variant
 
 VALUES_PER_THREAD = 16
-VALUES_PER_WARP = 32 * VALUES_PER_THREAD
 SOURCES = float_sources("nag.cu", portable=True, VALUES_PER_THREAD=VALUES_PER_THREAD)
 
 
@@ -49,11 +48,10 @@ def launch(positive: Tensor, negative: Tensor, scale: Tensor, own_rows: int, tau
     is_one_number = scale.numel() == 1 and scale.dtype == torch.float32 and scale.device == positive.device
     require(is_one_number, "the scale is not one FP32 number on the device")
     rows, dim = positive.shape
-    require(dim <= 32 * VALUES_PER_WARP, "a row does not fit in one block's registers")
     out = positive.new_empty((own_rows + rows, dim))
     kernel(SOURCES[Variant(positive.dtype)][0], "nag", positive.device)(
         len(out),
-        32 * ceil_div(dim, VALUES_PER_WARP),
+        threads_for_row(dim, VALUES_PER_THREAD),
         *(positive, negative, scale, out, own_rows, len(negative), dim, float(tau), float(alpha)),
     )
     return out

@@ -9,12 +9,13 @@ from torch import Tensor
 from zimage.cuda.compiler import Source
 from zimage.cuda.launch import kernel
 from zimage.ops.core.cases import Case, OperandMaker, has_fp32_range, only_bf16
-from zimage.ops.core.launching import ceil_div, require_rows
+from zimage.ops.core.launching import require_rows, threads_for_row
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 
-VALUES_PER_THREAD = 16
-VALUES_PER_WARP = 32 * VALUES_PER_THREAD
+# By the values' size in bytes. With 24, the transformer's 3840 values fill five warps. On an H200, 16 and 40 are each
+# about 5% slower. FP32 has registers only for 16.
+VALUES_PER_THREAD = {2: 24, 4: 16}
 
 
 @functools.cache
@@ -22,7 +23,7 @@ def _source(dtype: torch.dtype, normed: torch.dtype) -> Source:
     return Source.of(
         "rms_affine.cu",
         portable=True,
-        VALUES_PER_THREAD=VALUES_PER_THREAD,
+        VALUES_PER_THREAD=VALUES_PER_THREAD[dtype.itemsize],
         ELEMENT=TYPE_NAMES[dtype],
         NORMED=TYPE_NAMES[normed],
     )
@@ -99,13 +100,12 @@ def launch_rows(
     """Launches rms_affine.cu. `outputs` are the sum, the norm and the norm's scales, of which two may be None."""
     require(x.ndim == 2 and (branch is None or branch.shape == x.shape), "the shapes differ")
     tokens, dim = x.shape
-    require(dim <= 32 * VALUES_PER_WARP, "a row does not fit in one block's registers")
     require_rows(x, x, branch)
     require_rows(x, scale, gate, dtype=torch.float32)
     require(all(t is None or t.shape == (dim,) for t in (scale, gate)), "scale or gate is not as long as a row")
     kernel(source, "rms_affine", x.device)(
         tokens,
-        32 * ceil_div(dim, VALUES_PER_WARP),
+        threads_for_row(dim, VALUES_PER_THREAD[x.itemsize]),
         *(x, x.stride(0), branch, 0 if branch is None else branch.stride(0), gate, scale, *outputs, dim),
         *(float(eps if centred_eps is None else centred_eps), float(eps), centred_eps is not None),
     )
@@ -155,7 +155,7 @@ rms_affine = Op(
         _gated("512x512", 1056, 3840),
         _gated("1024x1024", 4128, 3840),
         _gated("one short row", 1, 8),
-        _gated("past a warp", 5, 520),
+        _gated("past a warp", 5, 776),
         _gated("strided", 7, 3840, strided=True),
         _gated("beyond FP16", 4, 256, size=1e5),
         _gated("as small as eps", 4, 256, size=3e-3),

@@ -88,6 +88,13 @@ def require_rows(like: Tensor, *tensors: Tensor | None, dtype: torch.dtype | Non
             require(not dense or tensor.is_contiguous(), "an operand is not contiguous")
 
 
+def threads_for_row(dim: int, values_per_thread: int) -> int:
+    """Returns the size of a block that keeps one row in its registers: see row.cuh."""
+    warps = ceil_div(dim, 32 * values_per_thread)
+    require(warps <= 32, "a row does not fit in one block's registers")
+    return 32 * warps
+
+
 def dense_and_aligned(tensor: Tensor) -> Tensor:
     ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
     return tensor if ready else tensor.clone(memory_format=torch.contiguous_format)
