@@ -10,7 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
+
+from loras import RANK, write_lora
+
+from zimage.checkpoint.checkpoint import open_transformer
+from zimage.request.model import ModelSpec
 
 ROOT = Path(__file__).parent.parent
 INT8 = {"quant": "int8", "attention": "int8"}
@@ -30,15 +36,22 @@ RIVALS = {
     "node_int8": ("ComfyUI", {"node": INT8}),
     "node_int8_as_sm89": ("ComfyUI", {"node": INT8, "as_sm": 89}),
 }
+# These also change LoRAs.
+WITH_LORAS = ("diffusers", "accelerated_int8", "comfyui_int8_ck_attention", "node_int8")
 
 
-def measure_one(name: str, folder: Path) -> dict:
+def write_loras(folder: Path) -> list[Path]:
+    transformer = open_transformer(ModelSpec(model=str(folder / "hub")))
+    return [write_lora(folder / f"lora_{index}.safetensors", transformer, RANK) for index in range(3)]
+
+
+def measure_one(name: str, folder: Path, loras: Sequence[Path] = ()) -> dict:
     kind, options = RIVALS[name]
     with tempfile.TemporaryDirectory() as scratch:
         picture = Path(scratch, "picture.png")
         command = [sys.executable, Path(__file__).with_name("rivals.py"), kind, json.dumps(options), folder, picture]
         start = time.time()
-        printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+        printed = subprocess.run([*command, *loras], cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
         return json.loads(printed.splitlines()[-1]) | {"cold": picture.stat().st_mtime - start}
 
 
@@ -51,8 +64,8 @@ def measure(folder: Path) -> dict:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for name in ("zimage_int8", "zimage", "diffusers_compiled", "comfyui"):
         measure_one(name, folder)
-    results = {}
+    results, loras = {}, write_loras(folder)
     for name in RIVALS:
-        results[name] = measure_one(name, folder)
+        results[name] = measure_one(name, folder, loras if name in WITH_LORAS else ())
         print(name, results[name], file=sys.stderr, flush=True)
     return results

@@ -19,7 +19,7 @@ from zimage.request.request import Request
 PROMPT = "a lovely cat"
 
 
-def _photo(size: tuple[int, int]) -> Image.Image:
+def photo(size: tuple[int, int]) -> Image.Image:
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)).resize(size)
 
 
@@ -45,8 +45,8 @@ def jobs(pipe: ZImagePipeline) -> dict[str, Callable[[], object]]:
     return {
         "plain": draw,
         "hires_2": partial(draw, hires=2),
-        "only_masked": partial(draw, image=_photo(mask.size), mask_image=mask, only_masked=True),
-        "enlarged_to_4096": partial(draw, image=_photo((1024, 1024)), hires=4),
+        "only_masked": partial(draw, image=photo(mask.size), mask_image=mask, only_masked=True),
+        "enlarged_to_4096": partial(draw, image=photo((1024, 1024)), hires=4),
     }
 
 

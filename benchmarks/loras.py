@@ -1,6 +1,7 @@
 """A LoRA on every block: a picture that follows each kind of change, beside a plain picture."""
 
 import gc
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 
 from zimage import devices
 from zimage.checkpoint.lora import keys
+from zimage.checkpoint.names import dit_names
 from zimage.checkpoint.part import Part
 from zimage.engine import Engine
 from zimage.request.inputs import InputLora
@@ -29,12 +31,14 @@ FAINT = 0.01
 
 
 def write_lora(path: Path, transformer: Part, rank: int) -> Path:
-    tensors = {}
-    for name, target in keys.targets(transformer).items():
-        if any(part in name for part in ("_to_", "feed_forward")):
+    """Its keys are ai-toolkit's, which ComfyUI and diffusers read too."""
+    tensors, targets = {}, keys.targets(transformer)
+    for name in itertools.chain(*dit_names(transformer.config, hub=True).values()):
+        if name.endswith(".weight") and any(part in name for part in (".to_", "feed_forward")):
+            target = targets[name.replace(".", "_")]
             down = torch.randn(rank, target.width, device="cuda") / target.width**0.5
             up = torch.randn(target.rows, rank, device="cuda") / 100
-            module = name.removesuffix("_weight")
+            module = f"diffusion_model.{name.removesuffix('.weight')}"
             tensors |= {f"{module}.lora_A.weight": down.bfloat16(), f"{module}.lora_B.weight": up.bfloat16()}
     save_file(tensors, path)
     return path

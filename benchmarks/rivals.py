@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -54,6 +55,13 @@ class Diffusers:
         callback = {"callback_on_step_end": lambda *_: on_step() or {}}
         return self.pipe(prompt, side, side, steps, guidance_scale=0.0, **callback).images[0]
 
+    def load_lora(self, path: Path) -> None:
+        self.pipe.unload_lora_weights()
+        self.pipe.load_lora_weights(path.parent, weight_name=path.name, adapter_name="style")
+
+    def set_strength(self, strength: float) -> None:
+        self.pipe.set_adapters(["style"], [strength])
+
 
 class ComfyUI:
     def __init__(
@@ -77,6 +85,14 @@ class ComfyUI:
             from zimage.hosts.comfyui.node import Accelerate
 
             [self.model] = Accelerate().accelerate(self.model, **node)
+        self.plain_model = self.model
+
+    def load_lora(self, path: Path) -> None:
+        self.lora = self.comfy.utils.load_torch_file(str(path), safe_load=True)
+        self.set_strength(1)
+
+    def set_strength(self, strength: float) -> None:
+        self.model, _ = self.comfy.sd.load_lora_for_models(self.plain_model, None, self.lora, strength, 0)
 
     @torch.inference_mode()
     def sample(self, prompt: str, side: int, steps: int, on_step: OnStep) -> torch.Tensor:
@@ -107,7 +123,22 @@ def picture_seconds(rival: ZImage | Diffusers | ComfyUI, prompt: str) -> float:
     return time.perf_counter() - start
 
 
-def main(kind: str, options: str, folder: str, picture: str) -> None:
+def lora_seconds(rival: Diffusers | ComfyUI, files: list[Path]) -> dict[str, float]:
+    """Each time is of a change and the picture after it. The first file only fills the caches."""
+    count = itertools.count(100)
+
+    def timed(change: Callable[[Any], None], value: object) -> float:
+        start = time.perf_counter()
+        change(value)
+        rival.draw(f"a lovely cat {next(count)}", 1024, 8, lambda: None)
+        return time.perf_counter() - start
+
+    times = [(timed(rival.load_lora, file), timed(rival.set_strength, 0.8)) for file in files]
+    unseen, new_strength = map(statistics.median, zip(*times[1:], strict=True))
+    return {"unseen_lora": unseen, "new_strength": new_strength}
+
+
+def main(kind: str, options: str, folder: str, picture: str, *loras: str) -> None:
     chosen = json.loads(options)
     with contextlib.ExitStack() as imitation:
         if sm := chosen.pop("as_sm", None):
@@ -119,7 +150,8 @@ def main(kind: str, options: str, folder: str, picture: str) -> None:
         result = {"1024": step_seconds(rival, 1024)}
         result["picture"] = statistics.median(picture_seconds(rival, f"a lovely cat {n}") for n in range(3))
         result["peak_memory_bytes"] = torch.cuda.max_memory_reserved()
-        print(json.dumps(result | {"512": step_seconds(rival, 512)}))
+        result["512"] = step_seconds(rival, 512)
+        print(json.dumps(result | (lora_seconds(rival, list(map(Path, loras))) if loras else {})))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import attention
 import engine
 import hosts
+import interfaces
 import large_pictures
 import live
 import loras
@@ -52,13 +53,14 @@ SECTIONS = {
     "small_cards": small_cards.measure,
     "loras": loras.measure,
     "large_pictures": large_pictures.measure,
+    "interfaces": interfaces.measure,
     "throughput": throughput.measure,
     "live": live.measure,
     "peers": peers.measure,
     "hosts": hosts.measure,
     "pictures": pictures.measure,
 }
-NEED_FILES = {"startup", "files", "small_cards", "loras", "large_pictures", "peers", "hosts"}
+NEED_FILES = {"startup", "files", "small_cards", "loras", "large_pictures", "interfaces", "peers", "hosts"}
 
 
 def main() -> None:

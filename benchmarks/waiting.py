@@ -5,8 +5,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from engine import ROUNDS, full_size, protocol, seconds
+from large_pictures import photo
 from PIL import Image
 from startup import run
 
@@ -32,13 +32,13 @@ def measure(folder: Path | None) -> dict:
     engine = full_size()
     pipe = ZImagePipeline(engine)
     pipe.set_progress_bar_config(disable=True)
-    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)).resize(PHOTO_SIZE)
+    image = photo(PHOTO_SIZE)
     mask = Image.new("L", PHOTO_SIZE)
     mask.paste(255, (1000, 800, 2600, 2200))
     rivals = {
         "picture": partial(timing.image_seconds, engine, protocol(1024, 8)),
-        "masked_edit": partial(pipe, "a lovely cat", image=photo, mask_image=mask),
-        "edit": partial(pipe, "a lovely cat", image=photo, strength=1),
+        "masked_edit": partial(pipe, "a lovely cat", image=image, mask_image=mask),
+        "edit": partial(pipe, "a lovely cat", image=image, strength=1),
     }
     rounds = [{name: seconds(rival) for name, rival in rivals.items()} for _ in range(2 + ROUNDS)][2:]
     result |= {name: statistics.median(one[name] for one in rounds) for name in rivals}
