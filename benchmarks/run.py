@@ -19,13 +19,13 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import attention
 import engine
+import exactness
 import hosts
 import interfaces
 import large_pictures
 import live
 import loras
 import older_cards
-import peers
 import pictures
 import proof
 import quantized
@@ -56,11 +56,11 @@ SECTIONS = {
     "interfaces": interfaces.measure,
     "throughput": throughput.measure,
     "live": live.measure,
-    "peers": peers.measure,
+    "exactness": exactness.measure,
     "hosts": hosts.measure,
     "pictures": pictures.measure,
 }
-NEED_FILES = {"startup", "files", "small_cards", "loras", "large_pictures", "interfaces", "peers", "hosts"}
+NEED_FILES = {"startup", "files", "small_cards", "loras", "large_pictures", "interfaces", "exactness", "hosts"}
 
 
 def main() -> None:

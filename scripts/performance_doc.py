@@ -25,7 +25,7 @@ def conditions(results: dict) -> str:
     versions = results["versions"]
     return (
         f"Measured on one {results['card']}, with torch {versions['torch']}, NVRTC {versions['nvrtc']} and diffusers "
-        f"{results['peers']['diffusers_version']}, with full-size random weights, and in BF16 unless stated."
+        f"{results['exactness']['diffusers_version']}, with full-size random weights, and in BF16 unless stated."
     )
 
 
@@ -131,14 +131,12 @@ def shortcuts(results: dict) -> str:
 
 
 def step_times(results: dict, size: str) -> dict[str, float]:
-    engine, peers = results["engine"][size], results["peers"]
+    engine = results["engine"][size]
     return {
         "zimage": engine["step"],
         "the floor": engine["floor_step"],
         "zimage, no Hopper kernels": engine["step_without_hopper_kernels"],
-        "diffusers, blocks compiled": peers["compiled"][size]["step"],
         "zimage, unfused": engine["unfused_step"],
-        "diffusers": peers["plain"][size]["step"],
     }
 
 
@@ -195,7 +193,7 @@ def startup(results: dict) -> str:
 
 
 def exactness(results: dict) -> str:
-    psnr = results["peers"]["psnr_from_fp32"]
+    psnr = results["exactness"]["psnr_from_fp32"]
     return table(["BF16", "dB from diffusers in FP32"], *([name, f"{value:.1f}"] for name, value in psnr.items()))
 
 
@@ -315,19 +313,25 @@ def capacity(results: dict) -> str:
 
 
 def chart(results: dict) -> str:
-    parts = ['<rect width="760" height="240" fill="white"/>']
-    for left, size in ((190, "512"), (480, "1024")):
-        times = step_times(results, size)
+    names = sorted(
+        (name for name in RIVALS if name not in NOT_IN_HEADLINE), key=lambda name: results["hosts"][name]["1024"]
+    )
+    bottom = 36 + 26 * len(names)
+    parts = [f'<rect width="820" height="{bottom + 28}" fill="white"/>']
+    for left, size in ((260, "512"), (540, "1024")):
+        times = {name: results["hosts"][name][size] for name in names}
         parts.append(f'<text x="{left}" y="22" font-weight="bold">{size}x{size}, ms a step</text>')
         for row, (name, time) in enumerate(times.items()):
-            top, width = 36 + 30 * row, 220 * time / max(times.values())
-            colour = "#d1453b" if name == "zimage" else "#a7adb5"
-            parts.append(f'<rect x="{left}" y="{top}" width="{width:.0f}" height="20" fill="{colour}"/>')
-            parts.append(f'<text x="{left + width + 6:.0f}" y="{top + 15}">{ms(time)}</text>')
+            top, width = 36 + 26 * row, 220 * time / max(times.values())
+            colour = "#a7adb5" if name.startswith(("comfyui", "diffusers")) else "#d1453b"
+            parts.append(f'<rect x="{left}" y="{top}" width="{width:.0f}" height="18" fill="{colour}"/>')
+            parts.append(f'<text x="{left + width + 6:.0f}" y="{top + 14}">{ms(time)}</text>')
             if size == "512":
-                parts.append(f'<text x="180" y="{top + 15}" text-anchor="end">{name}</text>')
-    parts.append(f'<text x="190" y="230" fill="#555">{results["card"]}, BF16, random weights</text>')
-    opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 240" font-family="sans-serif" font-size="13">'
+                parts.append(f'<text x="250" y="{top + 14}" text-anchor="end">{RIVALS[name].replace("`", "")}</text>')
+    note = f"{results['card']}, random weights, BF16 unless stated"
+    parts.append(f'<text x="260" y="{bottom + 16}" fill="#555">{note}</text>')
+    style = 'font-family="sans-serif" font-size="13"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 {bottom + 28}" {style}>'
     return "\n".join([opening, *parts, "</svg>\n"])
 
 
