@@ -21,8 +21,10 @@ constexpr int FACTORS_START = QUERIES_START + 2 * BOX_BYTES;
 static_assert(KEYS == BOX_COLUMNS && KEYS == QUERIES && THREADS == 4 * WARPGROUP, "a run of p is one box");
 static_assert(FACTORS_START + 3 * QUERIES * sizeof(float) <= BARRIERS, "the factors must end before the barriers");
 
-// Runs take turns in two places for p. Each place has two named barriers, for the three warpgroups that compute.
-constexpr int P_WRITTEN = 1, P_READ = 3, QUERIES_WRITTEN = 5, COMPUTING = 3 * WARPGROUP;
+// Runs take turns in two places for p. Every thread that writes or reads a place arrives at its barriers. Named
+// barriers would do too, but compute-sanitizer reports false races when several of those are in use at once.
+using PRing = Ring<2, BOX_BYTES, P_START, BARRIERS + 128>;
+constexpr int QUERIES_WRITTEN = 1;
 // Each place for p also has the rows' rescaling factors. A third list of factors has the inverses of the rows' sums.
 constexpr int INVERSES = 2;
 
@@ -64,8 +66,8 @@ DEVICE void score_keys(const Operand* q, i64 stride, int tokens) {
     Softmax softmax;
     softmax.reset();
     KeyRing ring;
-    int place = 0;
-    for (int key = 0; key < tokens; key += KEYS, place ^= 1) {
+    PRing place, previous;
+    for (int key = 0; key < tokens; key += KEYS, previous = place, place.advance()) {
         float scores[KEYS / 2];
         const KeyRing first = ring;
         UNROLL for (int half = 0; half < 2; ++half) {
@@ -85,32 +87,33 @@ DEVICE void score_keys(const Operand* q, i64 stride, int tokens) {
         pin(scores);
         // The run before this one is passed on only now, so that its product keeps the tensor cores busy during this
         // run's softmax.
-        if (key) named_arrive(P_WRITTEN + (place ^ 1), COMPUTING);
+        if (key) previous.filled().arrive();
         ring.release();
         ring.advance();
 
         u32 p[KEYS / 4];
         float rescale[2];
         softmax.add_run<KEYS>(scores, tokens - key, LOG2_SCALE, p, rescale);
-        if (key >= 2 * KEYS) named_wait(P_READ + place, COMPUTING);
-        if (threadIdx.x % 4 == 0) factor(place, 0) = rescale[0], factor(place, 1) = rescale[1];
-        write_box(P_START + place * BOX_BYTES, p);
+        place.emptied().wait(place.lap ^ 1);
+        if (threadIdx.x % 4 == 0) factor(place.slot, 0) = rescale[0], factor(place.slot, 1) = rescale[1];
+        write_box(P_START + place.slot * BOX_BYTES, p);
     }
     const float inverse[2] = {softmax.inverse_sum(0), softmax.inverse_sum(1)};
     if (threadIdx.x % 4 == 0) factor(INVERSES, 0) = inverse[0], factor(INVERSES, 1) = inverse[1];
-    named_arrive(P_WRITTEN + (place ^ 1), COMPUTING);
+    previous.filled().arrive();
 }
 
 // `side` says which half of the channels is this warpgroup's.
 DEVICE void sum_values(Operand* out, int tokens, int side) {
     float o[HALF / 2] = {};
     ValueRing ring;
-    for (int key = 0, place = 0; key < tokens; key += KEYS, place ^= 1) {
-        named_wait(P_WRITTEN + place, COMPUTING);
-        const float rescale[2] = {factor(place, 0), factor(place, 1)};
+    PRing place;
+    for (int key = 0; key < tokens; key += KEYS, place.advance()) {
+        place.await();
+        const float rescale[2] = {factor(place.slot, 0), factor(place.slot, 1)};
         if (__any_sync(0xffffffff, rescale[0] != 1 || rescale[1] != 1)) scale_rows(o, rescale);
         pin(o);
-        const u64 p = describe(shared_address(shared_memory) + P_START + place * BOX_BYTES);
+        const u64 p = describe(place.buffer());
         const ValueRing first = ring;
         UNROLL for (int half = 0; half < 2; ++half) {
             if (half) ring.advance();
@@ -127,7 +130,7 @@ DEVICE void sum_values(Operand* out, int tokens, int side) {
         first.release();
         wgmma_await<0>();
         pin(o);
-        if (key + 2 * KEYS < tokens) named_arrive(P_READ + place, COMPUTING);
+        place.emptied().arrive();
         ring.release();
         ring.advance();
     }
@@ -141,6 +144,8 @@ wide_attention(const Operand* q, i64 q_stride, const __grid_constant__ TensorMap
     if (threadIdx.x == 0) {
         prefetch(k), prefetch(v);
         KeyRing::init(4), ValueRing::init(8);
+        UNROLL for (int slot = 0; slot < 2; ++slot)
+            PRing::at(slot).filled().init(WARPGROUP), PRing::at(slot).emptied().init(2 * WARPGROUP);
     }
     publish_barriers();
     await_previous_kernel();
