@@ -51,7 +51,7 @@ def _prompt(tokens: int) -> str:
 
 def _at_size(engine: Engine, size: int) -> dict:
     request = protocol(size)
-    own = timing.measure(engine, request)  # Before the floor takes any memory.
+    timing.measure(engine, request)  # This warms up the engine and the card.
     floor = Floor(size**2 // 256 + 32)
     # The card's clocks follow its temperature, so the rivals take turns.
     rounds = [
@@ -68,7 +68,7 @@ def _at_size(engine: Engine, size: int) -> dict:
     for name, changes in (("unfused_step", {"kernels": False}), ("step_without_hopper_kernels", {"hopper": False})):
         with ops.policy(**changes):
             result[name] = timing.mean_step(timing.step_seconds(engine, replace(request, steps=15)))
-    return result | {"peak_memory_bytes": own["peak_memory_bytes"]}
+    return result
 
 
 def measure(_: object) -> dict:

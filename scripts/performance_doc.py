@@ -240,6 +240,36 @@ def loras(results: dict) -> str:
     return f"{text}\n\nOn a Q4_K file that stays compressed, a LoRA adds {slowdown:.0%} to each step."
 
 
+def host_loras(results: dict) -> str:
+    rivals = {
+        title: results["hosts"][name] for name, title in RIVALS.items() if "unseen_lora" in results["hosts"][name]
+    }
+    rows = (
+        [title, *(f"{own[key]:.2f}" for key in ("picture", "unseen_lora", "new_strength"))]
+        for title, own in rivals.items()
+    )
+    return table(["s for a picture", "plain", "after a new LoRA", "after a new strength"], *rows)
+
+
+INTERFACE_JOBS = {
+    "small": "640x384",
+    "portrait": "832x1216",
+    "unseen_lora": "the same, with a LoRA that has not been read yet",
+    "new_strength": "with a new strength for it",
+    "no_lora_again": "with no LoRA again",
+    "nag": "with `--nag`",
+    "hires": "with `--hires 1.5`",
+    "enlarged": "an 800x608 photo with `--hires 2.5`",
+    "only_masked": "`--only-masked` on 6 megapixels",
+}
+
+
+def interfaces(results: dict) -> str:
+    times = [results["interfaces"][name] for name in ("python", "command", "server")]
+    rows = ([title, *(f"{own[job]:.2f}" for own in times)] for job, title in INTERFACE_JOBS.items())
+    return table(["s", "Python", "warm command", "server"], *rows)
+
+
 def large_pictures(results: dict) -> str:
     own = results["large_pictures"]
     capped, uncapped, prompts = own["decoding_in_8_gib"], own["decoding"]["later"], own["prompts_in_11_gib"]
@@ -313,25 +343,21 @@ def capacity(results: dict) -> str:
 
 
 def chart(results: dict) -> str:
-    names = sorted(
-        (name for name in RIVALS if name not in NOT_IN_HEADLINE), key=lambda name: results["hosts"][name]["1024"]
-    )
-    bottom = 36 + 26 * len(names)
-    parts = [f'<rect width="820" height="{bottom + 28}" fill="white"/>']
-    for left, size in ((260, "512"), (540, "1024")):
-        times = {name: results["hosts"][name][size] for name in names}
-        parts.append(f'<text x="{left}" y="22" font-weight="bold">{size}x{size}, ms a step</text>')
-        for row, (name, time) in enumerate(times.items()):
-            top, width = 36 + 26 * row, 220 * time / max(times.values())
-            colour = "#a7adb5" if name.startswith(("comfyui", "diffusers")) else "#d1453b"
-            parts.append(f'<rect x="{left}" y="{top}" width="{width:.0f}" height="18" fill="{colour}"/>')
-            parts.append(f'<text x="{left + width + 6:.0f}" y="{top + 14}">{ms(time)}</text>')
-            if size == "512":
-                parts.append(f'<text x="250" y="{top + 14}" text-anchor="end">{RIVALS[name].replace("`", "")}</text>')
+    """It shows 1024x1024, where the stock programs depend least on the CPU."""
+    times = {name: results["hosts"][name]["1024"] for name in RIVALS if name not in NOT_IN_HEADLINE}
+    bottom = 36 + 26 * len(times)
+    parts = [f'<rect width="760" height="{bottom + 28}" fill="white"/>']
+    parts.append('<text x="260" y="22" font-weight="bold">1024x1024, ms a step</text>')
+    for row, (name, time) in enumerate(sorted(times.items(), key=lambda rival: rival[1])):
+        top, width = 36 + 26 * row, 440 * time / max(times.values())
+        colour = "#a7adb5" if name.startswith(("comfyui", "diffusers")) else "#d1453b"
+        parts.append(f'<text x="250" y="{top + 14}" text-anchor="end">{RIVALS[name].replace("`", "")}</text>')
+        parts.append(f'<rect x="260" y="{top}" width="{width:.0f}" height="18" fill="{colour}"/>')
+        parts.append(f'<text x="{266 + width:.0f}" y="{top + 14}">{ms(time)}</text>')
     note = f"{results['card']}, random weights, BF16 unless stated"
     parts.append(f'<text x="260" y="{bottom + 16}" fill="#555">{note}</text>')
     style = 'font-family="sans-serif" font-size="13"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 {bottom + 28}" {style}>'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {bottom + 28}" {style}>'
     return "\n".join([opening, *parts, "</svg>\n"])
 
 
