@@ -23,6 +23,7 @@ class EarlierMasks:
         self._engine, self._folder, self._keys = engine, folder, Keys()
         self._marks: dict[str, str] = {}
         """How each mask that has an earlier picture here was read, by its hash."""
+        self._opaque: set[str] = set()
         if folder.found or folder.named:
             for line, row in rows:
                 # A row's faults are reported later, when it is checked.
@@ -43,10 +44,12 @@ class EarlierMasks:
         return _without_marks(record) if is_read_as_before else record
 
     def _look_for(self, line: Line, row: Row) -> None:
-        if not row.request.mask or row.request.mask.sha256 in self._marks:
+        given = row.request.mask
+        if not given or given.sha256 in self._marks or given.sha256 in self._opaque:
             return
-        mask = decode("mask", row.request.mask)
+        mask = decode("mask", given)
         if mask.image.mode == "L":  # Every release reads an opaque mask alike.
+            self._opaque.add(mask.sha256)
             return
         row = row._replace(request=with_tags_as_words(replace(row.request, mask=mask)))
         guess = guessed_marks(mask.image)
