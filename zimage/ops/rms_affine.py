@@ -13,8 +13,8 @@ from zimage.ops.core.launching import require_rows, threads_for_row
 from zimage.ops.core.op import Op, require
 from zimage.ops.core.variants import FLOATS, TYPE_NAMES, Variant
 
-# By the values' size in bytes. With 24, the transformer's 3840 values fill five warps. On an H200, 16 and 40 are each
-# about 5% slower. FP32 has registers only for 16.
+# By the values' size in bytes. With 24, the transformer's 3840 values fill five warps. On an H200, 16 is about 2%
+# slower. FP32 has registers only for 16.
 VALUES_PER_THREAD = {2: 24, 4: 16}
 
 
