@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 from engine import ROUNDS, seconds
+from hosts import INT8
 from large_pictures import photo
 from loras import write_lora
 from PIL import Image
@@ -21,8 +22,7 @@ from startup import ROOT, run
 from zimage import ZImagePipeline
 
 RANK = 48
-MODEL = {"quant": "int8", "attention": "int8"}
-MODEL_FLAGS = [f"--{name}={value}" for name, value in MODEL.items()]
+MODEL_FLAGS = [f"--{name}={value}" for name, value in INT8.items()]
 PORTRAIT = {"width": 832, "height": 1216}
 # Each job's settings have the flags' names. Every round has a LoRA of its own, which comes in at "lora_strength".
 JOBS: dict[str, dict] = {
@@ -106,7 +106,7 @@ def measure(checkpoint: Path) -> dict:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=checkpoint.absolute())))
         write_pictures(folder)
-        pipe = ZImagePipeline.from_pretrained(model, **MODEL)
+        pipe = ZImagePipeline.from_pretrained(model, **INT8)
         pipe.set_progress_bar_config(disable=True)
         transformer = pipe.engine._model.checkpoint.transformer
         loras = [write_lora(folder / f"{index}.safetensors", transformer, RANK) for index in range(1 + ROUNDS)]

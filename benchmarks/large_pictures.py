@@ -23,6 +23,13 @@ def photo(size: tuple[int, int]) -> Image.Image:
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)).resize(size)
 
 
+def photo_and_mask() -> tuple[Image.Image, Image.Image]:
+    """They have 12 megapixels, as a phone's photo does."""
+    mask = Image.new("L", (4032, 3024))
+    mask.paste(255, (1000, 800, 2600, 2200))
+    return photo(mask.size), mask
+
+
 def _pipeline(folder: Path) -> ZImagePipeline:
     pipe = ZImagePipeline(from_single_files(folder, quant="int8"))
     pipe.set_progress_bar_config(disable=True)
@@ -39,13 +46,12 @@ def _capped(gibibytes: float) -> Iterator[None]:
 
 
 def jobs(pipe: ZImagePipeline) -> dict[str, Callable[[], object]]:
-    mask = Image.new("L", (4032, 3024))
-    mask.paste(255, (1000, 800, 2600, 2200))
+    image, mask = photo_and_mask()
     draw = partial(pipe, PROMPT)
     return {
         "plain": draw,
         "hires_2": partial(draw, hires=2),
-        "only_masked": partial(draw, image=photo(mask.size), mask_image=mask, only_masked=True),
+        "only_masked": partial(draw, image=image, mask_image=mask, only_masked=True),
         "enlarged_to_4096": partial(draw, image=photo((1024, 1024)), hires=4),
     }
 

@@ -130,8 +130,8 @@ def lora_seconds(rival: Diffusers | ComfyUI, files: list[Path]) -> dict[str, flo
     def timed(change: Callable[[Any], None], value: object) -> float:
         start = time.perf_counter()
         change(value)
-        rival.draw(f"a lovely cat {next(count)}", 1024, 8, lambda: None)
-        return time.perf_counter() - start
+        changing = time.perf_counter() - start
+        return changing + picture_seconds(rival, f"a lovely cat {next(count)}")
 
     times = [(timed(rival.load_lora, file), timed(rival.set_strength, 0.8)) for file in files]
     unseen, new_strength = map(statistics.median, zip(*times[1:], strict=True))

@@ -6,14 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from engine import ROUNDS, full_size, protocol, seconds
-from large_pictures import photo
-from PIL import Image
+from large_pictures import photo_and_mask
 from startup import run
 
 from zimage import ZImagePipeline
 from zimage.bench import timing
-
-PHOTO_SIZE = 4032, 3024
 
 
 def _warm_command(folder: Path) -> float:
@@ -32,9 +29,7 @@ def measure(folder: Path | None) -> dict:
     engine = full_size()
     pipe = ZImagePipeline(engine)
     pipe.set_progress_bar_config(disable=True)
-    image = photo(PHOTO_SIZE)
-    mask = Image.new("L", PHOTO_SIZE)
-    mask.paste(255, (1000, 800, 2600, 2200))
+    image, mask = photo_and_mask()
     rivals = {
         "picture": partial(timing.image_seconds, engine, protocol(1024, 8)),
         "masked_edit": partial(pipe, "a lovely cat", image=image, mask_image=mask),
