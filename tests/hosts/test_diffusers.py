@@ -1,6 +1,7 @@
 """`zimage.accelerate`: each script gives the stock pipeline's picture, on our transformer or with one line."""
 
 import copy
+import operator
 
 import diffusers
 import numpy as np
@@ -177,6 +178,27 @@ def with_another_module(transformer):
     return lambda: setattr(feed_forward, "w2", old)
 
 
+def with_another_stock_module(transformer):
+    layers = transformer.t_embedder.mlp
+    old, layers[1] = layers[1], torch.nn.Dropout(0)
+    return lambda: setattr(layers, "1", old)
+
+
+def with_one_more_stock_module(transformer):
+    layers = transformer.cap_embedder.append(torch.nn.SiLU())
+    return lambda: layers.pop(-1)
+
+
+def with_setting(path, name, value):
+    def change(transformer):
+        layer = operator.attrgetter(path)(transformer) if path else transformer
+        old = getattr(layer, name)
+        setattr(layer, name, value)
+        return lambda: setattr(layer, name, old)
+
+    return change
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("change", "named"),
@@ -184,6 +206,11 @@ def with_another_module(transformer):
         (with_a_hook, "the hook on layers.1"),
         (with_a_processor, "processor Doubling"),
         (with_another_module, "the Tanh"),
+        (with_another_stock_module, "the Dropout at t_embedder.mlp.1"),
+        (with_one_more_stock_module, "the SiLU at cap_embedder.2"),
+        (with_setting("layers.1.ffn_norm1", "eps", 10.0), "the changed eps of layers.1.ffn_norm1"),
+        (with_setting("", "t_scale", 500.0), "the changed t_scale of the transformer"),
+        (with_setting("rope_embedder", "theta", 100.0), "the changed theta of rope_embedder"),
     ],
 )
 def test_what_we_cannot_honour_runs_the_stock_code_with_one_line(narrow, change, named, device, counts, capsys):

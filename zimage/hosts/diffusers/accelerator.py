@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zimage.errors import CheckpointError, InputError
 from zimage.hosts.diffusers.parking import Parking
+from zimage.hosts.diffusers.stock_layers import StockLayers
 from zimage.hosts.diffusers.survey import Survey
 from zimage.hosts.guest import Pacer, Unsupported, fingerprint, tell_if_no_kernels
 from zimage.hosts.loras import HostLoras
@@ -59,7 +60,7 @@ class Accelerator:
         if getattr(getattr(module, slot), "__func__", None) is not type(module).forward:
             raise InputError("something has replaced the transformer's forward; call accelerate before it does")
         setattr(module, slot, self.forward)
-        self.module = module
+        self.module, self.stock_layers = module, StockLayers(module.config)
         self.parking = Parking(module, self.unload)
         self.unload()
 
@@ -67,7 +68,7 @@ class Accelerator:
         self.spec = spec
         self.unload()
         with contextlib.suppress(Unsupported):  # The first step says so.
-            Survey(self.module, 1)
+            Survey(self.module, self.stock_layers, 1)
             self.parking.park()
 
     def unload(self) -> None:
@@ -97,7 +98,7 @@ class Accelerator:
 
     def _step(self, given: dict[str, Any]) -> list[Tensor]:
         _refuse_other_uses(given)
-        survey = Survey(self.module, (given.get("joint_attention_kwargs") or {}).get("scale", 1))
+        survey = Survey(self.module, self.stock_layers, (given.get("joint_attention_kwargs") or {}).get("scale", 1))
         latents, times, texts = [each[:, 0] for each in given["x"]], given["t"], given["cap_feats"]
         hints = given.get("controlnet_block_samples") or {}
         if torch.is_grad_enabled():

@@ -13,6 +13,7 @@ from diffusers.models.transformers import transformer_z_image as stock
 from torch import Tensor, nn
 
 from zimage.hosts.diffusers.parking import bring_to_input
+from zimage.hosts.diffusers.stock_layers import StockLayers
 from zimage.hosts.guest import Unsupported
 from zimage.hosts.loras import Change
 
@@ -46,11 +47,12 @@ class Adapter(NamedTuple):
 
 
 class Survey:
-    def __init__(self, transformer: nn.Module, lora_scale: float) -> None:
+    def __init__(self, transformer: nn.Module, stock_layers: StockLayers, lora_scale: float) -> None:
         """Raises `Unsupported` if the stock code would do anything that ours would leave out."""
         self.weights: dict[str, Tensor] = {}
         """By their names in a state dict without LoRAs."""
         self.adapters: list[Adapter] = []
+        self.layers: dict[str, object] = {"": transformer, "rope_embedder": transformer.rope_embedder}
         self.lora_scale = lora_scale
         self.lora_class = getattr(sys.modules.get("peft.tuners.lora"), "Linear", None)
         if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
@@ -58,6 +60,7 @@ class Survey:
         if type(transformer).forward is not stock.ZImageTransformer2DModel.forward:
             raise Unsupported(f"{type(transformer).__name__}'s own forward")
         self._read(transformer, "")
+        stock_layers.require_same(self.layers)
 
     def _read(self, module: nn.Module, prefix: str) -> None:
         for name, parameter in module._parameters.items():
@@ -72,6 +75,7 @@ class Survey:
                 child = child.base_layer
             if child is not None:
                 _refuse_changes(child, path)
+                self.layers[path] = child
                 self._read(child, f"{path}.")
 
     def _read_loras(self, layer: Any, path: str) -> None:
