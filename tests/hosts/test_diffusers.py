@@ -115,6 +115,11 @@ def weights_changed_in_place(pipe, speed_up, _):
     yield paint(pipe)
 
 
+def a_config_changed_without_its_layers(pipe, speed_up, _):
+    speed_up(pipe).transformer.register_to_config(norm_eps=10.0, rope_theta=2.0)
+    yield paint(pipe)
+
+
 def a_control_net_with_a_lora(pipe, speed_up, tmp_path):
     torch.manual_seed(0)
     net, _ = tiny.control_net("2.1", tmp_path / "union", dim=96)
@@ -143,6 +148,7 @@ def saved_and_copied(pipe, speed_up, tmp_path):
         a_lora_changed_between_steps,
         a_dora_on_any_layer,
         weights_changed_in_place,
+        a_config_changed_without_its_layers,
         a_control_net_with_a_lora,
         saved_and_copied,
     ],

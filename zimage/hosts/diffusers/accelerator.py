@@ -1,6 +1,7 @@
 """Takes the place of a diffusers transformer's `forward`."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from typing import Any, TypeVar
@@ -60,7 +61,9 @@ class Accelerator:
         if getattr(getattr(module, slot), "__func__", None) is not type(module).forward:
             raise InputError("something has replaced the transformer's forward; call accelerate before it does")
         setattr(module, slot, self.forward)
-        self.module, self.stock_layers = module, StockLayers(module.config)
+        # diffusers reads a config only to build the layers, so a later change to it has no effect.
+        self.config = copy.deepcopy(module.config)
+        self.module, self.stock_layers = module, StockLayers(self.config)
         self.parking = Parking(module, self.unload)
         self.unload()
 
@@ -126,7 +129,7 @@ class Accelerator:
             options = {"device": pad_token.device, "dtype": pad_token.dtype}
             options |= {"quant": self.spec.quant, "attention": self.spec.attention}
             try:
-                transformer = Transformer.from_tensors(survey.weights, self.module.config, **options)
+                transformer = Transformer.from_tensors(survey.weights, self.config, **options)
             except CheckpointError as error:
                 raise Unsupported(f"this transformer ({error})") from None
             tell_if_no_kernels(transformer.device)
