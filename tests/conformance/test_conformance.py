@@ -12,6 +12,7 @@ import torch
 from zimage import ops
 from zimage.conformance.checking import Outcome, check
 from zimage.conformance.trials import trials
+from zimage.errors import KernelError
 from zimage.formats import codec
 
 CPU = torch.device("cpu")
@@ -66,6 +67,22 @@ def test_a_fault_fails(monkeypatch, op, reference, case, message):
     outcome, reason = check(trial, CPU)
     assert outcome == Outcome.FAILED
     assert message in reason
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), Outcome.NOT_RUN),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), Outcome.NOT_RUN),
+        (KernelError("CUDA reports CUDA_ERROR_OUT_OF_MEMORY"), Outcome.NOT_RUN),
+        (KernelError("CUDA reports CUDA_ERROR_ILLEGAL_ADDRESS"), Outcome.FAILED),
+    ],
+)
+def test_a_full_card_is_not_taken_for_a_wrong_kernel(monkeypatch, error, expected):
+    def reference(x):
+        raise error
+
+    assert check(next(trials(with_fault(monkeypatch, ops.relu, reference), CPU)), CPU).outcome == expected
 
 
 def test_a_broken_import_is_not_taken_for_a_missing_oracle(monkeypatch):

@@ -169,6 +169,17 @@ def test_the_peaks_from_fp32_are_those_that_fp16_stores(harsh, fused_fp16):
     assert max(estimated.values()) > 65504 / 256
 
 
+def test_a_reference_that_finds_the_card_full_is_counted_and_the_picture_goes_on(kernels, monkeypatch):
+    def reference(x):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+    monkeypatch.setitem(vars(ops.neg), "launch", torch.neg)
+    monkeypatch.setitem(vars(ops.neg), "reference", reference)
+    with (audit := Audit()).watching():
+        assert ops.neg(torch.ones(1)) == -1
+    assert audit.not_compared == 1
+
+
 def test_no_graph_hides_calls_from_an_audit():
     graphs = Graphs(torch.device("cpu"))
     graphs.cache = SimpleNamespace(run=lambda *_: pytest.fail("a graph was used"))

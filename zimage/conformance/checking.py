@@ -15,7 +15,7 @@ from zimage import ops
 from zimage.conformance.oracles import ORACLES, OracleMissing
 from zimage.conformance.trials import Trial
 from zimage.cuda.card import card
-from zimage.errors import InputError, KernelError
+from zimage.errors import InputError, KernelError, is_out_of_memory
 from zimage.ops.core.guards import Guards
 from zimage.ops.core.judging import (
     FP32_MEAN,
@@ -56,9 +56,11 @@ def check(trial: Trial, device: torch.device) -> Verdict:
             _check(trial, device)
     except OracleMissing as error:
         return Verdict(Outcome.NOT_RUN, str(error))
-    except torch.OutOfMemoryError:
-        return Verdict(Outcome.NOT_RUN, "the card has too little memory")
-    except (Failure, InputError, KernelError) as error:
+    except Exception as error:
+        if is_out_of_memory(error):
+            return Verdict(Outcome.NOT_RUN, "the card has too little memory")
+        if not isinstance(error, Failure | InputError | KernelError):
+            raise
         return Verdict(Outcome.FAILED, str(error))
     return Verdict(Outcome.PASSED)
 

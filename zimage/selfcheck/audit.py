@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from zimage import ops
+from zimage.errors import is_out_of_memory
 from zimage.formats.tensor import QuantizedTensor
 from zimage.loading.streaming import running_layer
 from zimage.model.precision import FP16_SCALE
@@ -70,7 +71,9 @@ class Audit:
             try:
                 with ops.policy(auditor=None, kernels=False):
                     self._compare(place, op, tensors_in(result), tensors_in(op(*own_args, **own_kwargs)))
-            except torch.OutOfMemoryError:
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
                 self.not_compared += 1
         return result
 
