@@ -7,6 +7,7 @@ from pathlib import Path
 
 from engine import ROUNDS, full_size, protocol, seconds
 from large_pictures import photo_and_mask
+from quantized import medians
 from startup import run
 
 from zimage import ZImagePipeline
@@ -36,6 +37,6 @@ def measure(folder: Path | None) -> dict:
         "edit": partial(pipe, "a lovely cat", image=image, strength=1),
     }
     rounds = [{name: seconds(rival) for name, rival in rivals.items()} for _ in range(2 + ROUNDS)][2:]
-    result |= {name: statistics.median(one[name] for one in rounds) for name in rivals}
+    result |= medians(rounds)
     guided = partial(pipe, "a lovely cat", num_inference_steps=50, guidance_scale=4)
     return result | {"guided": seconds(guided), "guided_cache": seconds(partial(guided, cache=True))}
