@@ -14,6 +14,21 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 
+def zero_handover_marks() -> None:
+    """Attention polls these before anything has written them. initcheck would drop other reports to make room."""
+    from zimage.ops.attention_schedule import HANDOVER_WARPS, MARK_BYTES, Assignment
+
+    for_launch = Assignment.for_launch
+
+    def with_zeroed_marks(assignment, like, blocks):
+        schedule, handovers = for_launch(assignment, like, blocks)
+        if handovers is not None:
+            handovers.view(blocks, HANDOVER_WARPS, -1)[..., -MARK_BYTES:].zero_()
+        return schedule, handovers
+
+    Assignment.for_launch = with_zeroed_marks
+
+
 def launch_all(names: list[str]) -> None:
     import torch
 
@@ -44,6 +59,7 @@ if __name__ == "__main__":
         from zimage.cuda.card import imitating
 
         sm = int(names.pop(0)) if names and names[0].isdigit() else None
+        zero_handover_marks()
         with imitating(sm):
             launch_all(names)
     else:

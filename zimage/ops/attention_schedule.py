@@ -15,8 +15,9 @@ MAX_WORKERS = 144
 # How many counts of whole waves are tried, from the largest down. The other items go into the workers' shares.
 WAVE_COUNTS_TRIED = 3
 HANDOVER_WARPS = 12
-# A warp hands over 17 x 16 bytes for each of its 32 lanes, and a mark that takes 16 bytes more.
-HANDOVER_BYTES = HANDOVER_WARPS * (17 * 32 + 1) * 16
+MARK_BYTES = 16
+# A warp hands over 17 x 16 bytes for each of its 32 lanes, and then a mark.
+HANDOVER_BYTES = HANDOVER_WARPS * (17 * 16 * 32 + MARK_BYTES)
 SCHEDULE_MACROS = {"MAX_WORKERS": MAX_WORKERS, "HANDOVER_WARPS": HANDOVER_WARPS, "HANDOVER_BYTES": HANDOVER_BYTES}
 
 
