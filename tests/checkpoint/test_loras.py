@@ -309,7 +309,7 @@ def test_bf16_with_a_lora_is_as_close_to_float32_as_without(folder, reference, f
     assert psnr(paint(pipe), paint(merged(products(factors)))) > without - 1
 
 
-def test_changes_use_the_same_few_threads(own, factors, monkeypatch):
+def test_changes_use_the_same_thread(own, factors, monkeypatch):
     """On a GPU, each new thread or stream that multiplies would take a cuBLAS workspace for good."""
     threads, add_to = set(), Delta.add_to
     monkeypatch.setattr(Delta, "add_to", lambda *args: threads.add(threading.current_thread()) or add_to(*args))
@@ -317,7 +317,7 @@ def test_changes_use_the_same_few_threads(own, factors, monkeypatch):
     for strength in range(1, 5):
         own.set_adapters("a", strength)
         paint(own)
-    assert 0 < len(threads - {threading.current_thread()}) <= reader.THREADS
+    assert len(threads - {threading.current_thread()}) == 1
 
 
 def test_a_change_that_is_cut_short_is_mended(own, factors, pipe, monkeypatch):

@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -307,7 +308,9 @@ def test_a_mac_draws_from_every_format_that_has_fp8_in_it(wide, tmp_path, monkey
     for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
         numbers._fp8_values(dtype, torch.device("cpu"))  # A Mac makes these on its CPU.
     # A dispatch mode reaches only its own thread.
-    monkeypatch.setattr(reader.Reader, "_submit", lambda self, _, *job: self._run(*job))
+    monkeypatch.setattr(reader.Reader, "_submit", lambda self, *job: self._run(*job))
+    in_place = SimpleNamespace(submit=lambda work: SimpleNamespace(result=work))
+    monkeypatch.setattr(reader, "_converting_thread", lambda _: in_place)
     with WithoutFp8():
         assert np.array_equal(paint(load(wide, diffusion_model=path, llm=llm, quant=quant)), expected)
 

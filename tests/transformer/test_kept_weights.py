@@ -39,7 +39,7 @@ def loras(reference, tmp_path_factory):
 @pytest.fixture
 def threads_jobs(monkeypatch):
     jobs, submit = [], reader.Reader._submit
-    monkeypatch.setattr(reader.Reader, "_submit", lambda *arguments: jobs.append(arguments[2]) or submit(*arguments))
+    monkeypatch.setattr(reader.Reader, "_submit", lambda *arguments: jobs.append(arguments[1]) or submit(*arguments))
     return jobs
 
 

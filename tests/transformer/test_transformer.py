@@ -13,6 +13,7 @@ from zimage import Transformer, devices
 from zimage.checkpoint import reader
 from zimage.devices import GIB
 from zimage.errors import CheckpointError, InputError
+from zimage.loading.builder import Builder
 from zimage.transformer import other_programs
 
 
@@ -108,22 +109,26 @@ def test_its_own_plan_follows_a_shared_card(reference, device, monkeypatch):
     assert module.plan.streamed
 
 
-@pytest.mark.parametrize(("spare_threads", "is_full"), [(3, True), (4, False)])
-def test_on_a_full_card_few_threads_convert_the_weights(reference, monkeypatch, spare_threads, is_full):
-    module = Transformer.from_tensors(reference.transformer.state_dict(), device="cpu", quant="int8")
-    threads, pass_rows = set(), reader._ThreadState.pass_rows
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_slow_conversion_still_gets_its_own_rows(reference, monkeypatch, device):
+    """Each reading thread has one buffer, which it must not fill again before the rows in it have been converted."""
 
-    def counted(*arguments):
+    def directions():
+        module = Transformer.from_tensors(reference.transformer.state_dict(), device=device, quant="int8")
+        return flat(module(*inputs()))
+
+    def slowly(*arguments):
         threads.add(threading.current_thread())
         time.sleep(0.002)
-        pass_rows(*arguments)
+        write(*arguments)
+        if device == "cuda":  # This holds up the next run's copy from its buffer.
+            torch.cuda._sleep(5_000_000)
 
-    monkeypatch.setattr(reader._ThreadState, "pass_rows", counted)
-    monkeypatch.setattr(reader, "THREADS", 4)
-    monkeypatch.setattr(reader, "THREADS_ON_A_FULL_CARD", 1)
-    monkeypatch.setattr(devices, "capacity", lambda _: module.footprint.total + spare_threads * reader.THREAD_BYTES)
-    module.fit(module.footprint.total, 0)
-    assert (len(threads) == 1) == is_full
+    expected, threads, write = directions(), set(), Builder._write_eight_bits
+    monkeypatch.setattr(reader, "CONVERTED_VALUES", 1)
+    monkeypatch.setattr(Builder, "_write_eight_bits", slowly)
+    assert torch.equal(directions(), expected)
+    assert len(threads) == 1
 
 
 def test_to_another_type_and_back_loses_nothing(reference):

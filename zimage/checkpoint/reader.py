@@ -11,18 +11,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from zimage import devices
 from zimage.checkpoint.containers.stored import FLOAT_TYPES, OpenFile, Stored, dense_rows
 from zimage.host_memory import host_bytes, pin
 from zimage.model.projections import PackedRows
 
 THREADS = min(12, os.cpu_count() or 1)
 BUFFER_BYTES = 16 << 20
-# The values in a run of rows that has to be converted. It is small, since each thread holds a few copies of one.
-CONVERTED_VALUES = 4 << 20
-# What a converting thread may take on the device: its copies of a run in FP32, and cuBLAS's handle and workspace.
-THREAD_BYTES = 256 << 20
-THREADS_ON_A_FULL_CARD = min(3, THREADS)
+# The most values in a run of rows that has to be converted. The converting thread holds a few FP32 copies of one.
+CONVERTED_VALUES = 8 << 20
 # A multiple of this many rows is a whole number of blocks in every format.
 BLOCK_ROWS = 256
 # The types that are read with no unpacking.
@@ -32,9 +28,15 @@ Take = Callable[[slice, PackedRows | Tensor], object]
 
 
 @functools.cache
-def _threads(process: int, count: int) -> ThreadPoolExecutor:
-    """All readers share these threads and their streams: cuBLAS keeps a workspace for each pair, and never frees it."""
-    return ThreadPoolExecutor(count, "zimage-reader")
+def _reading_threads(process: int) -> ThreadPoolExecutor:
+    """All readers of a process share these. A forked process does not inherit its parent's threads."""
+    return ThreadPoolExecutor(THREADS, "zimage-reader")
+
+
+@functools.cache
+def _converting_thread(process: int) -> ThreadPoolExecutor:
+    """Several threads would be slower, since each launch waits for the GIL, and each would keep a cuBLAS workspace."""
+    return ThreadPoolExecutor(1, "zimage-converter")
 
 
 @dataclass
@@ -51,16 +53,23 @@ def _channel(thread: int, device: torch.device) -> _Channel:
     return _Channel(torch.cuda.Stream(device))
 
 
+def _use_channel(device: torch.device) -> _Channel:
+    """Returns this thread's channel, and puts the thread's work on that stream. Without a GPU nothing is kept."""
+    if device.type != "cuda":
+        return _Channel(None)
+    channel = _channel(threading.get_ident(), device)
+    assert channel.stream is not None
+    torch.cuda.set_stream(channel.stream)
+    return channel
+
+
 class _ThreadState:
     """One thread's buffer, stream and open file. Reusing them saves calls, each of which waits for the GIL."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # Without a GPU there is no pinned buffer to keep.
-        self.channel = _channel(threading.get_ident(), device) if device.type == "cuda" else _Channel(None)
+        self.channel = _use_channel(device)
         self.stream = self.channel.stream
-        if self.stream is not None:
-            torch.cuda.set_stream(self.stream)
         self.file: OpenFile | None = None
         self._make_buffer(BUFFER_BYTES)
 
@@ -95,28 +104,33 @@ class _ThreadState:
         rows.copy_(self.typed[part.dtype][: rows.numel()].view(rows.shape), non_blocking=self.stream is not None)
 
     def pass_rows(self, take: Take, part: Stored, rows: slice, width: int) -> None:
-        shape = rows.stop - rows.start, width
-        size = self._read(part, rows.start * width, shape[0] * width)
-        raw = self.buffer[:size].to(self.device, non_blocking=self.stream is not None)
-        if part.packing:
-            take(rows, self._open(part).packed_rows(part, raw, rows.start, shape))
-        else:
-            take(rows, raw.view(FLOAT_TYPES[part.dtype]).view(shape))
+        """Reads the rows, and lends this thread's buffer and file to the converting thread until it is done."""
+        size = self._read(part, rows.start * width, (rows.stop - rows.start) * width)
+
+        def convert() -> torch.cuda.Event | None:
+            stream = _use_channel(self.device).stream
+            raw = self.buffer[:size].to(self.device, non_blocking=stream is not None)
+            shape = rows.stop - rows.start, width
+            if part.packing:
+                take(rows, self._open(part).packed_rows(part, raw, rows.start, shape))
+            else:
+                take(rows, raw.view(FLOAT_TYPES[part.dtype]).view(shape))
+            # The wait for a blocking event sleeps, which leaves a core to the converting thread.
+            return None if stream is None else stream.record_event(torch.cuda.Event(blocking=True))
+
+        if done := _converting_thread(os.getpid()).submit(convert).result():
+            done.synchronize()
 
 
 class Reader:
     """Tensors are filled in the background, and are complete when the `with` block ends.
 
-    Main memory holds one buffer for each thread, whatever the model's size. `incoming_bytes` is what the new weights
-    will take on the device. If they leave little room, only a few threads convert.
+    Main memory holds one buffer for each reading thread, whatever the model's size. One more thread does all the
+    converting, so the device holds the temporaries of only one run of rows.
     """
 
-    def __init__(self, device: torch.device, incoming_bytes: float = 0) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
-        # A forked process does not inherit its parent's threads.
-        self.copiers = self.converters = _threads(os.getpid(), THREADS)
-        if devices.capacity(device) - incoming_bytes < THREADS * THREAD_BYTES:
-            self.converters = _threads(os.getpid(), THREADS_ON_A_FULL_CARD)
         self.jobs: list[Future[None]] = []
         self.states: dict[int, _ThreadState] = {}
 
@@ -149,7 +163,7 @@ class Reader:
                 continue
             step = max(1, BUFFER_BYTES // (row_values * PLAIN_TYPES[part.dtype].itemsize))
             for index, run in enumerate(rows.split(step)):
-                self._submit(self.copiers, _ThreadState.fill, run, part, index * step * row_values)
+                self._submit(_ThreadState.fill, run, part, index * step * row_values)
         return tensor
 
     def needs_runs(self, part: Stored) -> bool:
@@ -159,10 +173,11 @@ class Reader:
     def each_run(self, part: Stored, width: int, take: Take) -> None:
         """Calls `take` in the background with each run of rows, as stored, on the device."""
         height = part.count // width
-        step = max(1, CONVERTED_VALUES // (width * BLOCK_ROWS)) * BLOCK_ROWS
+        in_a_buffer = BUFFER_BYTES * part.count // (part.end - part.start)
+        step = max(1, min(CONVERTED_VALUES, in_a_buffer) // (width * BLOCK_ROWS)) * BLOCK_ROWS
         for first in range(0, height, step):
             rows = slice(first, min(first + step, height))
-            self._submit(self.converters, _ThreadState.pass_rows, take, part, rows, width)
+            self._submit(_ThreadState.pass_rows, take, part, rows, width)
 
     def _expand(self, part: Stored, dense: Tensor) -> None:
         def take(rows: slice, run: PackedRows | Tensor) -> None:
@@ -170,8 +185,8 @@ class Reader:
 
         self.each_run(part, dense[0].numel(), take)
 
-    def _submit(self, pool: ThreadPoolExecutor, job: Callable[..., None], *arguments: object) -> None:
-        self.jobs.append(pool.submit(self._run, job, *arguments))
+    def _submit(self, job: Callable[..., None], *arguments: object) -> None:
+        self.jobs.append(_reading_threads(os.getpid()).submit(self._run, job, *arguments))
         if self.device.type not in ("cpu", "cuda"):  # MPS takes work from one thread at a time.
             self.jobs.pop().result()
 

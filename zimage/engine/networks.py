@@ -104,7 +104,7 @@ def load_networks(
 ) -> Networks:
     """The kernels compile while the weights are read. If `while_reading` raises, the reading stops."""
     stored_modes = checkpoint.transformer.modes | checkpoint.text_encoder.modes
-    with Reader(device, plan.resident_bytes) as reader:
+    with Reader(device) as reader:
         with compiling_in_background(device, kernel_sources(PICTURE_OPS, stored_modes, quant, precision, device)):
             networks = Networks(checkpoint, plan, precision, quant, loras, text_home, reader)
         while_reading(networks)

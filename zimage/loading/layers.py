@@ -53,9 +53,8 @@ class Layers(list[MovableLayer]):
 @contextlib.contextmanager
 def rereading(moves: Moves, device: torch.device) -> Iterator[Reader]:
     """After a failure the layers may be half read, so they go back to their file. The next plan reads them again."""
-    incoming = sum(layer.size for layer, home in moves.items() if home == Home.DEVICE)
     try:
-        with Reader(device, incoming) as reader:
+        with Reader(device) as reader:
             yield reader
     except BaseException:
         for layer in moves:

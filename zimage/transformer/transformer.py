@@ -236,10 +236,8 @@ class Transformer(torch.nn.Module):
             self._weights.shrink_caches(plan.idle_bytes)
         if not self._weights:
             sources = kernel_sources(OWN_OPS, self._stored_modes, self.quant, self.precision, self.device)
-            sizes = self.footprint
-            incoming = sizes.total - sum(sizes.layers[name] for name in plan.streamed)
             try:
-                with Reader(self.device, incoming) as reader, compiling_in_background(self.device, sources):
+                with Reader(self.device) as reader, compiling_in_background(self.device, sources):
                     self.read(plan, reader)
             except BaseException:
                 self.unload()
