@@ -211,7 +211,7 @@ def with_setting(path, name, value):
     [
         (with_a_hook, "the hook on layers.1"),
         (with_a_processor, "processor Doubling"),
-        (with_another_module, "the Tanh"),
+        (with_another_module, "the Sequential at layers.1.feed_forward.w2"),
         (with_another_stock_module, "the Dropout at t_embedder.mlp.1"),
         (with_one_more_stock_module, "the SiLU at cap_embedder.2"),
         (with_setting("layers.1.ffn_norm1", "eps", 10.0), "the changed eps of layers.1.ffn_norm1"),

@@ -7,7 +7,6 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
-from diffusers.models import normalization
 from diffusers.models.attention_processor import Attention
 from diffusers.models.transformers import transformer_z_image as stock
 from torch import Tensor, nn
@@ -16,12 +15,6 @@ from zimage.hosts.diffusers.parking import bring_to_input
 from zimage.hosts.diffusers.stock_layers import StockLayers
 from zimage.hosts.guest import Unsupported
 from zimage.hosts.loras import Change
-
-STOCK_CLASSES = {
-    *(nn.Linear, nn.SiLU, nn.LayerNorm, nn.Dropout, nn.Sequential, nn.ModuleList, nn.ModuleDict),
-    *(normalization.RMSNorm, Attention),
-    *(stock.TimestepEmbedder, stock.FeedForward, stock.ZImageTransformerBlock, stock.FinalLayer),
-}
 
 
 class Adapter(NamedTuple):
@@ -87,8 +80,10 @@ class Survey:
             if name not in layer.lora_A:
                 continue
             down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-            _refuse_changes(down, path)
-            _refuse_changes(up, path)
+            for factor in (down, up):
+                if type(factor) is not nn.Linear:
+                    raise Unsupported(f"the {type(factor).__name__} in the LoRA at {path}")
+                _refuse_hooks(factor, path)
             is_dora = layer.use_dora[name]
             if up.bias is not None or (name in layer.lora_variant and not is_dora):
                 raise Unsupported(f"the kind of LoRA that {name} is")
@@ -106,8 +101,6 @@ def _plain(parameter: Tensor, prefix: str) -> Tensor:
 
 
 def _refuse_changes(module: Any, path: str) -> None:
-    if type(module) not in STOCK_CLASSES:
-        raise Unsupported(f"the {type(module).__name__} at {path}")
     _refuse_hooks(module, path)
     if type(module) is Attention:
         processor = module.processor
