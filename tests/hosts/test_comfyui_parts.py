@@ -1,7 +1,9 @@
 """The node's logic, with stand-ins for ComfyUI's objects. test_in_comfyui.py runs it in the real one."""
 
+import contextlib
 import copy
 import json
+import math
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,9 +12,11 @@ import tiny
 import torch
 from tiny import DEVICES, psnr
 
+from zimage import devices
 from zimage.errors import InputError
 from zimage.hosts.comfyui import installing, patches
 from zimage.hosts.comfyui.diffusion_model import DiffusionModel, transformer_of
+from zimage.hosts.comfyui.other_models import keeping_pinned_weights
 from zimage.hosts.guest import Unsupported
 from zimage.hosts.loras import HostLoras
 
@@ -178,6 +182,30 @@ def test_other_models_loaders_hooks_and_conditions_are_refused():
     ]:
         with pytest.raises(Unsupported, match=named):
             check(given)
+
+
+class LoadedModel:
+    def __init__(self, is_dynamic, network=None):
+        self.freed = []
+        self.model = SimpleNamespace(model=network, offload_device="cpu", is_dynamic=lambda: is_dynamic)
+        self.model.partially_unload = lambda _, size: self.freed.append(size)
+
+    def model_unload(self, memory_to_free):
+        return True
+
+
+@pytest.mark.parametrize(("available", "is_kept"), [(math.inf, True), (0, False)])
+def test_the_text_encoder_stays_pinned_while_we_sample_if_main_memory_has_room(monkeypatch, available, is_kept):
+    monkeypatch.setattr(devices, "available_host_bytes", lambda: available)
+    stock = SimpleNamespace(model=object())
+    encoder, others = LoadedModel(True), [LoadedModel(False), LoadedModel(True, stock.model), LoadedModel(True)]
+    others[-1].model = None
+    with contextlib.suppress(KeyboardInterrupt), keeping_pinned_weights([encoder, *others], stock):
+        assert encoder.model_unload(5) is not is_kept
+        assert all(each.model_unload(5) for each in others)
+        raise KeyboardInterrupt
+    assert encoder.model_unload(7)
+    assert encoder.freed == ([5] if is_kept else [])
 
 
 def test_installing_writes_the_node_and_replaces_nothing_of_the_users(zimage):

@@ -50,9 +50,13 @@ def memory_for(size: int, device: torch.device) -> Memory:
     return Arena(torch.empty(size, dtype=torch.uint8, device=device)) if device.type == "cuda" else Memory(device)
 
 
+def has_room_for_cache(size: int) -> bool:
+    """Pinned bytes that only save time leave much more to the system than those that a step needs."""
+    return devices.available_host_bytes() - size >= UNPINNED_SHARE * devices.capacity(torch.device("cpu"))
+
+
 def pinned_as_cache(size: int, device: torch.device) -> Tensor:
-    """These bytes only save time, so they leave much more to the system than those that a step needs."""
-    if devices.available_host_bytes() - size < UNPINNED_SHARE * devices.capacity(torch.device("cpu")):
+    if not has_room_for_cache(size):
         raise PinningRefused
     return pinned(size, device)
 

@@ -14,6 +14,7 @@ from comfy.patcher_extension import WrappersMP
 
 from zimage.errors import CheckpointError
 from zimage.hosts.comfyui import patches
+from zimage.hosts.comfyui.other_models import keeping_pinned_weights
 from zimage.hosts.comfyui.patcher import Patcher
 from zimage.hosts.guest import Unsupported
 from zimage.request.model import ModelSpec
@@ -68,11 +69,13 @@ def _sample(spec: ModelSpec, executor: Any, *arguments: Any, **keywords: Any) ->
     except Unsupported as error:
         _tell(error)
         _unload_ours(stock)
-    try:
+    if guider.model_patcher is stock:
         return executor(*arguments, **keywords)
+    try:
+        with keeping_pinned_weights(memory.current_loaded_models, stock):
+            return executor(*arguments, **keywords)
     finally:
-        if guider.model_patcher is not stock:
-            guider.model_patcher.let_go()
+        guider.model_patcher.let_go()
         guider.model_patcher = stock
 
 
