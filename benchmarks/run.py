@@ -5,7 +5,7 @@
     python scripts/performance_doc.py
 
 Sections can be named with --only, and some need no FOLDER. The comparisons with ComfyUI need comfy-kitchen, and
-"hosts" also needs its checkout in COMFYUI_FOLDER.
+the two "hosts" sections also need its checkout in COMFYUI_FOLDER.
 """
 
 import argparse
@@ -58,9 +58,11 @@ SECTIONS = {
     "live": live.measure,
     "exactness": exactness.measure,
     "hosts": hosts.measure,
+    "hosts_small_card": hosts.measure_small_card,
     "pictures": pictures.measure,
 }
-NEED_FILES = {"startup", "files", "small_cards", "loras", "large_pictures", "interfaces", "exactness", "hosts"}
+NEED_FILES = {"startup", "files", "small_cards", "loras", "large_pictures", "interfaces", "exactness"}
+NEED_FILES |= {"hosts", "hosts_small_card"}
 
 
 def main() -> None:
