@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from zimage.cuda.graphs import GraphCache
+from zimage.transformer import graphs
 
 
 @pytest.fixture
@@ -118,3 +119,22 @@ def test_graphs_share_one_pool_as_they_come_and_go(x):
         expect_a_graph(cache, x, key)
         pools |= {each.graph.pool() for each in cache.graphs.values()}
     assert len(pools) == 1
+
+
+@pytest.mark.parametrize(("allocator", "captures"), [("native", 1), ("cudaMallocAsync", 0)])
+def test_nothing_is_captured_with_the_allocator_that_aborts_on_a_failed_capture(
+    simulated, monkeypatch, allocator, captures
+):
+    monkeypatch.setattr(graphs, "is_nvidia", lambda _: True)
+    monkeypatch.setattr(graphs, "why_no_kernels", lambda _: None)
+    monkeypatch.setattr(graphs, "card", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: allocator)
+    runner, x, was_capturing = graphs.Graphs(torch.device("cpu")), torch.ones(2), []
+
+    def network(x):
+        was_capturing.append(simulated.is_capturing)
+        return 2 * x
+
+    for _ in range(3):
+        assert torch.equal(runner.run(network, x), 2 * x)
+    assert sum(was_capturing) == captures

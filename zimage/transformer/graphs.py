@@ -10,11 +10,18 @@ from zimage.cuda.card import card, is_nvidia, why_no_kernels
 from zimage.cuda.graphs import GraphCache
 
 
+def can_capture(device: torch.device) -> bool:
+    # We have never run HIP's graphs, and no check at first use covers them.
+    if not is_nvidia(device) or why_no_kernels(device):
+        return False
+    # With cudaMallocAsync, which ComfyUI chooses, a capture that fails aborts the whole process.
+    return torch.cuda.get_allocator_backend() != "cudaMallocAsync"
+
+
 class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # We have never run HIP's graphs, and no check at first use covers them.
-        self.cache = GraphCache(device) if is_nvidia(device) and why_no_kernels(device) is None else None
+        self.cache = GraphCache(device) if can_capture(device) else None
 
     def clear(self) -> None:
         if self.cache:
