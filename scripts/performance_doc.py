@@ -66,6 +66,16 @@ def hosts(results: dict) -> str:
     return table(["program", "ms a step, 512x512", "ms a step, 1024x1024", "peak GiB"], *rows)
 
 
+def hosts_small_card(results: dict) -> str:
+    times = results["hosts_small_card"]
+    rows = (
+        [title, ms(times[name]["1024"]), f"{times[name]['picture']:.2f}"]
+        for name, title in RIVALS.items()
+        if name in times
+    )
+    return table(["in 8 GiB, 1024x1024", "ms a step", "s for a picture of a new prompt"], *rows)
+
+
 def pictures(results: dict) -> str:
     rows = ([name, ms(own["ours"]), ms(own["pillow"])] for name, own in results["pictures"].items())
     return table(["ms", "zimage", "Pillow"], *rows)
