@@ -1,4 +1,4 @@
-"""Whole workflows through the HTTP API of a real ComfyUI, on a CPU.
+"""Whole workflows through the HTTP API of a real ComfyUI, on a CPU in FP32 and on a GPU with its defaults.
 
 To run these, set COMFYUI_FOLDER to its checkout, and COMFYUI_PYTHON to its interpreter if that is another.
 """
@@ -6,20 +6,16 @@ To run these, set COMFYUI_FOLDER to its checkout, and COMFYUI_PYTHON to its inte
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
-from pathlib import Path
-from types import SimpleNamespace
 
 import diffusers
-import httpx
 import pytest
 import random_checkpoint as published
 import tiny
 import torch
+from comfyui_server import Workflow, serving
 from safetensors.torch import load_file
-from serving import until
 from tiny import ROOT, psnr
 
 from zimage.hosts.comfyui import installing
@@ -63,43 +59,35 @@ def write_models(base):
 
 
 @pytest.fixture(scope="module")
-def comfyui(tmp_path_factory):
+def base(tmp_path_factory):
     base = tmp_path_factory.mktemp("comfyui")
     write_models(base)
     for name in ("custom_nodes", "input"):
         (base / name).mkdir()
-    installing.install(base)
     shutil.copy(ROOT / "tests/support/comfyui_extras.py", base / "custom_nodes")
     tiny.photo(96, 64).save(base / "input/photo.png")
     tiny.box_mask((96, 64), (8, 8, 56, 40)).convert("RGB").save(base / "input/mask.png")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--cpu", "--fp32-unet", "--base-directory", base, "--port", port, "--disable-api-nodes"]
-    flags += ["--database-url", "sqlite:///:memory:"]
-    paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-    with (base / "log").open("w") as log:
-        command = [
-            os.environ.get("COMFYUI_PYTHON", sys.executable),
-            "-B",
-            Path(os.environ["COMFYUI_FOLDER"], "main.py"),
-            *map(str, flags),
-        ]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"PYTHONPATH": paths}, cwd=base)
-    try:
-        until(lambda: "To see the GUI" in (base / "log").read_text() or process.poll() is not None)
-        assert process.poll() is None, (base / "log").read_text()
-        http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
-        yield SimpleNamespace(base=base, http=http)
-    finally:
-        process.terminate()
-        process.wait()
+    return base
 
 
-class Graph(dict):
-    def add(self, kind, **inputs):
-        self[str(len(self))] = {"class_type": kind, "inputs": inputs}
-        return [str(len(self) - 1), 0]
+@pytest.fixture(scope="module")
+def comfyui(base):
+    with serving(base, "--cpu", "--fp32-unet") as server:
+        yield server
 
+
+@pytest.fixture(scope="module")
+def on_gpu(base):
+    with serving(base) as server:
+        yield server
+
+
+@pytest.fixture(params=["comfyui", pytest.param("on_gpu", marks=pytest.mark.gpu)])
+def on_each_device(request):
+    return request.getfixturevalue(request.param)
+
+
+class Graph(Workflow):
     def model(self, name="small"):
         return self.add("UNETLoader", unet_name=f"{name}.safetensors", weight_dtype="default")
 
@@ -121,7 +109,7 @@ class Graph(dict):
         return self.add("KSampler", model=model, **settings | inputs | changes)
 
 
-def queue(comfyui, workflow, **choices):
+def graph_of(workflow, **choices):
     """With no choices, the node is bypassed."""
     graph = Graph()
 
@@ -129,23 +117,15 @@ def queue(comfyui, workflow, **choices):
         return graph.add("ZImageAccelerate", model=model, **{"attention": "exact"} | choices) if choices else model
 
     graph.add("SaveLatent", samples=workflow(graph, node), filename_prefix=os.urandom(4).hex())
-    reply = comfyui.http.post("/prompt", json={"prompt": graph})
-    assert reply.is_success, reply.text
-    return reply.json()["prompt_id"]
-
-
-def ending(comfyui, prompt):
-    return until(lambda: comfyui.http.get(f"/history/{prompt}").json().get(prompt))
+    return graph
 
 
 def run(comfyui, workflow, **choices):
     """Returns the latent, and what ComfyUI printed meanwhile."""
-    before = len((comfyui.base / "log").read_text())
-    history = ending(comfyui, queue(comfyui, workflow, **choices))
-    log = (comfyui.base / "log").read_text()[before:]
-    assert history["status"]["status_str"] == "success", log
+    before = len(comfyui.log)
+    history = comfyui.run(graph_of(workflow, **choices))
     [[saved]] = (each["latents"] for each in history["outputs"].values() if "latents" in each)
-    return load_file(comfyui.base / "output" / saved["filename"])["latent_tensor"], log
+    return load_file(comfyui.base / "output" / saved["filename"])["latent_tensor"], comfyui.log[before:]
 
 
 def plain(graph, node):
@@ -199,19 +179,19 @@ def a_step_cache(graph, node):
     return graph.sample(graph.add("EasyCache", model=node(graph.model()), **settings), steps=5)
 
 
-@pytest.mark.parametrize(
-    "workflow",
-    [
-        plain,
-        guided_batch_of_an_odd_size,
-        loras_on_both_sides,
-        other_kinds_of_lora,
-        a_mask,
-        a_custom_sampler,
-        a_control_net_and_a_lora,
-        a_step_cache,
-    ],
-)
+WORKFLOWS = [
+    plain,
+    guided_batch_of_an_odd_size,
+    loras_on_both_sides,
+    other_kinds_of_lora,
+    a_mask,
+    a_custom_sampler,
+    a_control_net_and_a_lora,
+    a_step_cache,
+]
+
+
+@pytest.mark.parametrize("workflow", WORKFLOWS)
 def test_a_workflow_gives_the_stock_latent_and_leaves_the_stock_model_unharmed(comfyui, workflow):
     (before, _), (ours, log), (after, _) = (run(comfyui, workflow, **each) for each in ({}, {"quant": "none"}, {}))
     assert PASSED_THROUGH not in log
@@ -221,16 +201,27 @@ def test_a_workflow_gives_the_stock_latent_and_leaves_the_stock_model_unharmed(c
     assert torch.equal(after, before)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("workflow", WORKFLOWS)
+def test_on_a_gpu_a_workflow_is_as_near_to_fp32_as_the_stock_latent_is(comfyui, on_gpu, workflow):
+    exact, _ = run(comfyui, workflow)
+    (before, _), (ours, log), (after, _) = (run(on_gpu, workflow, **each) for each in ({}, {"quant": "none"}, {}))
+    assert PASSED_THROUGH not in log
+    assert not torch.equal(ours, before), "the stock model drew it"
+    assert psnr(ours, exact) > psnr(before, exact) - 1
+    assert torch.equal(after, before)
+
+
 @pytest.mark.parametrize(
     ("name", "quant", "rival"),
     [("small", "int8", "int8"), ("int8", "none", "int8"), ("fp8", "none", "fp8"), ("fp8", "fp8", "fp8")],
 )
-def test_a_quantised_model_with_a_lora_loses_less_than_in_comfyui(comfyui, name, quant, rival):
+def test_a_quantised_model_with_a_lora_loses_less_than_in_comfyui(comfyui, on_each_device, name, quant, rival):
     def with_lora(name):
         return lambda graph, node: graph.sample(graph.lora(node(graph.model(name)), "lora1"))
 
-    (exact, _), (theirs, _) = (run(comfyui, with_lora(each)) for each in ("small", rival))
-    ours, log = run(comfyui, with_lora(name), quant=quant)
+    (exact, _), (theirs, _) = run(comfyui, with_lora("small")), run(on_each_device, with_lora(rival))
+    ours, log = run(on_each_device, with_lora(name), quant=quant)
     assert PASSED_THROUGH not in log
     assert psnr(ours, exact) > psnr(theirs, exact) > psnr(run(comfyui, plain)[0], exact)
 
@@ -252,18 +243,20 @@ def a_merge(graph, node):
 @pytest.mark.parametrize(
     ("workflow", "named"), [(scaled_positions, "rope_options"), (a_dora, "DoRA"), (a_merge, "merge")]
 )
-def test_what_we_cannot_honour_is_passed_through_with_a_message(comfyui, workflow, named):
-    (theirs, _), (ours, log) = run(comfyui, workflow), run(comfyui, workflow, quant="int8")
+def test_what_we_cannot_honour_is_passed_through_with_a_message(on_each_device, workflow, named):
+    (theirs, _), (ours, log) = run(on_each_device, workflow), run(on_each_device, workflow, quant="int8")
     assert (PASSED_THROUGH in log, named in log) == (True, True)
     assert torch.equal(ours, theirs)
 
 
-def test_cancel_and_unloading_leave_it_working(comfyui):
+def test_cancel_and_unloading_leave_it_working(on_each_device):
+    comfyui = on_each_device
     expected, _ = run(comfyui, plain, quant="none")
-    prompt = queue(comfyui, lambda graph, node: graph.sample(node(graph.model()), steps=9000), quant="none")
-    until(lambda: "/9000" in (comfyui.base / "log").read_text())
+    endless = graph_of(lambda graph, node: graph.sample(node(graph.model()), steps=9000), quant="none")
+    prompt = comfyui.queue(endless)
+    comfyui.wait_for(lambda: "/9000" in comfyui.log)
     comfyui.http.post("/interrupt")
-    assert "execution_interrupted" in dict(ending(comfyui, prompt)["status"]["messages"])
+    assert "execution_interrupted" in dict(comfyui.history(prompt)["status"]["messages"])
     comfyui.http.post("/free", json={"unload_models": True})
     again, _ = run(comfyui, lambda graph, node: graph.sample(node(graph.model()), denoise=0.99999), quant="none")
     assert torch.equal(again, expected)

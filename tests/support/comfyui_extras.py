@@ -1,4 +1,7 @@
-"""A custom node file for the tests. It lets ComfyUI's own loaders open a small Z-Image, and stands in for its CLIP."""
+"""A custom node file for the tests.
+
+It lets ComfyUI's own loaders open a small Z-Image, stands in for its CLIP, and demands our kernels on a GPU.
+"""
 
 import functools
 
@@ -6,6 +9,9 @@ import comfy.ldm.lumina.controlnet
 import comfy.model_detection
 import comfy.supported_models
 import torch
+
+from zimage import ops
+from zimage.hosts.comfyui.diffusion_model import DiffusionModel
 
 # Below a width of 1024, ComfyUI's time embedder is not Z-Image's.
 SMALL = {"dim": 1152, "n_heads": 9, "n_kv_heads": 9}
@@ -23,6 +29,15 @@ comfy.model_detection.detect_unet_config = detect_small
 comfy.supported_models.ZImage.unet_config = {"image_model": "lumina2", "dim": SMALL["dim"]}
 control = comfy.ldm.lumina.controlnet.ZImage_Control
 control.__init__ = functools.partialmethod(control.__init__, **SMALL)
+step = DiffusionModel.__call__
+
+
+def step_on_kernels(self, x, *arguments, **keywords):
+    with ops.policy(demand=x.is_cuda):
+        return step(self, x, *arguments, **keywords)
+
+
+DiffusionModel.__call__ = step_on_kernels
 
 
 class RandomText:
