@@ -23,6 +23,9 @@ class Graphs:
         self.device = device
         self.cache = GraphCache(device) if can_capture(device) else None
 
+    def turn_off(self) -> None:
+        self.cache = None
+
     def clear(self) -> None:
         if self.cache:
             self.cache.clear()

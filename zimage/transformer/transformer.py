@@ -293,7 +293,9 @@ class Transformer(torch.nn.Module):
         was_fitted, resident, spare = self._planned_tokens == math.inf, self.resident_bytes, self.plan.spare_bytes
         is_same_device = device == self.device
         self.unload()
-        self.device, self.precision, self.graphs = device, precision, Graphs(device)
+        self.device, self.precision = device, precision
+        if not is_same_device:
+            self.graphs = Graphs(device)
         if was_fitted and is_same_device:
             self.fit(resident, spare)
 

@@ -7,6 +7,7 @@ import comfy.model_management as memory
 import comfy.model_patcher
 import comfy.patcher_extension as extension
 import torch
+from comfy.cli_args import args
 
 from zimage.devices import GIB
 from zimage.hosts.comfyui import patches
@@ -50,6 +51,8 @@ class Patcher(comfy.model_patcher.ModelPatcher):
             attention=spec.attention,
         )
         tell_if_no_kernels(self.transformer.device)
+        if getattr(args, "disable_cuda_graphs", False):  # An older ComfyUI has no such flag.
+            self.transformer.graphs.turn_off()
         # The copy shares the stock model's settings. It has its own modules, and its own count of loaded bytes.
         model = copy.copy(stock.model)
         model._modules = model._modules | {"diffusion_model": Runner(DiffusionModel(self.transformer))}
