@@ -23,11 +23,14 @@ from zimage.hosts.comfyui import installing
 pytestmark = pytest.mark.skipif("COMFYUI_FOLDER" not in os.environ, reason="needs ComfyUI, in COMFYUI_FOLDER")
 SMALL = {"dim": 1152, "n_heads": 9, "n_kv_heads": 9}
 PASSED_THROUGH = "ComfyUI's own code runs"
+# In BF16 a latent is about 40 dB from FP32's. With another shift or without its LoRA, it is under 20.
+SAME_PICTURE = 25
 
 
 def write_models(base):
     for name in ("diffusion_models", "loras", "vae", "model_patches"):
         (base / "models" / name).mkdir(parents=True)
+    torch.manual_seed(0)
     vae = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2}
     reference = tiny.make_reference(transformer=SMALL, vae=vae)
     tensors = tiny.single_file_tensors(reference)
@@ -45,11 +48,12 @@ def write_models(base):
         lora = tiny.spelled(tiny.make_lora(reference, seed), alpha=2.0)
         tiny.save(base / f"models/loras/lora{seed}.safetensors", lora)
     others = {"feed_forward.w1.lokr_w1": (4, 4), "feed_forward.w1.lokr_w2_a": (768, 2), "ffn_norm1.diff": (1152,)}
-    others |= {"feed_forward.w1.lokr_w2_b": (2, 288), "feed_forward.w1.alpha": (), "adaLN_modulation.0.diff_b": (4608,)}
+    others |= {"feed_forward.w1.lokr_w2_b": (2, 288), "adaLN_modulation.0.diff_b": (4608,)}
     others |= {
         f"attention.to_v.hada_w{n}_{side}": size for n in "12" for side, size in [("a", (1152, 2)), ("b", (2, 1152))]
     }
     lycoris = {f"diffusion_model.layers.0.{name}": 0.2 * torch.randn(size) for name, size in others.items()}
+    lycoris["diffusion_model.layers.0.feed_forward.w1.alpha"] = torch.tensor(1.0)
     tiny.save(base / "models/loras/lycoris.safetensors", lycoris)
     dora = {"diffusion_model.layers.0.feed_forward.w2.dora_scale": torch.full((1152, 1), 2.0)}
     tiny.save(base / "models/loras/dora.safetensors", lora | dora)
@@ -128,8 +132,16 @@ def run(comfyui, workflow, **choices):
     return load_file(comfyui.base / "output" / saved["filename"])["latent_tensor"], comfyui.log[before:]
 
 
+def closeness(latent, exact):
+    return psnr(latent, exact, exact.std().item())
+
+
 def plain(graph, node):
     return graph.sample(node(graph.model()))
+
+
+def plain_with_seed(seed):
+    return lambda graph, node: graph.sample(node(graph.model()), seed=seed)
 
 
 def guided_batch_of_an_odd_size(graph, node):
@@ -141,7 +153,11 @@ def guided_batch_of_an_odd_size(graph, node):
 
 def loras_on_both_sides(graph, node):
     model = graph.lora(node(graph.lora(graph.model(), "lora1")), "lora2", -0.5)
-    return graph.sample(graph.add("ModelSamplingAuraFlow", model=model, shift=5), cfg=2)
+    return graph.sample(model, cfg=2)
+
+
+def another_shift(graph, node):
+    return graph.sample(graph.add("ModelSamplingAuraFlow", model=node(graph.model()), shift=5))
 
 
 def other_kinds_of_lora(graph, node):
@@ -191,13 +207,13 @@ WORKFLOWS = [
 ]
 
 
-@pytest.mark.parametrize("workflow", WORKFLOWS)
+@pytest.mark.parametrize("workflow", [another_shift, *WORKFLOWS])
 def test_a_workflow_gives_the_stock_latent_and_leaves_the_stock_model_unharmed(comfyui, workflow):
     (before, _), (ours, log), (after, _) = (run(comfyui, workflow, **each) for each in ({}, {"quant": "none"}, {}))
     assert PASSED_THROUGH not in log
     assert "not loaded" not in log
     assert not torch.equal(ours, before), "the stock model drew it"
-    assert psnr(ours, before, before.std().item()) > 80
+    assert closeness(ours, before) > 80
     assert torch.equal(after, before)
 
 
@@ -208,8 +224,32 @@ def test_on_a_gpu_a_workflow_is_as_near_to_fp32_as_the_stock_latent_is(comfyui, 
     (before, _), (ours, log), (after, _) = (run(on_gpu, workflow, **each) for each in ({}, {"quant": "none"}, {}))
     assert PASSED_THROUGH not in log
     assert not torch.equal(ours, before), "the stock model drew it"
-    assert psnr(ours, exact) > psnr(before, exact) - 1
+    assert closeness(ours, exact) > closeness(before, exact) - 1 > SAME_PICTURE
     assert torch.equal(after, before)
+
+
+@pytest.mark.gpu
+def test_unloading_the_stock_model_does_not_leak_its_shift_into_later_pictures(comfyui, on_gpu):
+    """With dynamic VRAM, ComfyUI's own loading does leak it. So no other test gives the stock model a shift."""
+    run(on_gpu, plain_with_seed(2), quant="none")
+    run(on_gpu, another_shift)
+    for workflow in (plain_with_seed(3), plain_with_seed(4), another_shift, plain_with_seed(5)):
+        assert closeness(run(on_gpu, workflow, quant="none")[0], run(comfyui, workflow)[0]) > SAME_PICTURE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("flags", "has_graphs"),
+    [([], False), (["--disable-cuda-malloc"], True), (["--disable-cuda-malloc", "--disable-cuda-graphs"], False)],
+)
+def test_its_flags_decide_whether_steps_are_graphs(base, comfyui, flags, has_graphs):
+    def five_steps(graph, node):
+        return graph.sample(node(graph.model()), steps=5)
+
+    with serving(base, *flags) as server:
+        ours, log = run(server, five_steps, quant="none")
+    assert ("zimage has a CUDA graph" in log) == has_graphs
+    assert closeness(ours, run(comfyui, five_steps)[0]) > SAME_PICTURE
 
 
 @pytest.mark.parametrize(

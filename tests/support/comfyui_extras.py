@@ -4,6 +4,7 @@ It lets ComfyUI's own loaders open a small Z-Image, stands in for its CLIP, and 
 """
 
 import functools
+import logging
 
 import comfy.ldm.lumina.controlnet
 import comfy.model_detection
@@ -33,6 +34,8 @@ step = DiffusionModel.__call__
 
 
 def step_on_kernels(self, x, *arguments, **keywords):
+    if (cache := self.transformer.graphs.cache) and cache.graphs:
+        logging.info("zimage has a CUDA graph")
     with ops.policy(demand=x.is_cuda):
         return step(self, x, *arguments, **keywords)
 

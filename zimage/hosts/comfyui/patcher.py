@@ -21,6 +21,8 @@ from zimage.request.model import ModelSpec
 BORROWED = ("object_patches", "model_options", "wrappers", "callbacks", "attachments", "additional_models")
 # ComfyUI cannot ask for memory back in the middle of a sampling, so our caches leave this much free.
 KEPT_FOR_SAMPLING = 6 * GIB
+# ComfyUI asks for this many bytes to free all of a model's memory. Infinity would not convert to an integer.
+EVERYTHING = 1e32
 
 
 class Runner(torch.nn.Module):
@@ -108,5 +110,8 @@ class Patcher(comfy.model_patcher.ModelPatcher):
 
 def unload_stock(stock: Any) -> None:
     """The card then holds one copy of the weights, and the stock ones have no LoRA in them."""
+    if stock.is_dynamic():
+        # Unloading it whole would copy the last workflow's sigmas into the model's own, and so change later pictures.
+        stock.partially_unload(stock.offload_device, EVERYTHING)
     memory.unload_model_and_clones(stock, unload_additional_models=False)
     stock.unpatch_model(torch.device("cpu"))
