@@ -192,7 +192,7 @@ def a_control_net_and_a_lora(graph, node):
 
 def a_step_cache(graph, node):
     settings = {"reuse_threshold": 3, "start_percent": 0, "end_percent": 1, "verbose": False}
-    return graph.sample(graph.add("EasyCache", model=node(graph.model()), **settings), steps=5)
+    return graph.sample(graph.add("EasyCache", model=node(graph.model()), **settings), steps=3)
 
 
 WORKFLOWS = [
@@ -203,11 +203,10 @@ WORKFLOWS = [
     a_mask,
     a_custom_sampler,
     a_control_net_and_a_lora,
-    a_step_cache,
 ]
 
 
-@pytest.mark.parametrize("workflow", [another_shift, *WORKFLOWS])
+@pytest.mark.parametrize("workflow", [another_shift, *WORKFLOWS, a_step_cache])
 def test_a_workflow_gives_the_stock_latent_and_leaves_the_stock_model_unharmed(comfyui, workflow):
     (before, _), (ours, log), (after, _) = (run(comfyui, workflow, **each) for each in ({}, {"quant": "none"}, {}))
     assert PASSED_THROUGH not in log
@@ -226,6 +225,14 @@ def test_on_a_gpu_a_workflow_is_as_near_to_fp32_as_the_stock_latent_is(comfyui, 
     assert not torch.equal(ours, before), "the stock model drew it"
     assert closeness(ours, exact) > closeness(before, exact) - 1 > SAME_PICTURE
     assert torch.equal(after, before)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_step_cache_skips_the_same_step_as_with_the_stock_model(on_gpu):
+    """FP32 is no reference here, since in that type EasyCache adds to the sampler's own input."""
+    (theirs, their_log), (ours, log) = run(on_gpu, a_step_cache), run(on_gpu, a_step_cache, quant="none")
+    assert ("skipped 1/3" in their_log, "skipped 1/3" in log, PASSED_THROUGH in log) == (True, True, False)
+    assert closeness(ours, theirs) > SAME_PICTURE
 
 
 @pytest.mark.gpu
