@@ -13,11 +13,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from loras import RANK, write_lora
 
 from zimage.checkpoint.checkpoint import open_transformer
-from zimage.devices import GIB
 from zimage.request.model import ModelSpec
 
 ROOT = Path(__file__).parent.parent
@@ -40,8 +38,6 @@ RIVALS = {
 }
 # These also change LoRAs.
 WITH_LORAS = ("diffusers", "accelerated_int8", "comfyui_int8_ck_attention", "node_int8")
-ON_A_SMALL_CARD = ("comfyui", "comfyui_int8_ck_attention", "node", "node_int8")
-SMALL_CARD_BYTES = 8 * GIB
 
 
 def write_loras(folder: Path) -> list[Path]:
@@ -49,17 +45,13 @@ def write_loras(folder: Path) -> list[Path]:
     return [write_lora(folder / f"lora_{index}.safetensors", transformer, RANK) for index in range(3)]
 
 
-def measure_one(name: str, folder: Path, loras: Sequence[Path] = (), dynamic: bool = False) -> dict:
+def measure_one(name: str, folder: Path, loras: Sequence[Path] = ()) -> dict:
     kind, options = RIVALS[name]
-    environment = dict(os.environ)
-    if dynamic:  # ComfyUI's server chooses this allocator, which must be named before torch is imported.
-        options = options | {"dynamic": True}
-        environment["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
     with tempfile.TemporaryDirectory() as scratch:
         picture = Path(scratch, "picture.png")
         command = [sys.executable, Path(__file__).with_name("rivals.py"), kind, json.dumps(options), folder, picture]
         start = time.time()
-        printed = subprocess.check_output([*command, *loras], cwd=ROOT, env=environment, text=True)
+        printed = subprocess.check_output([*command, *loras], cwd=ROOT, text=True)
         return json.loads(printed.splitlines()[-1]) | {"cold": picture.stat().st_mtime - start}
 
 
@@ -81,11 +73,3 @@ def measure(folder: Path) -> dict:
         results[name] = measure_one(name, folder, loras if name in WITH_LORAS else ())
         print(name, results[name], file=sys.stderr, flush=True)
     return results
-
-
-def measure_small_card(folder: Path) -> dict:
-    """ComfyUI manages the memory as it does by default, while this process holds all but 8 GiB of the card."""
-    folder = folder.absolute()
-    write_int8_file(folder)
-    _held = torch.empty(torch.cuda.mem_get_info()[0] - SMALL_CARD_BYTES, dtype=torch.uint8, device="cuda")
-    return {name: measure_one(name, folder, dynamic=True) for name in ON_A_SMALL_CARD}

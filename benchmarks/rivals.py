@@ -70,18 +70,12 @@ class ComfyUI:
         flags: tuple[str, ...] = (),
         int8_file: bool = False,
         node: dict | None = None,
-        dynamic: bool = False,
     ) -> None:
         sys.path.insert(0, os.environ["COMFYUI_FOLDER"])
         sys.argv[1:] = flags
         import comfy.options
 
         comfy.options.enable_args_parsing()
-        self.after_node = lambda: None
-        if dynamic:
-            import dynamic_vram
-
-            self.after_node = dynamic_vram.turn_on()
         import comfy.sample
         import comfy.sd
         import comfy.utils
@@ -105,19 +99,12 @@ class ComfyUI:
         self.model, _ = self.comfy.sd.load_lora_for_models(self.plain_model, None, self.lora, strength, 0)
 
     @torch.inference_mode()
-    def sample(self, prompt: str, side: int, steps: int, on_step: OnStep) -> torch.Tensor:
+    def draw(self, prompt: str, side: int, steps: int, on_step: OnStep) -> Image.Image:
         text = self.clip.encode_from_tokens_scheduled(self.clip.tokenize(prompt))
-        self.after_node()
         empty = torch.zeros(1, 16, side // 8, side // 8)
         inputs = self.comfy.sample.prepare_noise(empty, 42), steps, 1.0, "euler", "simple", text, text, empty
         latent = self.comfy.sample.sample(self.model, *inputs, callback=lambda *_: on_step(), disable_pbar=True)
-        self.after_node()
-        return latent
-
-    @torch.inference_mode()
-    def draw(self, prompt: str, side: int, steps: int, on_step: OnStep) -> Image.Image:
-        [picture] = self.vae.decode(self.sample(prompt, side, steps, on_step))
-        self.after_node()
+        [picture] = self.vae.decode(latent)
         return Image.fromarray((255 * picture).clamp(0, 255).byte().cpu().numpy())
 
 

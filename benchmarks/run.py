@@ -5,7 +5,7 @@
     python scripts/performance_doc.py
 
 Sections can be named with --only, and some need no FOLDER. The comparisons with ComfyUI need comfy-kitchen, and
-the two "hosts" sections also need its checkout in COMFYUI_FOLDER.
+"hosts" and "in_comfyui" also need its checkout in COMFYUI_FOLDER.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import attention
 import engine
 import exactness
 import hosts
+import in_comfyui
 import interfaces
 import large_pictures
 import live
@@ -58,11 +59,11 @@ SECTIONS = {
     "live": live.measure,
     "exactness": exactness.measure,
     "hosts": hosts.measure,
-    "hosts_small_card": hosts.measure_small_card,
+    "in_comfyui": in_comfyui.measure,
     "pictures": pictures.measure,
 }
 NEED_FILES = {"startup", "files", "small_cards", "loras", "large_pictures", "interfaces", "exactness"}
-NEED_FILES |= {"hosts", "hosts_small_card"}
+NEED_FILES |= {"hosts", "in_comfyui"}
 
 
 def main() -> None:

@@ -66,14 +66,15 @@ def hosts(results: dict) -> str:
     return table(["program", "ms a step, 512x512", "ms a step, 1024x1024", "peak GiB"], *rows)
 
 
-def hosts_small_card(results: dict) -> str:
-    times = results["hosts_small_card"]
+def in_comfyui(results: dict) -> str:
+    kinds = {"new_seed": "new seed", "new_prompt": "new prompt", "new_strength": "new strength", "small": "512x512"}
     rows = (
-        [title, ms(times[name]["1024"]), f"{times[name]['picture']:.2f}"]
+        [title, gib, *(f"{times[name][kind]:.2f}" for kind in kinds)]
+        for gib, times in results["in_comfyui"].items()
         for name, title in RIVALS.items()
         if name in times
     )
-    return table(["in 8 GiB, 1024x1024", "ms a step", "s for a picture of a new prompt"], *rows)
+    return table(["s a picture", "GiB", *kinds.values()], *rows)
 
 
 def pictures(results: dict) -> str:
