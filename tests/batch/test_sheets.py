@@ -204,6 +204,11 @@ def test_the_header_of_a_second_file_that_was_joined_on_is_not_drawn(capsys):
     assert "line 3 repeats the header" in capsys.readouterr().err
 
 
+def test_a_row_with_a_seed_is_drawn_though_its_prompt_is_the_columns_name():
+    rows = read(saved([["prompt", "seed", "Sales"], ["prompt", "seed", 2024], ["PROMPT", 1, 5]]))
+    assert [(row.request.prompt, row.request.seed) for row in rows] == [("PROMPT", 1)]
+
+
 @pytest.mark.parametrize("name", ["Size", "Aspect ratio", "Weight", "Images", "Model"])
 def test_a_carried_column_that_could_be_taken_for_a_setting_is_named(name, capsys):
     assert read(saved([["prompt", name], ["a", 512]]))[0].others == {name: "512"}

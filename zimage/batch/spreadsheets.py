@@ -100,7 +100,7 @@ def _read(path: Path, header: TableRow, rows: Iterable[TableRow], reader: RowRea
         return [(names.get(index) or f"column {index + 1}", cell) for index, cell in filled]
 
     if len(names) > 1:
-        rows = _without_header(path, rows, header, reader.layout.needed_names)
+        rows = _without_header(path, rows, header, reader)
     return by_line(path, _without_total(path, rows), lambda cells: reader(named(cells)))
 
 
@@ -125,12 +125,19 @@ def _names(header: TableRow, reader: RowReader, is_workbook: bool) -> dict[int, 
     return names
 
 
-def _without_header(path: Path, rows: Iterable[TableRow], header: TableRow, needed: list[str]) -> Iterator[TableRow]:
+def _without_header(path: Path, rows: Iterable[TableRow], header: TableRow, reader: RowReader) -> Iterator[TableRow]:
     """A header comes again on each printed page, in files that were joined, and where it is two rows tall."""
-    wanted = set(map(plain, needed))
+    wanted = set(map(plain, reader.layout.needed_names))
     places = {index: plain(name) for index, name in enumerate(header[1]) if plain(name) in wanted}
+    settings = {index for index, name in enumerate(header[1]) if reader.columns_of(name.strip())}
+
+    def is_header(cells: list[str]) -> bool:
+        has_names = all(at < len(cells) and plain(cells[at].lstrip("\ufeff")) == name for at, name in places.items())
+        # No header has a number for a setting, so such a row is a picture whose prompt happens to be a column's name.
+        return has_names and not any(AMOUNT.fullmatch(cell.strip()) for at, cell in enumerate(cells) if at in settings)
+
     for line, cells in rows:
-        if all(index < len(cells) and plain(cells[index].lstrip("\ufeff")) == name for index, name in places.items()):
+        if is_header(cells):
             tell(f"{place(path, line)} repeats the header, so it is left out")
         else:
             yield line, cells
