@@ -3,6 +3,7 @@
 To run these, set COMFYUI_FOLDER to its checkout, and COMFYUI_PYTHON to its interpreter if that is another.
 """
 
+import functools
 import json
 import os
 import shutil
@@ -190,9 +191,9 @@ def a_control_net_and_a_lora(graph, node):
     return graph.sample(model, graph.empty(80, batch=2), cfg=2)
 
 
-def a_step_cache(graph, node):
+def a_step_cache(graph, node, steps=5):
     settings = {"reuse_threshold": 3, "start_percent": 0, "end_percent": 1, "verbose": False}
-    return graph.sample(graph.add("EasyCache", model=node(graph.model()), **settings), steps=3)
+    return graph.sample(graph.add("EasyCache", model=node(graph.model()), **settings), steps=steps)
 
 
 WORKFLOWS = [
@@ -230,7 +231,9 @@ def test_on_a_gpu_a_workflow_is_as_near_to_fp32_as_the_stock_latent_is(comfyui, 
 @pytest.mark.gpu
 def test_on_a_gpu_a_step_cache_skips_the_same_step_as_with_the_stock_model(on_gpu):
     """FP32 is no reference here, since in that type EasyCache adds to the sampler's own input."""
-    (theirs, their_log), (ours, log) = run(on_gpu, a_step_cache), run(on_gpu, a_step_cache, quant="none")
+    # With five steps, one decision is so near the threshold that BF16's rounding could turn it.
+    workflow = functools.partial(a_step_cache, steps=3)
+    (theirs, their_log), (ours, log) = run(on_gpu, workflow), run(on_gpu, workflow, quant="none")
     assert ("skipped 1/3" in their_log, "skipped 1/3" in log, PASSED_THROUGH in log) == (True, True, False)
     assert closeness(ours, theirs) > SAME_PICTURE
 
