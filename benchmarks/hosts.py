@@ -40,9 +40,9 @@ RIVALS = {
 WITH_LORAS = ("diffusers", "accelerated_int8", "comfyui_int8_ck_attention", "node_int8")
 
 
-def write_loras(folder: Path) -> list[Path]:
+def write_loras(folder: Path, count: int) -> list[Path]:
     transformer = open_transformer(ModelSpec(model=str(folder / "hub")))
-    return [write_lora(folder / f"lora_{index}.safetensors", transformer, RANK) for index in range(3)]
+    return [write_lora(folder / f"lora_{index}.safetensors", transformer, RANK) for index in range(count)]
 
 
 def measure_one(name: str, folder: Path, loras: Sequence[Path] = ()) -> dict:
@@ -68,7 +68,7 @@ def measure(folder: Path) -> dict:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for name in ("zimage_int8", "zimage", "diffusers_compiled", "comfyui"):
         measure_one(name, folder)
-    results, loras = {}, write_loras(folder)
+    results, loras = {}, write_loras(folder, 3)
     for name in RIVALS:
         results[name] = measure_one(name, folder, loras if name in WITH_LORAS else ())
         print(name, results[name], file=sys.stderr, flush=True)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from engine import ROUNDS
 from hosts import RIVALS, write_int8_file, write_loras
 
 from scripts.comfyui_server import Server, Workflow, serving
@@ -20,7 +21,6 @@ from zimage.devices import GIB
 
 CARDS_IN_GIB = 8, 24
 IN_THE_SERVER = "comfyui", "comfyui_int8_ck_attention", "node", "node_int8"
-ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,7 @@ class Picture:
     int8_file: bool = False
     prompt: str = "a lovely cat"
     seed: int = 0
-    width: int = 1024
-    height: int = 1024
+    side: int = 1024
     lora: str | None = None
     strength: float = 1
 
@@ -46,7 +45,7 @@ class Picture:
             model = add("ZImageAccelerate", model=model, **self.node)
         clip = add("CLIPLoader", clip_name="qwen_3_4b.safetensors", type="lumina2")
         text = add("CLIPTextEncode", clip=clip, text=self.prompt)
-        empty = add("EmptySD3LatentImage", width=self.width, height=self.height, batch_size=1)
+        empty = add("EmptySD3LatentImage", width=self.side, height=self.side, batch_size=1)
         settings = {"seed": self.seed, "steps": 8, "cfg": 1, "sampler_name": "euler", "scheduler": "simple"}
         inputs = {"positive": text, "negative": add("ConditioningZeroOut", conditioning=text), "latent_image": empty}
         latent = add("KSampler", model=model, denoise=1, **settings, **inputs)
@@ -71,15 +70,15 @@ def serving_models(folder: Path, *flags: str) -> Iterator[Server]:
             yield server
 
 
-def measure_one(name: str, folder: Path, loras: list[Path]) -> dict[str, float]:
+def measure_one(name: str, folder: Path, lora: Path) -> dict[str, float]:
     _, options = RIVALS[name]
     plain = Picture(options.get("node"), options.get("int8_file", False))
     seeds = itertools.count(1)
-    styled = replace(plain, lora=loras[0].name)
+    styled = replace(plain, lora=lora.name)
     # The first picture of each kind only fills the caches.
     kinds = {
         "new_seed": (replace(plain, seed=seed) for seed in seeds),
-        "small": (replace(plain, seed=seed, width=512, height=512) for seed in seeds),
+        "small": (replace(plain, seed=seed, side=512) for seed in seeds),
         "new_prompt": (replace(plain, prompt=f"a lovely cat {seed}") for seed in seeds),
         "new_strength": (replace(styled, strength=1 - seed / 100) for seed in seeds),
     }
@@ -104,8 +103,9 @@ def card_of(gib: int) -> Iterator[None]:
 def measure(folder: Path) -> dict:
     folder = folder.absolute()
     write_int8_file(folder)
-    results, loras = {}, write_loras(folder)
+    [lora] = write_loras(folder, 1)
+    results = {}
     for gib in CARDS_IN_GIB:
         with card_of(gib):
-            results[str(gib)] = {name: measure_one(name, folder, loras) for name in IN_THE_SERVER}
+            results[str(gib)] = {name: measure_one(name, folder, lora) for name in IN_THE_SERVER}
     return results

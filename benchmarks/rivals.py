@@ -65,11 +65,7 @@ class Diffusers:
 
 class ComfyUI:
     def __init__(
-        self,
-        folder: Path,
-        flags: tuple[str, ...] = (),
-        int8_file: bool = False,
-        node: dict | None = None,
+        self, folder: Path, flags: tuple[str, ...] = (), int8_file: bool = False, node: dict | None = None
     ) -> None:
         sys.path.insert(0, os.environ["COMFYUI_FOLDER"])
         sys.argv[1:] = flags
